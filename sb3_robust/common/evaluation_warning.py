@@ -1,0 +1,32 @@
+"""Warns of an evaluation that could hang: SB3's ``evaluate_policy`` has no cap on steps."""
+
+import warnings
+from typing import Any
+
+from gymnasium.wrappers import TimeLimit
+from stable_baselines3.common.callbacks import CallbackList, EvalCallback, EventCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+# rl_zoo3 rebinds the name TimeLimit to a subclass, and either may have been used.
+BASE_TIME_LIMIT = next(each for each in TimeLimit.__mro__ if each.__name__ == "TimeLimit")
+
+
+def _may_never_end(env: VecEnv) -> bool:
+    if all(env.env_is_wrapped(BASE_TIME_LIMIT)):
+        return False
+    # Every hand of Blackjack ends, whatever the policy.
+    return not (env.has_attr("spec") and getattr(env.get_attr("spec")[0], "name", None) == "Blackjack")
+
+
+def warn_of_endless_evaluation(callback: Any) -> None:
+    if isinstance(callback, list | CallbackList):
+        for child in callback if isinstance(callback, list) else callback.callbacks:
+            warn_of_endless_evaluation(child)
+    elif isinstance(callback, EvalCallback) and _may_never_end(callback.eval_env):
+        warnings.warn(
+            "The evaluation environment has no time limit, so evaluation hangs if the policy never ends an episode. "
+            "Pass max_episode_steps to gym.make, or put it under env_kwargs in a zoo config.",
+            stacklevel=3,
+        )
+    elif isinstance(callback, EventCallback):
+        warn_of_endless_evaluation(callback.callback)

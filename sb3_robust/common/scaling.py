@@ -1,0 +1,130 @@
+"""Maps points to the unit cube, for the linear features, and to the cells of a grid, for tables."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from sb3_robust.common.jit import inline, kernel
+from sb3_robust.common.spaces import Observations, with_infinities
+from sb3_robust.common.validation import float_array, whole_number
+
+DEFAULT_BINS = 12
+_LOW, _HIGH, _DISCRETE = range(3)
+
+
+@inline
+def _to_unit(bounds: np.ndarray, dimension: int, value: float) -> float:
+    """The place of ``value`` in [0, 1], or -1 if the space does not hold it."""
+    low, high = bounds[_LOW, dimension], bounds[_HIGH, dimension]
+    if not np.isfinite(value):
+        return -1.0
+    if bounds[_DISCRETE, dimension]:
+        return (value - low + 0.5) / (high - low + 1) if low <= value <= high and value == np.floor(value) else -1.0
+    value = min(max(value, low), high)
+    if low > -np.inf and high < np.inf:
+        return (value - low) / (high - low) if high > low else 0.5
+    if low > -np.inf:
+        return (value - low) / (1 + (value - low))
+    if high < np.inf:
+        return 1 / (1 + (high - value))
+    return 0.5 + 0.5 * value / (1 + abs(value))
+
+
+@kernel
+def _scale(bounds: np.ndarray, points: np.ndarray, units: np.ndarray) -> int:
+    """Fill ``units``. Return the first row that the space does not hold, or -1."""
+    for row in range(len(points)):
+        for dimension in range(bounds.shape[1]):
+            units[row, dimension] = _to_unit(bounds, dimension, points[row, dimension])
+            if not units[row, dimension] >= 0:
+                return row
+    return -1
+
+
+@kernel
+def _locate(bounds: np.ndarray, sizes: np.ndarray, points: np.ndarray, cells: np.ndarray) -> int:
+    """Fill ``cells``. Return the first row that the space does not hold, or -1."""
+    for row in range(len(points)):
+        cell = 0
+        for dimension in range(len(sizes)):
+            unit = _to_unit(bounds, dimension, points[row, dimension])
+            if not unit >= 0:
+                return row
+            cell = cell * sizes[dimension] + min(int(unit * sizes[dimension]), sizes[dimension] - 1)
+        cells[row] = cell
+    return -1
+
+
+def per_dimension(name: str, value: Any, n_dimensions: int) -> list[Any]:
+    """One setting for each dimension, from one for all or from a list."""
+    items = np.asarray(value, dtype=object)
+    if items.ndim == 0:
+        return [items.item()] * n_dimensions
+    if items.size != n_dimensions:
+        raise ValueError(f"{name} must be one number or {n_dimensions} of them, one a dimension, not {items.size}.")
+    return items.ravel().tolist()
+
+
+class Scaling:
+    """
+    Bounded dimensions are scaled and clipped. Unbounded ones are squashed by ``x / (1 + |x|)``.
+
+    :param low: Replaces the Box dimensions' lower bounds. An entry of None keeps the space's own.
+    :param high: The same for the upper bounds.
+    """
+
+    def __init__(self, observations: Observations, low: Any = None, high: Any = None) -> None:
+        self.observations = observations
+        self._bounds = np.array([observations.low, observations.high, observations.discrete], dtype=np.float64)
+        continuous = np.flatnonzero(~observations.discrete)
+        for side, name, given in ((_LOW, "low", low), (_HIGH, "high", high)):
+            if given is not None and observations.finite:
+                raise ValueError(f"{name} applies to a Box, and {observations.space} has none. Remove it.")
+            for dimension, bound in zip(continuous, per_dimension(name, given, len(continuous)), strict=True):
+                if bound is not None:
+                    self._bounds[side, dimension] = with_infinities(float_array(name, bound))
+        overridden = (self._bounds[_LOW] != observations.low) | (self._bounds[_HIGH] != observations.high)
+        if not (self._bounds[_LOW] < self._bounds[_HIGH])[overridden].all():
+            raise ValueError(f"low must be below high, but they are {self._bounds[_LOW]} and {self._bounds[_HIGH]}.")
+
+    def to_units(self, points: np.ndarray) -> np.ndarray:
+        units = np.empty(points.shape)
+        bad_row = _scale(self._bounds, points, units)
+        if bad_row >= 0:
+            raise self.observations.refuse(points[bad_row])
+        return units
+
+
+class Grid(Scaling):
+    """
+    Numbers the states from 0, the last dimension changing fastest.
+
+    :param bins: The number of equal bins, after scaling, for the Box dimensions.
+    """
+
+    def __init__(self, observations: Observations, bins: Any = None, low: Any = None, high: Any = None) -> None:
+        super().__init__(observations, low, high)
+        if bins is not None and observations.finite:
+            raise ValueError(f"bins applies to a Box, and {observations.space} has none. Remove it.")
+        given = iter(per_dimension("bins", DEFAULT_BINS if bins is None else bins, (~observations.discrete).sum()))
+        sizes = [
+            int(top - bottom) + 1 if discrete else whole_number("bins", next(given))
+            for bottom, top, discrete in self._bounds.T
+        ]
+        self.n_states = math.prod(sizes)
+        self._sizes = np.array(sizes, dtype=np.int64)
+
+    def locate(self, points: np.ndarray) -> np.ndarray:
+        cells = np.empty(len(points), dtype=np.int64)
+        bad_row = _locate(self._bounds, self._sizes, points, cells)
+        if bad_row >= 0:
+            raise self.observations.refuse(points[bad_row])
+        return cells
+
+    def points_of(self, states: np.ndarray) -> np.ndarray:
+        """The points of states of a finite space."""
+        return np.stack(np.unravel_index(states, self._sizes), axis=-1) + self.observations.low
+
+    def all_points(self) -> np.ndarray:
+        return self.points_of(np.arange(self.n_states))

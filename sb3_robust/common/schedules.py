@@ -1,0 +1,74 @@
+"""Step sizes and exploration as functions of the progress remaining, for one step or for many at once."""
+
+import math
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
+
+from sb3_robust.common.jit import kernel
+from sb3_robust.common.validation import number
+
+
+def class_path(instance: Any) -> str:
+    """The exact class by name, so that rl_zoo3's can be recognised without importing it."""
+    return f"{type(instance).__module__}.{type(instance).__qualname__}"
+
+
+def step_size(name: str, value: Any, limit: float = math.inf) -> float | Schedule:
+    """A checked float or schedule, from a number, a schedule or rl-zoo's ``lin_0.1``."""
+    if type(value) is FloatSchedule:
+        value = value.value_schedule
+    if class_path(value) == "rl_zoo3.utils.SimpleLinearSchedule":
+        # With SB3's own class, the saved model opens where rl_zoo3 is not installed.
+        value = LinearSchedule(value.initial_value, 0.0, 1.0)
+    elif isinstance(value, str) and value.startswith("lin_"):
+        value = LinearSchedule(number(name, value.removeprefix("lin_")), 0.0, 1.0)
+    if not callable(value):
+        return number(name, value, 0.0, limit)
+    number(name, value(1.0), 0.0, limit)
+    return value
+
+
+@kernel
+def _fill_line(
+    start: float, end: float, end_fraction: float, first: float, stride: float, total: float, out: np.ndarray
+) -> None:
+    """The operations of SB3's LinearSchedule in its order, so that they round alike."""
+    for step in range(len(out)):
+        elapsed = 1 - (1 - (first + step * stride) / total)
+        out[step] = end if elapsed > end_fraction else start + elapsed * (end - start) / end_fraction
+
+
+class Rate:
+    """A number or a schedule, whose every value is checked to lie in ``[0, limit]``."""
+
+    def __init__(self, name: str, schedule: float | Schedule, limit: float = math.inf) -> None:
+        self.name = name
+        self.schedule = schedule if callable(schedule) else ConstantSchedule(schedule)
+        self.limit = limit
+
+    def at(self, progress: float) -> float:
+        value = float(self.schedule(progress))
+        if not 0.0 <= value < self.limit:
+            number(f"{self.name} (with {progress:.0%} of the run left)", value, 0.0, self.limit)
+        return value
+
+    def fill(self, timesteps: range, total_timesteps: int, out: np.ndarray) -> int:
+        """Write what :meth:`at` gives at each of ``timesteps``. Return how many values come before a bad one."""
+        schedule = self.schedule
+        if type(schedule) is ConstantSchedule:
+            out[:] = schedule.val
+        elif type(schedule) is LinearSchedule and schedule.end_fraction > 0:
+            line = float(schedule.start), float(schedule.end), float(schedule.end_fraction)
+            _fill_line(*line, float(timesteps.start), float(timesteps.step), float(total_timesteps), out)
+        else:
+            out[:] = [schedule(1.0 - timestep / total_timesteps) for timestep in timesteps]
+            return self._count_good(out)
+        # A straight line is within bounds if its ends are.
+        return len(out) if all(0.0 <= end < self.limit for end in (out[0], out[-1])) else self._count_good(out)
+
+    def _count_good(self, values: np.ndarray) -> int:
+        good = np.isfinite(values) & (values >= 0.0) & (values <= self.limit)
+        return len(values) if good.all() else int(good.argmin())

@@ -1,0 +1,9 @@
+"""The uncertainty sets. Each is one module that fills in ``interface``, and the learner and the planner share it."""
+
+from typing import Any
+
+from sb3_robust.common.sets.action import ActionSet
+from sb3_robust.common.sets.adjacent import AdjacentSet
+from sb3_robust.common.sets.global_ import GlobalSet
+
+SETS: dict[str, Any] = {"global": GlobalSet, "adjacent": AdjacentSet, "action": ActionSet}

@@ -1,0 +1,136 @@
+"""Gymnasium's spaces as the kernels see them: an observation is a point, and an action is an index."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+# Older environments write "no bound" as the largest float32, 3.4e38.
+_UNBOUNDED_FROM = 1e38
+
+
+def _bounds(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(space, spaces.Discrete):
+        low, high = np.array(space.start), np.array(int(space.start) + int(space.n) - 1)
+    elif isinstance(space, spaces.MultiDiscrete):
+        low, high = space.start, space.start.astype(np.int64) + space.nvec - 1
+    elif isinstance(space, spaces.MultiBinary):
+        low, high = np.zeros(space.shape), np.ones(space.shape)
+    elif isinstance(space, spaces.Box):
+        low, high = space.low, space.high
+    else:
+        raise ValueError(
+            f"Observations of {space} are not supported. "
+            "Use Discrete, MultiDiscrete, MultiBinary, Box, or a flat Tuple or Dict of those."
+        )
+    return low.astype(np.float64).ravel(), high.astype(np.float64).ravel()
+
+
+def with_infinities(bounds: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(bounds) >= _UNBOUNDED_FROM, np.copysign(np.inf, bounds), bounds)
+
+
+class Observations:
+    """Turns observations into rows of float64 coordinates, and back."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.space = space
+        self._parts: dict[Any, Any] = {None: space}
+        if isinstance(space, spaces.Dict):
+            self._parts = dict(space.spaces)
+        elif isinstance(space, spaces.Tuple):
+            self._parts = dict(enumerate(space.spaces))
+        lows, highs = zip(*map(_bounds, self._parts.values()), strict=True)
+        self._widths = [len(low) for low in lows]
+        self.low, self.high = with_infinities(np.concatenate(lows)), with_infinities(np.concatenate(highs))
+        self.discrete = np.repeat([not isinstance(part, spaces.Box) for part in self._parts.values()], self._widths)
+        self.n_dimensions = len(self.low)
+        self.finite = bool(self.discrete.all())
+
+    def flatten(self, observations: Any) -> np.ndarray:
+        """The ``[n, n_dimensions]`` points of what a VecEnv gives, one observation or a batch."""
+        if None in self._parts:
+            return np.array(observations, np.float64, order="C").reshape(-1, self.n_dimensions)
+        columns = zip(self._parts, self._widths, strict=True)
+        return np.hstack([np.array(observations[key], np.float64).reshape(-1, width) for key, width in columns])
+
+    def parse(self, observation: Any) -> tuple[np.ndarray, bool]:
+        """Like :meth:`flatten`, for what a user gives. Also says whether it was a batch."""
+        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+            raise ValueError("This is the (observation, info) pair that env.reset() returns. Pass its first item.")
+        try:
+            batch = self._batch_shape(observation)
+            return self.flatten(observation), batch != ()
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"The observation {observation!r:.80} is neither one from {self.space} nor a batch of them: {error}"
+            ) from None
+
+    def _batch_shape(self, observation: Any) -> tuple[int, ...]:
+        if isinstance(self.space, spaces.Dict):
+            if not isinstance(observation, Mapping) or observation.keys() != self._parts.keys():
+                raise ValueError(f"it must have the keys {list(self._parts)}.")
+        elif isinstance(self.space, spaces.Tuple) and len(observation) != len(self._parts):
+            raise ValueError(f"it must have {len(self._parts)} parts, and a batch is a tuple of arrays.")
+        batches = set()
+        for key, part in self._parts.items():
+            shape = np.shape(observation if key is None else observation[key])
+            if part.shape not in (shape, shape[1:]):
+                raise ValueError(f"its shape is {shape}, not {part.shape} or that with a leading batch dimension.")
+            batches.add(shape[: len(shape) - len(part.shape)])
+        if len(batches) > 1:
+            raise ValueError("its parts differ in batch size.")
+        if batches != {()} and isinstance(self.space, spaces.Tuple) and not isinstance(observation, tuple):
+            raise ValueError("a batch is a tuple of arrays, one for each part.")
+        return batches.pop()
+
+    def restore(self, points: np.ndarray) -> Any:
+        """The batch of observations that ``points`` stand for."""
+        columns = np.split(points, np.cumsum(self._widths)[:-1], axis=1)
+        parts = {
+            key: column.reshape(-1, *part.shape).astype(part.dtype)
+            for (key, part), column in zip(self._parts.items(), columns, strict=True)
+        }
+        return tuple(parts.values()) if isinstance(self.space, spaces.Tuple) else parts.get(None, parts)
+
+    def restore_one(self, point: np.ndarray) -> Any:
+        batch = self.restore(point[np.newaxis])
+        if isinstance(batch, dict):
+            return {key: part[0] for key, part in batch.items()}
+        return tuple(part[0] for part in batch) if isinstance(batch, tuple) else batch[0]
+
+    def refuse(self, point: np.ndarray) -> ValueError:
+        shown = point.tolist() if len(point) > 1 else point.item()
+        if not np.isfinite(point).all():
+            return ValueError(f"The observation {shown} is not finite. The environment must not give NaN or infinity.")
+        return ValueError(f"The observation {shown} lies outside {self.space}. Correct it, or the observation_space.")
+
+
+class Actions:
+    """Numbers the actions of a Discrete or MultiDiscrete space from 0, the last component changing fastest."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            raise ValueError(
+                f"Actions must be Discrete or MultiDiscrete, not {space}. "
+                "Discretize continuous actions first, for example with gymnasium.wrappers.DiscretizeAction."
+            )
+        self.space = space
+        low, high = _bounds(space)
+        self._starts, self._sizes = low.astype(np.int64), (high - low + 1).astype(np.int64)
+        self.n = math.prod(self._sizes.tolist())
+        self._are_indices = isinstance(space, spaces.Discrete) and space.start == 0 and space.dtype == np.int64
+
+    def from_indices(self, indices: np.ndarray) -> np.ndarray:
+        if self._are_indices:
+            return indices.copy()
+        components = np.stack(np.unravel_index(indices, self._sizes), axis=-1) + self._starts
+        return components.reshape(-1, *self.space.shape).astype(self.space.dtype)
+
+    def to_indices(self, actions: Any) -> np.ndarray:
+        components = np.asarray(actions, np.int64).reshape(-1, len(self._sizes)) - self._starts
+        if ((components < 0) | (components >= self._sizes)).any():
+            raise ValueError(f"The policy gave an action outside {self.space}. Was it trained on this environment?")
+        return np.ravel_multi_index(tuple(components.T), self._sizes)

@@ -1,0 +1,103 @@
+"""The update of robust Q-learning."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sb3_robust.common import learner
+from sb3_robust.common.jit import implements, inline, kernel
+from sb3_robust.common.sets import interface as sets
+
+
+class TableArrays(NamedTuple):
+    q_table: np.ndarray
+    visits: np.ndarray
+    any_terminated: np.ndarray
+    values: np.ndarray
+    """V of every state, kept in step with the table."""
+    rule: Any
+    visit_decay: float
+    """NaN if the step size is given."""
+    early_steps: np.ndarray
+    """The step sizes of the first visits, since a power costs as much as the rest of the update."""
+
+
+@inline
+def _visit_step(n_earlier_visits: int, visit_decay: float) -> float:
+    return (n_earlier_visits + 1.0) ** -visit_decay
+
+
+@kernel
+def fill_early_steps(visit_decay: float, steps: np.ndarray) -> None:
+    for n_earlier_visits in range(len(steps)):
+        steps[n_earlier_visits] = _visit_step(n_earlier_visits, visit_decay)
+
+
+@implements(learner.act, TableArrays)
+def _act(arrays: TableArrays, state: int, epsilon: float, stream: np.ndarray) -> int:
+    return learner.epsilon_greedy(arrays.q_table, np.uint64(state), epsilon, stream)
+
+
+@implements(learner.has_room, TableArrays)
+def _has_room(arrays: TableArrays, n_transitions: int) -> bool:
+    return sets.room_left(arrays.rule) >= n_transitions
+
+
+@kernel
+def has_room(arrays: TableArrays, n_transitions: int) -> bool:
+    return learner.has_room(arrays, n_transitions)
+
+
+@implements(learner.update, TableArrays)
+def _update(
+    arrays: TableArrays,
+    state: int,
+    action: int,
+    reward: float,
+    reached: int,
+    terminated: bool,
+    alpha: float,
+    beta: float,
+    stream: np.ndarray,
+) -> tuple[float, float]:
+    """Q(s, a) += step * (target - Q(s, a))"""
+    rule, values = arrays.rule, arrays.values
+    row, column = np.uint64(state), np.uint64(action)  # Unsigned indices skip the test for negative ones.
+    n_earlier_visits = arrays.visits[row, column]
+
+    # The adversary's choices include what this transition shows.
+    if n_earlier_visits == 0:
+        sets.note_live_value(rule, state, values[row])
+    if terminated and not arrays.any_terminated[0]:
+        arrays.any_terminated[0] = True
+        sets.note_live_value(rule, len(values), 0.0)
+    sets.note_outcome(rule, state, action, reward, reached, terminated, 1.0)
+
+    next_value = 0.0 if terminated else values[np.uint64(reached)]
+    target = sets.target(rule, reward, next_value, sets.adversary_value(rule, values, state))
+    error = target - arrays.q_table[row, column]
+    if not np.isfinite(error):
+        return np.nan, alpha
+    if n_earlier_visits < len(arrays.early_steps):
+        alpha = arrays.early_steps[np.uint64(n_earlier_visits)]
+    elif not np.isnan(arrays.visit_decay):
+        alpha = _visit_step(n_earlier_visits, arrays.visit_decay)
+    arrays.q_table[row, column] += alpha * error
+    arrays.visits[row, column] = n_earlier_visits + 1
+
+    values[row] = sets.greedy_value(rule, arrays.q_table, row)
+    sets.note_live_value(rule, state, values[row])
+    return error, alpha
+
+
+@kernel
+def summarise(rule: Any, q_table: np.ndarray, visits: np.ndarray) -> tuple[float, int]:
+    """The lowest value of a live state, and the number of pairs tried."""
+    worst, n_tried = np.inf, 0
+    for state in range(len(q_table)):
+        n_tried_before = n_tried
+        for action in range(q_table.shape[1]):
+            n_tried += visits[state, action] > 0
+        if n_tried > n_tried_before:
+            worst = min(worst, sets.greedy_value(rule, q_table, state))
+    return worst, n_tried

@@ -1,0 +1,53 @@
+"""Connects a ``TabularPolicy`` to the kernel."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from sb3_robust.common.interrupts import interrupt_deferred
+from sb3_robust.common.learner import Learner
+from sb3_robust.common.sets.interface import fill_greedy_values, note_live_values
+from sb3_robust.q_learning.kernel import TableArrays, fill_early_steps, has_room
+from sb3_robust.q_learning.policy import TabularPolicy
+
+_N_EARLY_STEPS = 1 << 20
+
+
+@functools.lru_cache(maxsize=1)
+def _early_steps(visit_decay: float) -> np.ndarray:
+    steps = np.empty(_N_EARLY_STEPS)
+    fill_early_steps(visit_decay, steps)
+    return steps
+
+
+class TableLearner(Learner):
+    """
+    :param visit_decay: None if the step size is given.
+    """
+
+    def __init__(
+        self, policy: TabularPolicy, set_class: Any, gamma: float, contamination: float, visit_decay: float | None
+    ) -> None:
+        self._policy = policy
+        self._create_rule = functools.partial(set_class.create, gamma, contamination, policy.grid.n_states)
+        self._visit_decay = visit_decay
+        self._connect()
+
+    def _connect(self) -> None:
+        policy, decay = self._policy, self._visit_decay
+        q_table, visits, any_terminated = map(policy.view, ("q_table", "visits", "any_terminated"))
+        rule, values = self._create_rule(policy.outcomes()), np.empty(len(q_table))
+        fill_greedy_values(rule, q_table, values)
+        note_live_values(rule, values, visits.any(axis=1), bool(any_terminated[0]))
+        steps = (np.nan, np.empty(0)) if decay is None else (decay, _early_steps(decay))
+        self.arrays = TableArrays(q_table, visits, any_terminated, values, rule, *steps)
+
+    def locate(self, points: np.ndarray) -> np.ndarray:
+        return self._policy.grid.locate(points)
+
+    def make_room(self, n_transitions: int) -> None:
+        if not has_room(self.arrays, n_transitions):
+            with interrupt_deferred():
+                self._policy.grow_outcomes(n_transitions)
+            self._connect()

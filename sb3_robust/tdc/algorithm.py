@@ -1,0 +1,212 @@
+"""Robust TDC."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from scipy.special import logsumexp
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+
+from sb3_robust.common import validation
+from sb3_robust.common.algorithm import RobustAlgorithm
+from sb3_robust.common.policy_table import check_coverage, policy_table
+from sb3_robust.common.schedules import Rate, step_size
+from sb3_robust.common.spaces import Actions, Observations
+from sb3_robust.tdc.fixed_policy import freeze
+from sb3_robust.tdc.learner import LinearLearner
+from sb3_robust.tdc.policy import LinearPolicy
+
+_CONTROL_DEFAULTS = {"learning_rate": 0.2, "secondary_learning_rate": 0.005, "regularization": 1.0}
+_EVALUATION_DEFAULTS = {"learning_rate": 0.01, "secondary_learning_rate": 0.05, "regularization": 0.0}
+_SET_BY_THE_ALGORITHM = ("target_policy", "n_anchors")
+
+
+class RobustTDC(RobustAlgorithm):
+    """
+    Linear TD learning with gradient correction and a robust target: control, or the evaluation of a given policy.
+
+    Paper: https://arxiv.org/abs/2109.14523
+
+    :param policy: "LinearPolicy".
+    :param env: The environment, a VecEnv or a Gymnasium id.
+    :param learning_rate: Alpha, a number or a schedule. By default 0.2 in control and 0.01 in evaluation.
+    :param secondary_learning_rate: Beta, likewise. By default 0.005 in control and 0.05 in evaluation.
+    :param regularization: Pulls the active entries of omega toward 0. By default 1 in control and 0 in evaluation.
+    :param projection_radius: If given, theta and omega are each scaled back into a ball of this radius.
+    :param gamma: The discount.
+    :param contamination: R, in [0, 1].
+    :param uncertainty_set: "global" or, in control, "action".
+    :param smoothing: Rho, the sharpness of the soft minimum of "global". None is the hard minimum.
+    :param n_anchors: The minimum is over a sample of so many visited states. None is all of them in a finite space,
+        and 64 otherwise.
+    :param target_policy: None for control. To evaluate: "uniform", ``[S, A]`` probabilities, or an SB3 model, whose
+        deterministic actions as they are now become the target.
+    :param behavior_policy: What acts during evaluation, in the same forms. It must cover the target's actions. None
+        acts by the target.
+    :param exploration_fraction: In control, the share of the run over which epsilon falls.
+    :param exploration_initial_eps: The first probability of a random action.
+    :param exploration_final_eps: The last one.
+    :param rollout: "auto", "stepwise" or "compiled", as for :class:`RobustQLearning`.
+    :param policy_kwargs: See :class:`LinearPolicy`.
+    :param stats_window_size: The number of episodes that logged means cover.
+    :param tensorboard_log: The folder for TensorBoard's files.
+    :param verbose: 1 prints the logs, and which rollout runs.
+    :param seed: Seeds the agent and the environment.
+    :param device: Accepted for SB3's sake. Everything runs on the CPU.
+    """
+
+    algorithm_name = "RobustTDC"
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"LinearPolicy": LinearPolicy}
+    hyperparameters = (
+        *RobustAlgorithm.hyperparameters,
+        "secondary_learning_rate",
+        "regularization",
+        "projection_radius",
+        "smoothing",
+    )
+    policy: LinearPolicy
+
+    def __init__(
+        self,
+        policy: str | type[LinearPolicy],
+        env: GymEnv | str | None,
+        learning_rate: float | Schedule | None = None,
+        secondary_learning_rate: float | Schedule | None = None,
+        regularization: float | None = None,
+        projection_radius: float | None = None,
+        gamma: float = 0.99,
+        contamination: float = 0.01,
+        uncertainty_set: str = "global",
+        smoothing: float | None = None,
+        n_anchors: int | None = None,
+        target_policy: Any = None,
+        behavior_policy: Any = None,
+        exploration_fraction: float = 0.5,
+        exploration_initial_eps: float = 1.0,
+        exploration_final_eps: float = 0.1,
+        rollout: str = "auto",
+        policy_kwargs: dict[str, Any] | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        **unknown: Any,
+    ) -> None:
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            gamma=gamma,
+            contamination=contamination,
+            uncertainty_set=uncertainty_set,
+            exploration_fraction=exploration_fraction,
+            exploration_initial_eps=exploration_initial_eps,
+            exploration_final_eps=exploration_final_eps,
+            rollout=rollout,
+            policy_kwargs=policy_kwargs,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            unknown=unknown,
+        )
+        self.secondary_learning_rate: Any = secondary_learning_rate
+        self.regularization: Any = regularization
+        self.projection_radius = projection_radius
+        self.smoothing = smoothing
+        self.n_anchors = n_anchors
+        self.target_policy = target_policy
+        self.behavior_policy = behavior_policy
+        if _init_setup_model:
+            self._setup_model()
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        evaluates = self.target_policy is not None
+        for name, default in (_EVALUATION_DEFAULTS if evaluates else _CONTROL_DEFAULTS).items():
+            if getattr(self, name) is None:
+                setattr(self, name, default)
+        self.learning_rate = step_size("learning_rate", self.learning_rate)
+        self.secondary_learning_rate = step_size("secondary_learning_rate", self.secondary_learning_rate)
+        self.regularization = validation.number("regularization", self.regularization, 0.0)
+        self.projection_radius = validation.positive_or_none("projection_radius", self.projection_radius)
+        self.smoothing = validation.positive_or_none("smoothing", self.smoothing)
+        if self.n_anchors is not None:
+            self.n_anchors = validation.whole_number("n_anchors", self.n_anchors)
+        if evaluates:
+            validation.one_of("With a target_policy, uncertainty_set", self.uncertainty_set, ("global",))
+        else:
+            validation.one_of("For RobustTDC, uncertainty_set", self.uncertainty_set, ("global", "action"))
+        if self.behavior_policy is not None and not evaluates:
+            raise ValueError("behavior_policy needs a target_policy to evaluate. Control explores by epsilon instead.")
+        if self.smoothing is not None and self.uncertainty_set != "global":
+            raise ValueError('smoothing softens the minimum of uncertainty_set="global" only. Set it to None.')
+
+    def _make_policy(self) -> LinearPolicy:
+        spaces = Observations(self.observation_space), Actions(self.action_space)
+        self.target_policy = freeze("target_policy", self.target_policy, *spaces)
+        self.behavior_policy = freeze("behavior_policy", self.behavior_policy, *spaces)
+        if self.behavior_policy is not None and spaces[0].finite:
+            check_coverage(*(policy_table("", each, *spaces) for each in (self.target_policy, self.behavior_policy)))
+        policy_class: Any = self.policy_class
+        known = [name for name in validation.keywords_of(policy_class) if name not in _SET_BY_THE_ALGORITHM]
+        validation.reject_unknown("policy_kwargs", self.policy_kwargs, known)
+        own = {name: getattr(self, name) for name in _SET_BY_THE_ALGORITHM}
+        return policy_class(self.observation_space, self.action_space, **self.policy_kwargs, **own)
+
+    @classmethod
+    def _check_overrides(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> None:
+        super()._check_overrides(saved, overrides)
+        if overrides.get("n_anchors", saved["n_anchors"]) != saved["n_anchors"]:
+            raise ValueError(f"n_anchors cannot change on loading: the model has {saved['n_anchors']}. Leave it out.")
+        if "target_policy" in overrides and (overrides["target_policy"] is None) != (saved["target_policy"] is None):
+            raise ValueError(
+                "target_policy cannot switch a saved model between control and evaluation, whose weights differ. "
+                "Make a new RobustTDC."
+            )
+
+    def _make_learner(self) -> LinearLearner:
+        return LinearLearner(self)
+
+    def _step_sizes(self) -> tuple[Rate, Rate]:
+        return Rate("learning_rate", self.learning_rate), Rate("secondary_learning_rate", self.secondary_learning_rate)
+
+    def _values_of_features(self, indices: np.ndarray, values: np.ndarray) -> np.ndarray:
+        products = self.policy.products(indices, values)
+        slip = self.contamination if self.uncertainty_set == "action" else 0.0
+        return (1 - slip) * products.max(axis=1) + slip * products.min(axis=1)
+
+    def _values(self, points: np.ndarray) -> np.ndarray:
+        return self._values_of_features(*self.policy.features.of(points))
+
+    def _explore(self, points: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        if self.policy.target is None:
+            return super()._explore(points, generator)
+        return generator.multinomial(1, self.policy.target.probabilities(points)).argmax(axis=1)
+
+    def _record_diagnostics(self) -> None:
+        record, policy = self.logger.record, self.policy
+        values = self._values_of_features(*policy.anchor_features())
+        if policy.view("any_terminated"):
+            values = np.append(values, 0.0)
+        if len(values):
+            worst = values.min()
+            if self.smoothing is not None:
+                worst -= logsumexp(self.smoothing * (worst - values)) / self.smoothing
+            record("robust/worst_value", float(worst))
+        record("train/weight_norm", policy.weights.norm().item())
+        record("train/secondary_weight_norm", policy.secondary_weights.norm().item())
+        record("train/secondary_learning_rate", self._step_sizes()[1].at(self._current_progress_remaining))
+        if policy.target is None:
+            record("rollout/exploration_rate", self.exploration_rate)
+
+    def _divergence_error(self) -> ValueError:
+        return ValueError(
+            f"RobustTDC diverged after {self.num_timesteps:,} steps: its weights would not stay finite. "
+            f"Lower learning_rate ({self.learning_rate}) and secondary_learning_rate ({self.secondary_learning_rate}), "
+            f"or bound the weights with projection_radius ({self.projection_radius})."
+        )

@@ -1,0 +1,225 @@
+"""
+The update of robust TDC.
+
+States are rows of a table of features. Policy evaluation is the case of a single row of weights.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from sb3_robust.common import learner
+from sb3_robust.common.jit import implements, inline, kernel
+from sb3_robust.common.min_tree import lowest_leaf, set_leaf
+from sb3_robust.common.streams import next_uniform
+from sb3_robust.tdc.weights import OMEGA, THETA, Weights, add, dot, project
+
+N_ANCHORS, N_SEEN = range(2)
+# A step this large counts as divergence. Refusing it keeps the weights and their squared norms finite.
+_DIVERGED_FROM = 1e100
+
+
+class Anchors(NamedTuple):
+    """The states over which W is taken: all the live ones, or a reservoir sample of those visited."""
+
+    rows: np.ndarray
+    counts: np.ndarray
+    any_terminated: np.ndarray
+    live: np.ndarray
+    """A flag for each state, if all the live ones are anchors. Otherwise empty."""
+    tree: np.ndarray
+    """With one-hot features and the hard minimum, the live states' stored values. Otherwise empty."""
+    own_rows: bool
+    """Whether an anchor's features are copied into a row of its own, since the state's row will be used again."""
+    shares: np.ndarray
+    """Scratch: each anchor's value, and then its share of grad W."""
+    actions: np.ndarray
+    """Scratch: each anchor's best action."""
+
+
+class LinearArrays(NamedTuple):
+    weights: Weights
+    indices: np.ndarray
+    values: np.ndarray
+    anchors: Anchors
+    policies: np.ndarray
+    """``[target or behaviour, state, action]`` probabilities. Empty in control."""
+    scores: np.ndarray
+    """Scratch: ``[1, n_actions]``."""
+    gamma: float
+    state_contamination: float
+    """R for the ``global`` set, otherwise 0."""
+    action_contamination: float
+    """R for the ``action`` set, otherwise 0."""
+    smoothing: float
+    """Infinite for the hard minimum."""
+    regularization: float
+
+
+@inline
+def _extremes(arrays: LinearArrays, row: int) -> tuple[float, int, float, int]:
+    """The best stored value of a state and its action, then the worst."""
+    theta = arrays.weights.theta
+    best = worst = dot(theta, 0, arrays.indices, arrays.values, row)
+    best_action = worst_action = 0
+    for action in range(1, len(theta)):
+        value = dot(theta, action, arrays.indices, arrays.values, row)
+        if value > best:
+            best, best_action = value, action
+        if value < worst:
+            worst, worst_action = value, action
+    return best, best_action, worst, worst_action
+
+
+@inline
+def _refresh_leaf(arrays: LinearArrays, state: int) -> None:
+    if arrays.anchors.live[state]:
+        set_leaf(arrays.anchors.tree, state, _extremes(arrays, state)[0])
+
+
+@kernel
+def refresh_tree(arrays: LinearArrays) -> None:
+    if len(arrays.anchors.tree):
+        for anchor in range(arrays.anchors.counts[N_ANCHORS]):
+            _refresh_leaf(arrays, arrays.anchors.rows[anchor])
+
+
+@inline
+def _offer_anchor(arrays: LinearArrays, state: int, stream: np.ndarray) -> None:
+    anchors = arrays.anchors
+    if len(anchors.live):
+        if anchors.live[state]:
+            return
+        anchors.live[state] = True
+        if len(anchors.tree):
+            _refresh_leaf(arrays, state)
+    anchors.counts[N_SEEN] += 1
+    slot = anchors.counts[N_ANCHORS]
+    if slot < len(anchors.rows):
+        anchors.counts[N_ANCHORS] += 1
+    else:
+        slot = int(next_uniform(stream) * anchors.counts[N_SEEN])
+        if slot >= len(anchors.rows):
+            return
+    if anchors.own_rows:
+        for entry in range(arrays.indices.shape[1]):
+            arrays.indices[slot, entry] = arrays.indices[state, entry]
+            arrays.values[slot, entry] = arrays.values[state, entry]
+    else:
+        anchors.rows[slot] = state
+
+
+@inline
+def _worst_value(arrays: LinearArrays) -> tuple[float, int]:
+    """
+    W = -log(sum_j exp(-rho * V(j))) / rho, or min_j V(j)
+
+    Also gives the row whose gradient is that of the hard minimum: -1 for the end of an episode, which has none. For
+    the soft one, it leaves softmax(-rho * V) in ``anchors.shares``.
+    """
+    anchors, scale = arrays.anchors, arrays.weights.scales[THETA]
+    n_anchors = anchors.counts[N_ANCHORS]
+    lowest, lowest_row = (0.0 if anchors.any_terminated[0] else np.inf), -1
+    if len(anchors.tree):
+        if scale * anchors.tree[0] < lowest:
+            return scale * anchors.tree[0], lowest_leaf(anchors.tree)
+        return lowest, lowest_row
+    for anchor in range(n_anchors):
+        value, anchors.actions[anchor], _, _ = _extremes(arrays, anchors.rows[anchor])
+        anchors.shares[anchor] = scale * value
+        if anchors.shares[anchor] < lowest:
+            lowest, lowest_row = anchors.shares[anchor], anchors.rows[anchor]
+    if arrays.smoothing == np.inf:
+        return lowest, lowest_row
+    total = math.exp(arrays.smoothing * lowest) if anchors.any_terminated[0] else 0.0
+    for anchor in range(n_anchors):
+        anchors.shares[anchor] = math.exp(arrays.smoothing * (lowest - anchors.shares[anchor]))
+        total += anchors.shares[anchor]
+    for anchor in range(n_anchors):
+        anchors.shares[anchor] *= 1 / total
+    return lowest - math.log(total) / arrays.smoothing, -1
+
+
+@inline
+def _move_theta(arrays: LinearArrays, action: int, row: int, amount: float) -> None:
+    weights = arrays.weights
+    if amount != 0:
+        amount /= weights.scales[THETA]
+        weights.squared_norms[THETA] += add(weights.theta, action, arrays.indices, arrays.values, row, amount, 0.0)
+        if len(arrays.anchors.tree):
+            _refresh_leaf(arrays, row)
+
+
+@implements(learner.act, LinearArrays)
+def _act(arrays: LinearArrays, state: int, epsilon: float, stream: np.ndarray) -> int:
+    if len(arrays.policies) == 0:
+        for action in range(arrays.scores.shape[1]):
+            arrays.scores[0, action] = dot(arrays.weights.theta, action, arrays.indices, arrays.values, state)
+        return learner.epsilon_greedy(arrays.scores, 0, epsilon, stream)
+    remaining, chosen = next_uniform(stream), 0
+    for action in range(arrays.policies.shape[2]):
+        chosen = action if (remaining >= 0) & (arrays.policies[1, state, action] > 0) else chosen
+        remaining -= arrays.policies[1, state, action]
+    return chosen
+
+
+@implements(learner.update, LinearArrays)
+def _update(
+    arrays: LinearArrays,
+    state: int,
+    action: int,
+    reward: float,
+    reached: int,
+    terminated: bool,
+    alpha: float,
+    beta: float,
+    stream: np.ndarray,
+) -> tuple[float, float]:
+    """
+    delta  = r + gamma * ((1 - R) * V(s') + R * W) - theta . phi
+    theta += alpha * w * (delta * phi - gamma * ((1 - R) * grad V(s') + R * grad W) * (phi . omega))
+    omega += beta * ((w * delta - phi . omega) * phi - regularization * omega)
+
+    With the ``action`` set, R is 0 here and V(s') mixes the best action with the worst.
+    """
+    weights, anchors, indices, values = arrays.weights, arrays.anchors, arrays.indices, arrays.values
+    jump, slip = arrays.state_contamination, arrays.action_contamination
+    importance = 1.0
+    if len(arrays.policies):
+        importance, action = arrays.policies[0, state, action] / arrays.policies[1, state, action], 0
+    _offer_anchor(arrays, state, stream)
+    anchors.any_terminated[0] |= terminated
+
+    # Everything is read before anything is written.
+    best, best_action, worst, worst_action = (0.0, 0, 0.0, 0) if terminated else _extremes(arrays, reached)
+    next_value = weights.scales[THETA] * ((1 - slip) * best + slip * worst)
+    adversary, adversary_row = _worst_value(arrays) if jump > 0 else (0.0, -1)
+    adversary_action = _extremes(arrays, adversary_row)[1] if adversary_row >= 0 else 0
+    value = weights.scales[THETA] * dot(weights.theta, action, indices, values, state)
+    error = reward + arrays.gamma * ((1 - jump) * next_value + jump * adversary) - value
+    expected_error = weights.scales[OMEGA] * dot(weights.omega, action, indices, values, state)
+    step = alpha * importance * error
+    correction = -alpha * importance * arrays.gamma * expected_error
+    omega_step = beta * (importance * error - expected_error)
+    if not abs(step) + abs(correction) + abs(omega_step) < _DIVERGED_FROM:
+        return np.nan, alpha
+
+    _move_theta(arrays, action, state, step)
+    if not terminated:
+        _move_theta(arrays, best_action, reached, correction * (1 - jump) * (1 - slip))
+        _move_theta(arrays, worst_action, reached, correction * (1 - jump) * slip)
+    if adversary_row >= 0:
+        _move_theta(arrays, adversary_action, adversary_row, correction * jump)
+    elif jump > 0 and arrays.smoothing < np.inf:
+        for anchor in range(anchors.counts[N_ANCHORS]):
+            share = anchors.shares[anchor]
+            _move_theta(arrays, anchors.actions[anchor], anchors.rows[anchor], correction * jump * share)
+    weights.squared_norms[OMEGA] += add(
+        weights.omega, action, indices, values, state, omega_step / weights.scales[OMEGA], beta * arrays.regularization
+    )
+
+    project(weights, OMEGA)
+    if project(weights, THETA):
+        refresh_tree(arrays)
+    return error, alpha

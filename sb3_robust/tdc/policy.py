@@ -1,0 +1,134 @@
+"""The linear value function. Saved models name this module."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+
+from sb3_robust.common import validation
+from sb3_robust.common.policy import ArrayPolicy
+from sb3_robust.common.scaling import Grid
+from sb3_robust.tdc.features import make_features
+from sb3_robust.tdc.fixed_policy import FixedPolicy
+from sb3_robust.tdc.weights import OMEGA, THETA, fill_products
+
+DEFAULT_ANCHORS = 64
+
+
+class LinearPolicy(ArrayPolicy):
+    """
+    ``Q(s, a) = weights[a] . phi(s)`` in control, and ``V(s) = weights . phi(s)`` in policy evaluation.
+
+    :param features: "tiles" (the default for a Box), "fourier", "rbf", "one_hot" (the default if finite), an
+        ``[S, d]`` array, or a function from one observation to a vector.
+    :param features_kwargs: The options of the features; see docs/tdc.md.
+    :param initial_weights: A number, or an array with the shape of ``weights`` or of one of its rows.
+    :param target_policy: Set by the algorithm.
+    :param n_anchors: Set by the algorithm.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        features: Any = None,
+        features_kwargs: dict[str, Any] | None = None,
+        initial_weights: Any = 0.0,
+        *,
+        target_policy: Any = None,
+        n_anchors: int | None = None,
+    ) -> None:
+        super().__init__(
+            observation_space,
+            action_space,
+            features=features,
+            features_kwargs=features_kwargs,
+            initial_weights=initial_weights,
+            target_policy=target_policy,
+            n_anchors=n_anchors,
+        )
+        self.features = make_features(self.observations, features, features_kwargs)
+        self.target = None if target_policy is None else FixedPolicy(target_policy, self.observations, self.actions)
+        self.grid = Grid(self.observations) if self.observations.finite else None
+        self.anchors_are_all_live_states = self.grid is not None and n_anchors is None
+
+        size, n_rows = self.features.size, 1 if self.target else self.actions.n
+        n_slots = n_anchors or (self.grid.n_states if self.grid else DEFAULT_ANCHORS)
+        n_described = self.grid.n_states if self.grid else n_slots
+        validation.check_size("The array of weights", n_rows * size, "Use fewer features, or a smaller max_size.")
+        validation.check_size(
+            "The table of the states' or anchors' features",
+            max(n_slots, n_described * self.features.width),
+            "Use fewer anchors or features, or describe the observations as a Box.",
+        )
+        shape = (size,) if self.target else (n_rows, size)
+        initial = validation.finite_array("initial_weights", initial_weights)
+        if initial.shape not in ((), (size,), shape):
+            raise ValueError(f"initial_weights must be a number or have shape {shape}, not {initial.shape}.")
+        self._add_values("weights", np.broadcast_to(initial, shape).copy())
+        self._add_values("secondary_weights", np.zeros(shape))
+        self._add_record("weight_scales", np.ones(2))
+        self._add_record("any_terminated", np.zeros(1, dtype=bool))
+        self._add_record("anchor_counts", np.zeros(2, dtype=np.int64))
+        self._add_record("anchor_states", np.zeros(n_slots, dtype=np.int64) if self.grid else np.arange(n_slots))
+        indices, values = self.features.blank(0 if self.grid else n_slots)
+        self._add_record("anchor_indices", indices)
+        self._add_record("anchor_values", values)
+
+    def _scaled(self, name: str, which: int) -> th.Tensor:
+        stored: Any = self._parameters[name]
+        scale = self.view("weight_scales")[which]
+        return stored if scale == 1 else stored * scale
+
+    @property
+    def weights(self) -> th.Tensor:
+        """Theta: ``[n_actions, d]`` in control, ``[d]`` in policy evaluation."""
+        return self._scaled("weights", THETA)
+
+    @property
+    def secondary_weights(self) -> th.Tensor:
+        """Omega, with the shape of theta."""
+        return self._scaled("secondary_weights", OMEGA)
+
+    def rows_of(self, name: str) -> np.ndarray:
+        """A view of the stored weights with one row for each action, or a single row in policy evaluation."""
+        return self.view(name).reshape(-1, self.features.size)
+
+    def products(self, indices: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Each row of theta times each of the given features."""
+        theta = self.rows_of("weights")
+        result = np.empty((len(indices), len(theta)))
+        fill_products(theta, self.view("weight_scales")[THETA], indices, values, result)
+        return result
+
+    def house_anchors(self, indices: np.ndarray, values: np.ndarray) -> None:
+        """Keep the anchors' features in the given rows from now on."""
+        for name, rows in (("anchor_indices", indices), ("anchor_values", values)):
+            rows[:] = self.view(name)
+            self._add_record(name, rows)
+
+    def anchor_features(self) -> tuple[np.ndarray, np.ndarray]:
+        n_anchors = self.view("anchor_counts")[0]
+        if self.grid:
+            return self.features.of(self.grid.points_of(self.view("anchor_states")[:n_anchors]))
+        return self.view("anchor_indices")[:n_anchors], self.view("anchor_values")[:n_anchors]
+
+    def q_values(self, points: np.ndarray) -> np.ndarray:
+        if self.target:
+            raise ValueError("With a target_policy, RobustTDC learns only V and has no Q-values. Use predict_values.")
+        return self.products(*self.features.of(points))
+
+    def best_actions(self, points: np.ndarray) -> np.ndarray:
+        return self.target.probabilities(points).argmax(axis=1) if self.target else super().best_actions(points)
+
+    def _check_indices(self, state: dict[str, np.ndarray]) -> None:
+        states, indices, (n_anchors, n_seen) = state["anchor_states"], state["anchor_indices"], state["anchor_counts"]
+        valid = (
+            0 <= n_anchors <= min(n_seen, len(states))
+            and ((states >= 0) & (states < (self.grid.n_states if self.grid else len(states)))).all()
+            and ((indices >= 0) & (indices < self.features.size)).all()
+            and not (self.anchors_are_all_live_states and len(np.unique(states[:n_anchors])) < n_anchors)
+        )
+        if not valid or not (state["weight_scales"] > 0).all():
+            raise ValueError("The anchors or weight_scales among the parameters do not belong to a model like this.")

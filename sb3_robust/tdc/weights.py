@@ -1,0 +1,80 @@
+"""
+Sparse arithmetic on theta and omega.
+
+Each is stored as an array times a scale, with its squared norm kept up to date. So the projection changes one number,
+and a step never passes over all the weights.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from sb3_robust.common.jit import inline, kernel
+
+THETA, OMEGA = range(2)
+# Below this, the scale is multiplied into the array, long before the array's squares could overflow.
+SMALLEST_SCALE = 1e-50
+
+
+class Weights(NamedTuple):
+    theta: np.ndarray
+    omega: np.ndarray
+    scales: np.ndarray
+    squared_norms: np.ndarray
+    """Of the stored arrays."""
+    radius: float
+    """Infinite for no projection."""
+
+
+@inline
+def dot(stored: np.ndarray, action: int, indices: np.ndarray, values: np.ndarray, row: int) -> float:
+    total = 0.0
+    for entry in range(indices.shape[1]):
+        total += stored[np.uint64(action), np.uint64(indices[np.uint64(row), entry])] * values[np.uint64(row), entry]
+    return total
+
+
+@inline
+def add(
+    stored: np.ndarray, action: int, indices: np.ndarray, values: np.ndarray, row: int, amount: float, decay: float
+) -> float:
+    """Add ``amount * phi``, and shrink the active weights by ``decay``. Return the growth of the squared norm."""
+    growth = 0.0
+    for entry in range(indices.shape[1]):
+        index, value = np.uint64(indices[np.uint64(row), entry]), values[np.uint64(row), entry]
+        old = stored[np.uint64(action), index]
+        new = old + amount * value - (decay * old if value != 0 else 0.0)
+        stored[np.uint64(action), index] = new
+        growth += new * new - old * old
+    return growth
+
+
+@kernel
+def absorb_scale(weights: Weights, which: int) -> None:
+    """Multiply the scale into the stored array, and measure its norm afresh."""
+    stored = weights.theta if which == THETA else weights.omega
+    squared_norm = 0.0
+    for action in range(stored.shape[0]):
+        for index in range(stored.shape[1]):
+            stored[action, index] *= weights.scales[which]
+            squared_norm += stored[action, index] ** 2
+    weights.scales[which], weights.squared_norms[which] = 1.0, squared_norm
+
+
+@inline
+def project(weights: Weights, which: int) -> bool:
+    """Scale back into the ball. Return whether the stored array has changed."""
+    if weights.squared_norms[which] * weights.scales[which] ** 2 > weights.radius**2:
+        weights.scales[which] = weights.radius / math.sqrt(weights.squared_norms[which])
+        if weights.scales[which] < SMALLEST_SCALE:
+            absorb_scale(weights, which)
+            return True
+    return False
+
+
+@kernel
+def fill_products(stored: np.ndarray, scale: float, indices: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(out)):
+        for action in range(len(stored)):
+            out[row, action] = scale * dot(stored, action, indices, values, row)
