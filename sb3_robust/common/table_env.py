@@ -11,11 +11,27 @@ from gymnasium.envs.toy_text.utils import categorical_sample
 from sb3_robust.common.table import Table, parse_toy_text
 
 
+class _OutcomesByState:
+    """Reads like the toy-text ``P[state][action]``, without a Python object for every outcome."""
+
+    def __init__(self, env: "TableEnv", state: int | None = None) -> None:
+        self._env, self._state = env, state
+
+    def __getitem__(self, index: int) -> Any:
+        if self._state is None:
+            return _OutcomesByState(self._env, index)
+        table, pair = self._env.table, self._state * self._env.table.n_actions + int(index)
+        entries = slice(table.offsets[pair], table.offsets[pair + 1])
+        columns = (table.probabilities, table.next_states, table.rewards, table.terminated)
+        return list(zip(*(column[entries].tolist() for column in columns), strict=True))
+
+
 class TableEnv(gym.Env):
     """Steps through a table as the toy-text environments do: one uniform draw a step, and one a reset."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
+        self.P = _OutcomesByState(self)
         self.observation_space = spaces.Discrete(table.n_states)
         self.action_space = spaces.Discrete(table.n_actions)
         self._cumulative_start = np.cumsum(table.start_distribution)
@@ -29,14 +45,12 @@ class TableEnv(gym.Env):
         return self.s, {}
 
     def step(self, action: Any) -> tuple[int, float, bool, bool, dict[str, Any]]:
-        table = self.table
-        if not 0 <= action < table.n_actions:
+        if not 0 <= action < self.table.n_actions:
             raise ValueError(f"The action {action} lies outside {self.action_space}.")
-        pair = self.s * table.n_actions + int(action)
-        first, end = table.offsets[pair : pair + 2]
-        entry = first + categorical_sample(table.probabilities[first:end], self.np_random)
-        self.s, self.lastaction = int(table.next_states[entry]), action
-        return self.s, float(table.rewards[entry]), bool(table.terminated[entry]), False, {}
+        outcomes = self.P[self.s][action]
+        _, self.s, reward, terminated = outcomes[categorical_sample([each[0] for each in outcomes], self.np_random)]
+        self.lastaction = action
+        return self.s, reward, terminated, False, {}
 
 
 TABLE_ENVS = (FrozenLakeEnv, CliffWalkingEnv, TaxiEnv, TableEnv)
@@ -45,7 +59,7 @@ TABLE_ENVS = (FrozenLakeEnv, CliffWalkingEnv, TaxiEnv, TableEnv)
 def why_no_table(env: Any) -> str | None:
     """Why an unwrapped environment cannot be trusted to follow a table, or None if it can."""
     name = type(env).__name__
-    if not isinstance(env, TableEnv) and not hasattr(env, "P"):
+    if not hasattr(env, "P"):
         return f"{name} has no transition table"
     methods = (getattr(env.step, "__func__", None), getattr(env.reset, "__func__", None))
     if methods not in [(known.step, known.reset) for known in TABLE_ENVS]:

@@ -4,7 +4,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
-from scipy.special import logsumexp
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
@@ -12,6 +11,7 @@ from sb3_robust.common import validation
 from sb3_robust.common.algorithm import RobustAlgorithm
 from sb3_robust.common.policy_table import check_coverage, policy_table
 from sb3_robust.common.schedules import Rate, step_size
+from sb3_robust.common.soft_minimum import soft_minimum
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.tdc.fixed_policy import freeze
 from sb3_robust.tdc.learner import LinearLearner
@@ -191,13 +191,10 @@ class RobustTDC(RobustAlgorithm):
     def _record_diagnostics(self) -> None:
         record, policy = self.logger.record, self.policy
         values = self._values_of_features(*policy.anchor_features())
-        if policy.view("any_terminated"):
-            values = np.append(values, 0.0)
         if len(values):
-            worst = values.min()
-            if self.smoothing is not None:
-                worst -= logsumexp(self.smoothing * (worst - values)) / self.smoothing
-            record("robust/worst_value", float(worst))
+            record(
+                "robust/worst_value", soft_minimum(values, bool(policy.view("any_terminated")[0]), self.smoothing)[0]
+            )
         record("train/weight_norm", policy.weights.norm().item())
         record("train/secondary_weight_norm", policy.secondary_weights.norm().item())
         record("train/secondary_learning_rate", self._step_sizes()[1].at(self._current_progress_remaining))

@@ -117,7 +117,9 @@ class Replay:
         monitored = np.flatnonzero(lengths)
         wanted = monitored if writers else monitored[-n_recent:]
         episodes = []
-        for env, total, length in zip(*(each[wanted].tolist() for each in (stretch.envs, returns, lengths)), strict=True):
+        for env, total, length in zip(
+            *(each[wanted].tolist() for each in (stretch.envs, returns, lengths)), strict=True
+        ):
             monitor = monitors[env]
             assert monitor is not None
             # Stamped one by one, since SB3 orders the rows of Monitor files by their times.
