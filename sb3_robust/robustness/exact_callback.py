@@ -1,0 +1,91 @@
+"""The distance from the exact answer, during training."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_robust.common import validation
+from sb3_robust.common.algorithm import RobustAlgorithm
+from sb3_robust.common.compiled.callbacks import fires_every_eval_freq
+from sb3_robust.planning import FiniteMDP, TDCObjective, evaluate, solve
+
+
+@fires_every_eval_freq
+class ExactErrorCallback(BaseCallback):
+    """
+    Logs how far a RobustQLearning or a RobustTDC is from the exact answer, under ``exact/`` (docs/logging.md).
+
+    :param eval_freq: The number of calls between measurements. A call is one step of all environments.
+    :param mdp: By default, the table of the training environment.
+    :ivar history: For each key without its prefix, and for "timesteps", the values so far. The first ones are from
+        the start of training.
+    """
+
+    def __init__(self, eval_freq: int = 10_000, mdp: FiniteMDP | None = None) -> None:
+        super().__init__()
+        self.eval_freq = validation.whole_number("eval_freq", eval_freq)
+        self.mdp = mdp
+        self.history: dict[str, list[float]] = {}
+
+    def _on_training_start(self) -> None:
+        if not isinstance(self.model, RobustAlgorithm):
+            raise TypeError(
+                f"ExactErrorCallback is for RobustQLearning and RobustTDC, not {type(self.model).__name__}."
+            )
+        self._mdp = self.mdp or FiniteMDP.from_env(self.training_env)
+        self._settings: Any = None
+        self._measure()
+
+    def _on_step(self) -> bool:
+        if self.n_calls % self.eval_freq == 0:
+            self._measure()
+        return True
+
+    def _measure(self) -> None:
+        model: Any = self.model
+        evaluates = getattr(model, "target_policy", None) is not None
+        settings = (model.gamma, model.contamination, model.smoothing if evaluates else model.uncertainty_set)
+        if settings != self._settings:
+            self._exact: Any = self._objective(model) if evaluates else solve(self._mdp, *settings)
+            self._settings = settings
+        measures = self._of_evaluation(model) if evaluates else self._of_control(model)
+        self.history.setdefault("timesteps", []).append(self.num_timesteps)
+        for key, value in measures.items():
+            self.history.setdefault(key, []).append(float(value))
+            self.logger.record(f"exact/{key}", float(value))
+        self.logger.dump(self.num_timesteps)
+
+    def _objective(self, model: Any) -> TDCObjective:
+        indices, values = model.policy.features.of(model.policy.grid.all_points())
+        offsets = np.arange(0, indices.size + 1, indices.shape[1])
+        shape = (len(indices), model.policy.features.size)
+        return TDCObjective(
+            self._mdp,
+            model.target_policy,
+            sparse.csr_array((values.ravel(), indices.ravel(), offsets), shape=shape),
+            model.gamma,
+            model.contamination,
+            smoothing=model.smoothing,
+            behavior_policy=model.behavior_policy,
+        )
+
+    def _of_evaluation(self, model: Any) -> dict[str, Any]:
+        objective = self._exact(model.policy.weights.numpy())
+        return {
+            "objective": objective.value,
+            "gradient_norm_squared": objective.gradient @ objective.gradient,
+            "tracking_error": np.linalg.norm(
+                model.policy.secondary_weights.numpy() - objective.ideal_secondary_weights
+            ),
+        }
+
+    def _of_control(self, model: Any) -> dict[str, Any]:
+        certified = evaluate(self._mdp, model, *self._settings).start_value
+        errors = model.predict_q_values(np.arange(self._mdp.n_states)) - self._exact.q_values
+        return {
+            "q_error": np.abs(errors[self._mdp.live]).max(),
+            "certified_value": certified,
+            "optimal_value": self._exact.start_value,
+        }

@@ -1,0 +1,113 @@
+"""Perturbations that move the state of a finite environment, and leave the step's reward alone."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from sb3_robust.common import validation
+from sb3_robust.planning import FiniteMDP, evaluate, solve
+from sb3_robust.robustness.perturbation import Perturbation, check_table_size, with_outcomes
+
+
+def _step_redirected(env: gym.Env, action: Any, state: int, ends: bool, also_endings: bool) -> Any:
+    """Swap the table for one step, so that Monitor and the other wrappers below see where the jump leads."""
+    core: Any = env.unwrapped
+    table = core.P
+    row = [
+        [
+            (share, reached, reward, True) if ended and not also_endings else (share, state, reward, ends)
+            for share, reached, reward, ended in table[core.s][each]
+        ]
+        for each in range(core.action_space.n)
+    ]
+    core.P = {core.s: row}
+    try:
+        return env.step(action)
+    finally:
+        core.P = table
+
+
+class RandomJump(Perturbation):
+    """With some probability, a step that does not end the episode leads to a uniformly drawn live state instead."""
+
+    def __init__(self, env: gym.Env, probability: float) -> None:
+        super().__init__(env, probability=probability)
+        self.probability = validation.fraction("probability", probability)
+        self._destinations = np.flatnonzero(FiniteMDP.from_env(env.unwrapped).live)
+
+    def step(self, action: Any) -> Any:
+        if self._generator.random() < self.probability:
+            return _step_redirected(self.env, action, int(self._generator.choice(self._destinations)), False, False)
+        return self.env.step(action)
+
+    @staticmethod
+    def on_mdp(mdp: FiniteMDP, probability: float) -> FiniteMDP:
+        """The same perturbation, as a table. It has an outcome for every pair and live state."""
+        return _jump_to_any(mdp, validation.fraction("probability", probability), np.flatnonzero(mdp.live))
+
+    def _perturb_mdp(self, mdp: FiniteMDP) -> FiniteMDP:
+        return _jump_to_any(mdp, self.probability, self._destinations)
+
+
+def _jump_to_any(mdp: FiniteMDP, probability: float, destinations: np.ndarray) -> FiniteMDP:
+    if probability == 0:
+        return mdp
+    table, pairs = mdp._table, mdp._table.pairs()
+    jumping = probability * table.probabilities * ~table.terminated
+    # Outcomes of a pair that earn the same become one, which keeps the table small.
+    (merged_pairs, rewards), group = np.unique([pairs, table.rewards], axis=1, return_inverse=True)
+    check_table_size(len(rewards) * len(destinations))
+    shares = np.bincount(group.ravel(), jumping) / len(destinations)
+    return with_outcomes(
+        mdp,
+        (pairs, table.probabilities - jumping, table.next_states, table.rewards, table.terminated),
+        (merged_pairs.astype(np.int64), shares, destinations[:, np.newaxis], rewards, False),
+    )
+
+
+class WorstJump(Perturbation):
+    """
+    The adversary of the ``global`` set, at R = ``probability``.
+
+    With that probability any step, even one that would end the episode, leads to the live state of lowest value. If
+    episodes can end and all values are above 0, it ends the episode instead.
+
+    :param policy: Whose values decide, in a form that ``planning.evaluate`` takes. By default, the best policy's.
+    :param gamma: The discount of those values.
+    """
+
+    def __init__(self, env: gym.Env, probability: float, policy: Any = None, gamma: float = 0.99) -> None:
+        super().__init__(env, probability=probability, policy=policy, gamma=gamma)
+        self.probability = validation.fraction("probability", probability)
+        self._destination = _worst_state(FiniteMDP.from_env(env.unwrapped), self.probability, policy, gamma)
+
+    def step(self, action: Any) -> Any:
+        if self._generator.random() < self.probability:
+            return _step_redirected(self.env, action, *self._destination, True)
+        return self.env.step(action)
+
+    @staticmethod
+    def on_mdp(mdp: FiniteMDP, probability: float, policy: Any = None, gamma: float = 0.99) -> FiniteMDP:
+        """The same perturbation, as a table."""
+        probability = validation.fraction("probability", probability)
+        return _jump_to_one(mdp, probability, *_worst_state(mdp, probability, policy, gamma))
+
+    def _perturb_mdp(self, mdp: FiniteMDP) -> FiniteMDP:
+        return _jump_to_one(mdp, self.probability, *self._destination)
+
+
+def _worst_state(mdp: FiniteMDP, probability: float, policy: Any, gamma: float) -> tuple[int, bool]:
+    """The state, and whether the episode ends there."""
+    values = (solve(mdp, gamma, probability) if policy is None else evaluate(mdp, policy, gamma, probability)).values
+    state = int(np.where(mdp.live, values, np.inf).argmin())
+    return state, mdp._can_end and bool(values[state] > 0)
+
+
+def _jump_to_one(mdp: FiniteMDP, probability: float, state: int, ends: bool) -> FiniteMDP:
+    table, pairs = mdp._table, mdp._table.pairs()
+    return with_outcomes(
+        mdp,
+        (pairs, (1 - probability) * table.probabilities, table.next_states, table.rewards, table.terminated),
+        (pairs, probability * table.probabilities, state, table.rewards, ends),
+    )

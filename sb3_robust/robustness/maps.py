@@ -1,0 +1,94 @@
+"""Draws values and policies on the grid worlds."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.toy_text import CliffWalkingEnv, FrozenLakeEnv, TaxiEnv
+from matplotlib import patheffects
+from matplotlib.figure import Figure
+
+from sb3_robust.planning import FiniteMDP, Solution, evaluate
+
+GRID_WORLDS = (FrozenLakeEnv, CliffWalkingEnv, TaxiEnv)
+
+
+class _Layout(NamedTuple):
+    states: np.ndarray
+    """``[row, column]``."""
+    marks: np.ndarray
+    symbols: str
+    """One for each action."""
+    walls: list[tuple[int, int]]
+    """The cells with a wall on their right."""
+
+
+def _layout(core: Any, passenger: int, destination: int) -> _Layout:
+    if isinstance(core, FrozenLakeEnv):
+        letters = core.desc.astype(str)
+        return _Layout(
+            np.arange(letters.size).reshape(letters.shape), np.where(letters == "F", "", letters), "←↓→↑", []
+        )
+    if isinstance(core, CliffWalkingEnv):
+        marks = np.where(core._cliff, "C", "")
+        marks[-1, 0], marks[-1, -1] = "S", "G"
+        return _Layout(np.arange(marks.size).reshape(marks.shape), marks, "↑→↓←", [])
+    if isinstance(core, TaxiEnv):
+        if passenger not in range(5) or destination not in range(4) or passenger == destination:
+            raise ValueError("passenger must be 0 to 4 (in the taxi), and destination another place from 0 to 3.")
+        states = np.fromfunction(
+            lambda row, column: core.encode(row, column, passenger, destination), (5, 5), dtype=int
+        )
+        walls = [tuple(cell) for cell in np.argwhere(core.desc[1:-1, 2:-1:2] == b"|")]
+        return _Layout(states, np.char.strip(core.desc[1:-1, 1::2].astype(str)), "↓↑→←PD", walls)
+    raise ValueError(f"Maps are drawn for FrozenLake, CliffWalking and Taxi, not for {type(core).__name__}.")
+
+
+def _values_and_actions(agent: Any, mdp: FiniteMDP) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(agent, Solution):
+        if agent.q_values.shape != (mdp.n_states, mdp.n_actions):
+            raise ValueError(f"A solution of shape {agent.q_values.shape} does not belong to {mdp}.")
+        return agent.values, agent.actions
+    actions = mdp._policy_table(agent).argmax(axis=1)
+    if hasattr(agent, "predict_values"):
+        return agent.predict_values(np.arange(mdp.n_states)), actions
+    return evaluate(mdp, agent, getattr(agent, "gamma", 0.99), 0.0).values, actions
+
+
+def plot_maps(agents: Mapping[str, Any], env: str | gym.Env, *, passenger: int = 0, destination: int = 1) -> Figure:
+    """
+    Draw each agent's values as colours and its actions as arrows, side by side. Save the result with ``savefig``.
+
+    :param agents: From a title to a model or a ``planning.Solution``. This package's models show their own values;
+        any other SB3 model shows the exact ordinary values of its policy.
+    :param env: FrozenLake, CliffWalking or Taxi, or its id.
+    :param passenger: For Taxi, where the passenger is: 0 to 3 for R, G, Y and B, and 4 in the taxi.
+    :param destination: For Taxi, where the passenger wants to go.
+    """
+    if not agents:
+        raise ValueError("There is nothing to plot. Pass a dict from titles to models.")
+    core = (gym.make(env) if isinstance(env, str) else env).unwrapped
+    layout, mdp = _layout(core, passenger, destination), FiniteMDP.from_env(core)
+    n_rows, n_columns = layout.states.shape
+    figure = Figure(figsize=(5.6 * len(agents), 4.5 * n_rows / n_columns + 0.6), layout="compressed")
+    for ax, (title, agent) in zip(figure.subplots(1, len(agents), squeeze=False)[0], agents.items(), strict=True):
+        _draw(ax, layout, mdp.live, *_values_and_actions(agent, mdp))
+        ax.set_title(str(title), parse_math=False)
+    return figure
+
+
+def _draw(ax: Any, layout: _Layout, live: np.ndarray, values: np.ndarray, actions: np.ndarray) -> None:
+    image = ax.imshow(np.ma.masked_array(values, ~live)[layout.states], cmap="viridis")
+    ax.figure.colorbar(image, ax=ax, label="value")
+    ax.set(xticks=[], yticks=[], facecolor="0.85")
+    size = min(16, 170 / max(layout.states.shape))
+    arrow = {"color": "white", "path_effects": [patheffects.withStroke(linewidth=1.5, foreground="0.2")]}
+    for (row, column), state in np.ndenumerate(layout.states):
+        if live[state]:
+            ax.text(column, row, layout.symbols[actions[state]], ha="center", va="center", size=size, **arrow)
+            ax.text(column - 0.44, row - 0.44, layout.marks[row, column], va="top", size=0.55 * size, **arrow)
+        else:
+            ax.text(column, row, layout.marks[row, column], ha="center", va="center", size=0.8 * size, color="0.3")
+    for row, column in layout.walls:
+        ax.plot([column + 0.5] * 2, [row - 0.5, row + 0.5], color="black", linewidth=3, scalex=False, scaley=False)

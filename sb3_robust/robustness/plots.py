@@ -1,0 +1,39 @@
+"""Draws robustness curves."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from sb3_robust.robustness.curves import RobustnessCurve
+
+# So that curves which coincide can still be told apart.
+_MARKERS = "os^Dv<>"
+
+
+def plot_curves(curves: Mapping[str, "RobustnessCurve"], ax: Any = None) -> Any:
+    """
+    Draw each curve with its confidence band, under its name. Return the Matplotlib axes.
+
+    :param ax: By default, those of a new pyplot figure.
+    """
+    if not curves:
+        raise ValueError("There is nothing to plot. Pass a dict from names to curves.")
+    if ax is None:
+        from matplotlib import pyplot
+
+        _, ax = pyplot.subplots(figsize=(6, 4), layout="constrained")
+    for name, curve in curves.items():
+        order = np.argsort(curve.levels)
+        marker = _MARKERS[len(ax.lines) % len(_MARKERS)]
+        (line,) = ax.plot(curve.levels[order], curve.means[order], marker=marker, fillstyle="none", gid=str(name))
+        ax.fill_between(curve.levels[order], curve.lows[order], curve.highs[order], color=line.get_color(), alpha=0.15)
+    ax.set_xlabel(f"{curve.perturbation} level", parse_math=False)
+    ax.set_ylabel(f"mean return, with {curve.confidence:.0%} interval")
+    ax.grid(True, alpha=0.3)
+    # Names are set afterwards, since Matplotlib would hide one that starts with _ and typeset one with $ in it.
+    if named := [line for line in ax.lines if line.get_gid()]:
+        for text, line in zip(ax.legend(named, ["-"] * len(named)).get_texts(), named, strict=True):
+            text.set(text=line.get_gid(), parse_math=False)
+    return ax
