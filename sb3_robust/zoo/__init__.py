@@ -1,0 +1,17 @@
+"""rl-zoo support, and the ``sb3-robust`` command. It needs the extra ``zoo``."""
+
+__all__ = ["register"]
+
+
+def register() -> None:
+    """
+    Add ``robust_q`` and ``robust_tdc`` to rl-zoo, with their configs and search spaces.
+
+    Call it before the zoo's ``train`` or ``enjoy``. Calling it again does nothing, and other algorithms are untouched.
+    """
+    from sb3_robust.zoo.extra import require_zoo
+
+    require_zoo()
+    from sb3_robust.zoo.registration import install
+
+    install()

@@ -1,0 +1,68 @@
+"""The ``sb3-robust`` command."""
+
+import argparse
+import os
+import runpy
+import sys
+from importlib import import_module
+
+from gymnasium.error import Error as GymnasiumError
+
+from sb3_robust import __version__
+from sb3_robust.zoo import register
+
+_COMMANDS = {
+    "train": "train an agent, or tune it with -optimize (rl-zoo's flags)",
+    "enjoy": "play a trained agent (rl-zoo's flags)",
+    "record_video": "film a trained agent (rl-zoo's flags)",
+    "plot_train": "plot the training returns (rl-zoo's flags)",
+    "report": "measure the robustness of a finished run",
+    "sweep": "train over seeds, sets and values of R, and compare",
+}
+_SHOW_TRACEBACK = "SB3_ROBUST_TRACEBACK"
+
+
+def _run(command: str, flags: list[str]) -> None:
+    register()
+    if command in ("report", "sweep"):
+        import_module(f"sb3_robust.zoo.{command}").main(flags)
+        return
+    # Later flags win. The zoo's own defaults are PPO, and a folder that it would fill by downloading.
+    sys.argv = [f"sb3-robust {command}", "--algo", "robust_q", "-f", "logs", *flags]
+    if command == "record_video":
+        runpy.run_module("rl_zoo3.record_video", run_name="__main__")
+    elif command == "plot_train":
+        import_module("rl_zoo3.plots.plot_train").plot_train()
+    else:
+        getattr(import_module(f"rl_zoo3.{command}"), command)()
+
+
+def _is_bad_input(error: Exception) -> bool:
+    expected = (ValueError, TypeError, OSError, ImportError, AssertionError, NameError, SyntaxError, GymnasiumError)
+    return isinstance(error, expected) or type(error).__module__.startswith("yaml.")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="sb3-robust",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        description="commands:\n" + "\n".join(f"  {name:14}{text}" for name, text in _COMMANDS.items()),
+        epilog=f"Each command has its own --help. Set {_SHOW_TRACEBACK}=1 to see where an error comes from.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("command", choices=_COMMANDS, metavar="command", help="one of the above")
+    parser.add_argument("flags", nargs=argparse.REMAINDER, help="the command's own")
+    arguments = parser.parse_args(argv)
+    try:
+        _run(arguments.command, arguments.flags)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        # With -P, the zoo closes a progress bar that an earlier error kept from opening.
+        cause = error.__context__ if getattr(error, "name", None) == "pbar" else error
+        if not isinstance(cause, Exception) or not _is_bad_input(cause) or os.environ.get(_SHOW_TRACEBACK):
+            raise
+        message = " ".join(str(cause).split()) or type(cause).__name__
+        if isinstance(cause, NameError | SyntaxError):
+            message += ". The zoo reads values as Python, so text needs quotes: -params uncertainty_set:\"'action'\""
+        sys.exit(f"sb3-robust: error: {message}")

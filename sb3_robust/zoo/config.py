@@ -1,0 +1,57 @@
+"""Makes an entry of a zoo config mean what its writer meant."""
+
+import re
+from typing import Any
+
+from sb3_robust.common import validation
+from sb3_robust.common.schedules import step_size
+
+# YAML 1.1 wants a dot and a signed exponent, and reads 1e-2 and 1.0e5 as text.
+_EXPONENT_FORM = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+_ZOO_KEYS = (
+    "policy",
+    "n_timesteps",
+    "n_envs",
+    "env_kwargs",
+    "env_wrapper",
+    "vec_env_wrapper",
+    "monitor_kwargs",
+    "callback",
+    "normalize",
+    "frame_stack",
+)
+_SET_BY_FLAGS = {"seed": "--seed", "verbose": "--verbose", "device": "--device", "tensorboard_log": "-tb"}
+
+
+def _with_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(item) for item in value]
+    return float(value) if isinstance(value, str) and _EXPONENT_FORM.fullmatch(value) else value
+
+
+def clean_entry(algorithm: Any, entry: dict[str, Any]) -> dict[str, Any]:
+    """A checked copy of ``entry`` that the zoo can process."""
+    if clash := next((key for key in entry if key in _SET_BY_FLAGS), None):
+        raise ValueError(f"The zoo sets {clash} itself. Remove it from the config, and use {_SET_BY_FLAGS[clash]}.")
+    keywords = [key for key in algorithm._keywords() if key not in _SET_BY_FLAGS]
+    validation.reject_unknown(f"A config for {algorithm.algorithm_name}", entry, [*keywords, *_ZOO_KEYS])
+    entry = {"policy": next(iter(algorithm.policy_aliases)), **_with_numbers(entry)}
+    for key in ("learning_rate", "env_kwargs"):
+        if entry.get(key, 0) is None:
+            del entry[key]
+    if "learning_rate" in entry:
+        rate = step_size("learning_rate", entry["learning_rate"])  # The zoo would take any name_0.1 for lin_0.1.
+        entry["learning_rate"] = entry["learning_rate"] if callable(rate) else rate
+    for key in ("n_timesteps", "n_envs"):
+        if key in entry:
+            entry[key] = validation.whole_number(key, entry[key])
+    env_kwargs = entry.get("env_kwargs", {})
+    if not isinstance(env_kwargs, dict):
+        raise TypeError(f"env_kwargs must be 'name: value' lines indented below it, not {env_kwargs!r}.")
+    if env_kwargs.get("max_episode_steps") is not None:
+        env_kwargs["max_episode_steps"] = validation.whole_number(
+            "max_episode_steps", env_kwargs["max_episode_steps"], -1
+        )
+    return entry

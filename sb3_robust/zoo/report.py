@@ -1,0 +1,110 @@
+"""``sb3-robust report``: the robustness of a finished zoo run."""
+
+import argparse
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import yaml
+from matplotlib.figure import Figure
+from rl_zoo3 import ALGOS, get_saved_hyperparams
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+from sb3_robust.common.sets import SETS
+from sb3_robust.planning import FiniteMDP, evaluate, solve
+from sb3_robust.robustness import plot_maps, robustness_curve
+from sb3_robust.robustness.maps import GRID_WORLDS
+from sb3_robust.zoo.shifts import add_shift_flags, choose_shifts, table_of, unshifted_env_maker
+
+_DEFAULT_CONTAMINATION = 0.1
+
+
+def _parse(flags: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="sb3-robust report", description="Measure the robustness of a zoo run.")
+    parser.add_argument("run", type=Path, help="the run's folder, such as logs/robust_q/Taxi-v4_1")
+    parser.add_argument("-o", "--output", type=Path, help="where to write (default: report, in the run's folder)")
+    parser.add_argument("--load-best", action="store_true", help="use best_model.zip")
+    add_shift_flags(parser)
+    parser.add_argument("--seed", type=int, default=0, help="of the episodes")
+    parser.add_argument("--set", choices=SETS, help="of the certificate (default: the model's, or global)")
+    parser.add_argument("--contamination", type=float, help="R of the certificate (default: the model's, or 0.1)")
+    parser.add_argument("-P", "--progress", action="store_true", help="show a progress bar")
+    return parser.parse_args(flags)
+
+
+def _load_run(run: Path, best: bool) -> tuple[Any, Any]:
+    """The model, and a function that makes its environment."""
+    found = [path for path in run.glob("*/args.yml") if path.with_name("config.yml").exists()]
+    if len(found) != 1:
+        raise ValueError(f"{run} is not the folder of one zoo run. Pass one like logs/robust_q/Taxi-v4_1.")
+    folder = found[0].parent
+    # The zoo writes Python objects into this file. Like the model beside it, it must be trusted.
+    arguments = yaml.unsafe_load(found[0].read_text())
+    for package in arguments.get("gym_packages") or ():
+        import_module(package)
+    entry, _ = get_saved_hyperparams(str(folder))
+    entry["env_kwargs"] = arguments.get("env_kwargs") or entry.get("env_kwargs") or {}
+    make_env = unshifted_env_maker(arguments["env"], entry)
+    path = run / ("best_model.zip" if best else f"{folder.name}.zip")
+    if not path.exists():
+        raise ValueError(f"{path} does not exist. Has training finished{', with evaluation on' * best}?")
+    normalizer = None
+    if entry["normalize"]:
+        normalizer = VecNormalize.load(str(folder / "vecnormalize.pkl"), DummyVecEnv([make_env]))
+    return ALGOS[arguments["algo"]].load(path, env=normalizer, device="cpu"), make_env
+
+
+def _certificate(model: Any, mdp: FiniteMDP, arguments: argparse.Namespace) -> list[str]:
+    uncertainty_set = arguments.set or getattr(model, "uncertainty_set", "global")
+    contamination = arguments.contamination
+    if contamination is None:
+        contamination = getattr(model, "contamination", _DEFAULT_CONTAMINATION)
+    settings = (model.gamma, contamination, uncertainty_set)
+    policy = model if getattr(model, "target_policy", None) is None else model.target_policy
+    lines = [
+        f"Discounted start values, exact (gamma {model.gamma:g}, set {uncertainty_set}, R {contamination:g})",
+        f"  certified worst case of this policy: {evaluate(mdp, policy, *settings).start_value:.6g}",
+        f"  best worst case of any policy:       {solve(mdp, *settings).start_value:.6g}",
+        f"  this policy with no adversary:       {evaluate(mdp, policy, model.gamma, 0.0).start_value:.6g}",
+    ]
+    if uncertainty_set == "global":
+        lines.append(
+            "  The certificate holds mean rewards fixed: a shift that also takes rewards away can score lower."
+        )
+    return lines
+
+
+def _tables(model: Any, env: gym.Env, arguments: argparse.Namespace, output: Path) -> list[str]:
+    mdp = table_of(env)
+    if mdp is None or model.gamma == 1:
+        return ["No certificate: that needs an environment with a transition table, and gamma below 1."]
+    if isinstance(env.unwrapped, GRID_WORLDS):
+        agents = {"ordinary optimum (exact)": solve(mdp, model.gamma, 0.0), "this model": model}
+        plot_maps(agents, env).savefig(output / "maps.png", dpi=120)
+    return _certificate(model, mdp, arguments)
+
+
+def main(flags: list[str]) -> None:
+    arguments = _parse(flags)
+    model, make_env = _load_run(arguments.run, arguments.load_best)
+    shifts = choose_shifts(arguments.shift, make_env)
+    output = arguments.output or arguments.run / "report"
+    output.mkdir(parents=True, exist_ok=True)
+    lines = _tables(model, make_env(), arguments, output)
+
+    figure = Figure(figsize=(5.5 * len(shifts), 4), layout="constrained")
+    for ax, shift in zip(figure.subplots(1, len(shifts), squeeze=False)[0], shifts, strict=True):
+        episodes = (arguments.eval_episodes, arguments.seed)
+        curve = robustness_curve(
+            model, make_env, shift.perturbation, shift.levels, *episodes, progress_bar=arguments.progress
+        )
+        curve.to_csv(output / f"{shift.name}.csv")
+        replace(curve, perturbation=shift.label).plot(ax)
+        lines += ["", f"Mean return of {arguments.eval_episodes} episodes by {shift.label}, with 95% interval"]
+        for level, mean, low, high in zip(curve.levels, curve.means, curve.lows, curve.highs, strict=True):
+            lines.append(f"  {level:<6g}{mean:10.4g}   ({low:.4g} to {high:.4g})")
+    figure.savefig(output / "curves.png", dpi=120)
+    (output / "report.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    print(*lines, "", f"Written to {output}", sep="\n")

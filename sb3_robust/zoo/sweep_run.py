@@ -1,0 +1,87 @@
+"""One run of a sweep. It may be in another process or on another machine, so it touches no file."""
+
+import argparse
+import copy
+import hashlib
+import io
+import json
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from rl_zoo3 import ALGOS
+from rl_zoo3.exp_manager import ExperimentManager
+
+from sb3_robust.planning import episode_return
+from sb3_robust.robustness import robustness_curve
+from sb3_robust.zoo import register
+from sb3_robust.zoo.shifts import Shift, table_of, unshifted_env_maker
+
+
+@dataclass(frozen=True)
+class Run:
+    algo: str
+    env_id: str
+    entry: dict[str, Any]
+    """The zoo config's entry, with this run's set and R."""
+    seed: int
+    shifts: list[Shift]
+    n_eval_episodes: int
+    gym_packages: list[str]
+
+    @property
+    def variant(self) -> tuple[str, float]:
+        """The set and R. With R = 0, all sets are the same."""
+        contamination = self.entry.get("contamination", 0.0)
+        return (self.entry["uncertainty_set"] if contamination else "none"), contamination
+
+    @property
+    def name(self) -> str:
+        """It changes with every setting, so that a kept result is never taken for another run's."""
+        digest = hashlib.sha256(json.dumps(asdict(self), sort_keys=True, default=repr).encode()).hexdigest()
+        return "{}_{:g}_seed{}_{}".format(*self.variant, self.seed, digest[:10])
+
+
+class Outcome(NamedTuple):
+    name: str
+    error: str | None
+    scores: dict[str, Any]
+    """For each shift, its mean "returns" and the "n_capped" episodes at each level."""
+    model: bytes
+
+
+def build(run: Run) -> tuple[Any, int, list[Any]]:
+    """The untrained model, its number of steps and its callbacks, as ``train`` would make them."""
+    register()
+    for package in run.gym_packages:
+        import_module(package)
+    manager = ExperimentManager(argparse.Namespace(), run.algo, run.env_id, "", seed=run.seed, verbose=0)
+    processed = manager._preprocess_hyperparams(copy.deepcopy(run.entry))
+    hyperparameters, manager.env_wrapper, callbacks, manager.vec_env_wrapper = processed
+    env = manager.create_envs(manager.n_envs, no_log=True)
+    hyperparameters = manager._preprocess_action_noise(hyperparameters, {}, env)
+    return ALGOS[run.algo](env=env, seed=run.seed, device="cpu", **hyperparameters), manager.n_timesteps, callbacks
+
+
+def _score(model: Any, run: Run, shift: Shift) -> dict[str, Any]:
+    make_env = unshifted_env_maker(run.env_id, run.entry)
+    tables = [table_of(shift.perturbation(make_env(), level)) for level in shift.levels]
+    exact = [episode_return(table, model) for table in tables if table and table.max_episode_steps]
+    if len(exact) == len(tables):
+        return {"returns": exact, "n_capped": [0] * len(exact)}
+    curve = robustness_curve(model, make_env, shift.perturbation, shift.levels, run.n_eval_episodes, run.seed)
+    return {"returns": curve.means.tolist(), "n_capped": curve.n_capped.tolist()}
+
+
+def perform(run: Run, name: str) -> Outcome:
+    try:
+        model, n_timesteps, callbacks = build(run)
+        with closing(model.get_env()):
+            model.learn(n_timesteps, callback=callbacks)
+            scores = {shift.name: _score(model, run, shift) for shift in run.shifts}
+        saved = io.BytesIO()
+        model.save(saved)
+    except Exception as error:  # Whatever one run does, the others go on.
+        return Outcome(name, f"{type(error).__name__}: {error}", {}, b"")
+    return Outcome(name, None, scores, saved.getvalue())
