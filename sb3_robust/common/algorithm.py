@@ -153,7 +153,7 @@ class RobustAlgorithm(BaseAlgorithm):
         super().set_env(env, force_reset)
         self._seed_env_if_unseeded()
 
-    def learn(  # type: ignore[override]
+    def learn(
         self: Self,
         total_timesteps: int,
         callback: MaybeCallback = None,

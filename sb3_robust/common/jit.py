@@ -11,7 +11,7 @@ from numba.extending import overload
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels never allocate, so they can do without reference counting, which would cost more than an update does.
-_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_OPTIONS: Any = {"_nrt": False, "error_model": "numpy"}
 _IMPLEMENTATIONS: dict[Callable[..., Any], dict[type, Callable[..., Any]]] = {}
 
 
@@ -51,7 +51,7 @@ def generic(default: Function) -> Function:
     """
     implementations = _IMPLEMENTATIONS[default] = {}
 
-    @overload(default, strict=False, jit_options={"forceinline": True, **_OPTIONS})
+    @overload(default, strict=False, jit_options=_OPTIONS | {"forceinline": True})
     def choose(*arguments: Any) -> Callable[..., Any]:
         return implementations.get(arguments[0].instance_class, default)
 

@@ -59,7 +59,7 @@ def has_room(arrays: Any, n_transitions: int) -> bool:
 
 
 @inline
-def epsilon_greedy(scores: np.ndarray, row: int, epsilon: float, stream: np.ndarray) -> int:
+def epsilon_greedy(scores: np.ndarray, row: int | np.uint64, epsilon: float, stream: np.ndarray) -> int:
     """A uniform action with probability ``epsilon``, and otherwise one of the best at random."""
     word = next_word(stream)
     coin, pick = np.int64(word >> np.uint64(32)), np.int64(word & np.uint64(0xFFFFFFFF))

@@ -33,7 +33,7 @@ class OutcomeIndex(NamedTuple):
 
 def index_outcomes(outcomes: Outcomes, n_states: int) -> OutcomeIndex:
     index = OutcomeIndex(*outcomes, np.zeros(1, np.int64), np.full(n_states, -1), np.full(len(outcomes.keys), -1))
-    _chain_all(index, np.count_nonzero(outcomes.rewards[:, WEIGHT]))
+    _chain_all(index, int(np.count_nonzero(outcomes.rewards[:, WEIGHT])))
     return index
 
 

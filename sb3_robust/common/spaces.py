@@ -117,7 +117,7 @@ class Actions:
                 f"Actions must be Discrete or MultiDiscrete, not {space}. "
                 "Discretize continuous actions first, for example with gymnasium.wrappers.DiscretizeAction."
             )
-        self.space = space
+        self.space: Any = space
         low, high = _bounds(space)
         self._starts, self._sizes = low.astype(np.int64), (high - low + 1).astype(np.int64)
         self.n = math.prod(self._sizes.tolist())

@@ -49,7 +49,8 @@ def _high_product(_context: Any, left: Any, right: Any) -> Any:
 @inline
 def next_word(stream: np.ndarray) -> np.uint64:
     high, low = stream[0], stream[1]
-    high = high * _MULTIPLIER_LOW + low * _MULTIPLIER_HIGH + _high_product(low, _MULTIPLIER_LOW)
+    carry: np.uint64 = _high_product(low, _MULTIPLIER_LOW)  # type: ignore[call-arg]
+    high = high * _MULTIPLIER_LOW + low * _MULTIPLIER_HIGH + carry
     low = low * _MULTIPLIER_LOW + stream[3]
     high += stream[2] + np.uint64(low < stream[3])
     stream[0], stream[1] = high, low
@@ -60,4 +61,4 @@ def next_word(stream: np.ndarray) -> np.uint64:
 @inline
 def next_uniform(stream: np.ndarray) -> float:
     """What ``Generator.random()`` would give."""
-    return np.int64(next_word(stream) >> np.uint64(11)) * 2.0**-53  # type: ignore[return-value]
+    return np.int64(next_word(stream) >> np.uint64(11)) * 2.0**-53

@@ -145,7 +145,7 @@ class Training:
         if status == DIVERGED:
             raise model._divergence_error()
 
-        model._last_obs, model._last_episode_starts = new_obs, dones  # type: ignore[assignment]
+        model._last_obs, model._last_episode_starts = new_obs, dones
         self._count(1, int(n_ended), epsilon)
         if n_ended:
             model._update_info_buffer(infos, dones)

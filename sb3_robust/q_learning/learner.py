@@ -39,7 +39,7 @@ class TableLearner(Learner):
         q_table, visits, any_terminated = map(policy.view, ("q_table", "visits", "any_terminated"))
         rule, values = self._create_rule(policy.outcomes()), np.empty(len(q_table))
         fill_greedy_values(rule, q_table, values)
-        note_live_values(rule, values, visits.any(axis=1), bool(any_terminated[0]))
+        note_live_values(rule, values, visits.max(axis=1) > 0, bool(any_terminated[0]))
         steps = (np.nan, np.empty(0)) if decay is None else (decay, _early_steps(decay))
         self.arrays = TableArrays(q_table, visits, any_terminated, values, rule, *steps)
 

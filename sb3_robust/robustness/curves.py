@@ -149,7 +149,8 @@ def _play(model: Any, envs: list[gym.Env], seeds: list[int], cap: float, determi
     space = envs[0].observation_space
     observations = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=False)]
     returns, playing = np.zeros(len(seeds)), set(range(len(seeds)))
-    buffer, memory, n_steps = create_empty_array(space, len(seeds)), None, 0
+    buffer: Any = create_empty_array(space, len(seeds))
+    memory, n_steps = None, 0
     while playing and n_steps < cap:
         batch = concatenate(space, observations, buffer)
         actions, memory = model.predict(

@@ -26,7 +26,7 @@ class _Layout(NamedTuple):
 
 def _layout(core: Any, passenger: int, destination: int) -> _Layout:
     if isinstance(core, FrozenLakeEnv):
-        letters = core.desc.astype(str)
+        letters = np.asarray(core.desc).astype(str)
         return _Layout(
             np.arange(letters.size).reshape(letters.shape), np.where(letters == "F", "", letters), "←↓→↑", []
         )

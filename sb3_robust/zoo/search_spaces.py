@@ -12,14 +12,14 @@ import optuna
 _STEP_SIZES = ("learning_rate", "secondary_learning_rate")
 
 
-def to_hyperparameters(sampled: dict[str, Any]) -> dict[str, Any]:
+def to_hyperparameters(sampled_params: dict[str, Any]) -> dict[str, Any]:
     """A trial's parameters, as a config would write them."""
-    hyperparameters = dict(sampled)
+    hyperparameters = dict(sampled_params)
     step_rule = hyperparameters.pop("step_rule")
     if step_rule == "visits":
         hyperparameters["learning_rate"] = None
     elif step_rule == "linear":
-        hyperparameters.update({name: f"lin_{sampled[name]}" for name in _STEP_SIZES if name in sampled})
+        hyperparameters.update({name: f"lin_{sampled_params[name]}" for name in _STEP_SIZES if name in sampled_params})
     return hyperparameters
 
 

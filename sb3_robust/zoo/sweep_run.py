@@ -40,7 +40,8 @@ class Run:
     def name(self) -> str:
         """It changes with every setting, so that a kept result is never taken for another run's."""
         digest = hashlib.sha256(json.dumps(asdict(self), sort_keys=True, default=repr).encode()).hexdigest()
-        return "{}_{:g}_seed{}_{}".format(*self.variant, self.seed, digest[:10])
+        uncertainty_set, contamination = self.variant
+        return f"{uncertainty_set}_{contamination:g}_seed{self.seed}_{digest[:10]}"
 
 
 class Outcome(NamedTuple):

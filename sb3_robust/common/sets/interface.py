@@ -47,7 +47,7 @@ def room_left(rule: Any) -> int:
 
 
 @inline
-def greedy_value(rule: Any, q_values: np.ndarray, state: int) -> float:
+def greedy_value(rule: Any, q_values: np.ndarray, state: int | np.uint64) -> float:
     best = worst = q_values[state, 0]
     for action in range(1, q_values.shape[1]):
         best, worst = max(best, q_values[state, action]), min(worst, q_values[state, action])
