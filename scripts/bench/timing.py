@@ -1,0 +1,51 @@
+"""Times two pieces of work side by side. It needs only NumPy and Gymnasium, as the rivals' environment has."""
+
+import time
+from collections.abc import Callable
+
+import gymnasium as gym
+import numpy as np
+
+# Sets up some work, untimed, and gives a function that does it and returns the number of steps made.
+Work = Callable[[], Callable[[], int]]
+
+
+def _seconds_per_step(work: Work) -> float:
+    run = work()
+    began = time.perf_counter()
+    n_steps = run()
+    return (time.perf_counter() - began) / n_steps
+
+
+def compare(work: Work, baseline: Work, n_rounds: int) -> tuple[float, float, float]:
+    """The medians of each one's seconds per step, and of how many times faster ``work`` is, over alternating rounds."""
+    ours, theirs = np.array([(_seconds_per_step(work), _seconds_per_step(baseline)) for _ in range(n_rounds)]).T
+    return float(np.median(ours)), float(np.median(theirs)), float(np.median(theirs / ours))
+
+
+def textbook(env_id: str, n_steps: int) -> Work:
+    """Epsilon-greedy Q-learning in NumPy, on the environment with no wrapper at all."""
+
+    def set_up() -> Callable[[], int]:
+        env = gym.make(env_id).unwrapped
+        limit, generator = gym.spec(env_id).max_episode_steps, np.random.default_rng(1)
+        q_table = np.zeros((env.observation_space.n, env.action_space.n))  # type: ignore[attr-defined]
+
+        def run() -> int:
+            (state, _), age = env.reset(seed=0), 0
+            for step in range(n_steps):
+                if generator.random() < max(0.1, 1 - 1.8 * step / n_steps):
+                    action = int(generator.integers(q_table.shape[1]))
+                else:
+                    action = int(np.argmax(q_table[state]))
+                reached, reward, terminated, _, _ = env.step(action)
+                target = float(reward) + (0.0 if terminated else 0.99 * np.max(q_table[reached]))
+                q_table[state, action] += 0.1 * (target - q_table[state, action])
+                state, age = reached, age + 1
+                if terminated or age == limit:
+                    (state, _), age = env.reset(), 0
+            return n_steps
+
+        return run
+
+    return set_up

@@ -1,0 +1,90 @@
+"""The work that the benchmark times."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.toy_text.frozen_lake import generate_random_map
+from scipy import sparse
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+from bench.timing import Work
+from sb3_robust.planning import FiniteMDP, solve
+
+
+def learning(algorithm: Any, env: str | FiniteMDP, n_steps: int, **settings: Any) -> Work:
+    """A whole call of ``learn``, after a short one has loaded the kernels."""
+
+    def make() -> Any:
+        policy = next(iter(algorithm.policy_aliases))
+        return algorithm(policy, env if isinstance(env, str) else env.to_env(), seed=0, **settings)
+
+    def set_up() -> Callable[[], int]:
+        make().learn(min(n_steps, 1000))
+        model = make()
+        return lambda: model.learn(n_steps).num_timesteps
+
+    return set_up
+
+
+def stepping(env_id: str, n_steps: int) -> Work:
+    """Monitor and DummyVecEnv with no learning, and actions drawn beforehand."""
+
+    def set_up() -> Callable[[], int]:
+        env: Any = DummyVecEnv([lambda: Monitor(gym.make(env_id))])
+        actions = list(np.random.default_rng(1).integers(env.action_space.n, size=(n_steps, 1)))
+        env.seed(0)
+        env.reset()
+
+        def run() -> int:
+            for action in actions:
+                env.step(action)
+            return n_steps
+
+        return run
+
+    return set_up
+
+
+def random_mdp(n_states: int, n_actions: int = 4, n_outcomes: int = 3) -> FiniteMDP:
+    generator, n_pairs = np.random.default_rng(0), n_states * n_actions
+    probabilities = generator.dirichlet(np.ones(n_outcomes), n_pairs).ravel()
+    reached = generator.integers(n_states, size=n_pairs * n_outcomes)
+    offsets = np.arange(n_pairs + 1) * n_outcomes
+    transitions = sparse.csr_array((probabilities, reached, offsets), shape=(n_pairs, n_states))
+    return FiniteMDP.from_arrays(transitions, generator.normal(size=(n_states, n_actions)), max_episode_steps=1000)
+
+
+def lake_solvers(size: int, gamma: float = 0.99, tolerance: float = 1e-10) -> tuple[Work, Work]:
+    """``solve``, and value iteration in scipy.sparse to the same error. Each starts from its own ready table."""
+    lake: Any = gym.make("FrozenLake-v1", desc=generate_random_map(size, p=0.9, seed=0)).unwrapped
+    mdp, n_states = FiniteMDP.from_env(lake), size * size
+    entries = [(a * n_states + s, *outcome) for s, row in lake.P.items() for a in row for outcome in row[a]]
+    pairs, probabilities, reached, rewards, terminated = map(np.array, zip(*entries, strict=True))
+    # Rows go action by action, which makes the maximum a quick one over long vectors.
+    moves = sparse.csr_array((gamma * probabilities * ~terminated, (pairs, reached)), shape=(4 * n_states, n_states))
+    moves.eliminate_zeros()
+    mean_rewards = np.bincount(pairs, probabilities * rewards)
+
+    def iterate() -> np.ndarray:
+        values, change = np.zeros(n_states), np.inf
+        while gamma * change / (1 - gamma) > tolerance:
+            values, before = (mean_rewards + moves @ values).reshape(4, n_states).max(axis=0), values
+            change = np.abs(values - before).max()
+        return values
+
+    def ours() -> np.ndarray:
+        return solve(mdp, gamma, 0.0, tolerance=tolerance).values
+
+    np.testing.assert_allclose(ours(), iterate(), rtol=0, atol=2 * tolerance)
+    return _once(ours), _once(iterate)
+
+
+def _once(function: Callable[[], Any]) -> Work:
+    def run() -> int:
+        function()
+        return 1
+
+    return lambda: run
