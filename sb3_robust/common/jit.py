@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from numba import njit, typeof
-from numba.extending import overload
+from llvmlite import ir
+from numba import njit, typeof, types
+from numba.extending import intrinsic, overload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -66,3 +67,20 @@ def implements(declared: Callable[..., Any], owner: type) -> Callable[[Function]
         return function
 
     return register
+
+
+@intrinsic
+def prefetch(_context: Any, array: Any, index: Any) -> Any:
+    """Start loading an entry of a flat array into the cache. It is only a hint, so the index may lie past the end."""
+
+    def generate(target: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        data = target.make_array(array)(target, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), ir.IntType(8).as_pointer())
+        word = ir.IntType(32)
+        shape = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+        for_reading, keep_close, is_data = word(0), word(3), word(1)
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], shape)
+        builder.call(function, [address, for_reading, keep_close, is_data])
+        return target.get_dummy_value()
+
+    return types.void(array, types.int64), generate

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from sb3_robust.common.jit import generic, inline, kernel
-from sb3_robust.common.streams import next_word
 
 # Sums since the last log dump.
 N_UPDATES, ABSOLUTE_ERROR, SQUARED_ERROR, STEP_SIZE = range(4)
@@ -56,29 +55,6 @@ def update(
 def has_room(arrays: Any, n_transitions: int) -> bool:
     """Whether so many updates can follow without :meth:`Learner.make_room`."""
     return True
-
-
-@inline
-def epsilon_greedy(scores: np.ndarray, row: int | np.uint64, epsilon: float, stream: np.ndarray) -> int:
-    """A uniform action with probability ``epsilon``, and otherwise one of the best at random."""
-    word = next_word(stream)
-    coin, pick = np.int64(word >> np.uint64(32)), np.int64(word & np.uint64(0xFFFFFFFF))
-    n_actions = scores.shape[1]
-    if coin < epsilon * 2.0**32:
-        return (pick * n_actions) >> 32
-    best, chosen = scores[row, 0], 0
-    for action in range(1, n_actions):
-        chosen = action if scores[row, action] > best else chosen
-        best = max(best, scores[row, action])
-    n_tied = 0
-    for action in range(n_actions):
-        n_tied += scores[row, action] == best
-    if n_tied > 1:
-        for _ in range((pick * n_tied) >> 32):
-            chosen += 1
-            while scores[row, chosen] != best:
-                chosen += 1
-    return chosen
 
 
 @inline

@@ -7,8 +7,6 @@ import numpy as np
 from sb3_robust.common.jit import inline, kernel
 from sb3_robust.common.validation import PROBABILITY_SLACK
 
-_SHORT_ROW = 8
-
 
 class Table(NamedTuple):
     """The outcomes of the pair ``(s, a)`` are the entries ``offsets[s * n_actions + a]`` up to the next offset."""
@@ -93,12 +91,13 @@ def cumulative_probabilities(table: Table) -> np.ndarray:
 @inline
 def pick(cumulative: np.ndarray, first: int, end: int, draw: float) -> int:
     """Gymnasium's ``categorical_sample``: the first entry whose running sum exceeds ``draw``, or else ``first``."""
-    entry, n_left = first, end - first
-    while n_left > _SHORT_ROW:
-        half = n_left // 2
-        entry += half * (cumulative[entry + half - 1] <= draw)
-        n_left -= half
-    base = entry
-    for offset in range(n_left):  # Counting has no branch to mispredict.
-        entry += cumulative[base + offset] <= draw
+    entry, stride = first, 1
+    while 4 * stride <= end - first:
+        stride *= 4
+    # A search in base 4. Counting has no branch to mispredict, and three probes cover a slippery move at once.
+    while stride > 0:
+        n_passed = 0
+        for probe in range(1, 4):
+            n_passed += cumulative[np.uint64(min(entry + probe * stride, end) - 1)] <= draw
+        entry, stride = entry + n_passed * stride, stride >> 2
     return entry if entry < end else first

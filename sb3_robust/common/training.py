@@ -47,6 +47,7 @@ class Training:
         self.read_settings = attrgetter(*model.hyperparameters, "env", "policy", "policy.revision")
         self.replay: Replay | None = None
         self.announced: str | None = None
+        self.path_may_be_stale = True
         self._adopt_settings()
 
     def _adopt_settings(self) -> None:
@@ -98,8 +99,7 @@ class Training:
             episodes_before = model._episode_num
             if self.replay is None or not self._replay_quiet_steps(end):
                 go_on = self._step()
-                if self.replay is not None:
-                    self.replay.may_be_stale = True
+                self.path_may_be_stale = True
             interval = self.episodes_between_dumps
             if interval and model._episode_num // interval > episodes_before // interval:
                 model.dump_logs()
@@ -115,7 +115,7 @@ class Training:
             self.replay = Replay(self.env, chains)
         if self.model.verbose >= 1 and explanation != self.announced:
             print(explanation)
-        self.announced = explanation
+        self.announced, self.path_may_be_stale = explanation, False
 
     def _step(self) -> bool:
         model, learner, states = self.model, self.learner, self.states
@@ -174,13 +174,11 @@ class Training:
     def _replay_quiet_steps(self, end: int) -> bool:
         """Run some steps compiled. Return False if the next step must be a real one."""
         model = self.model
-        assert self.replay is not None
-        if self.replay.may_be_stale:
+        if self.path_may_be_stale:
             self._choose_path()
         replay = self.replay
         if replay is None or model.num_timesteps < self.first_replayed or not replay.is_at(self.states):
             return False
-        replay.may_be_stale = False
         quiet_steps, quiet_episodes = quiet_span(self.callback, model.num_timesteps, self.n_envs)
         n_steps = int(min(quiet_steps, (end - model.num_timesteps) // self.n_envs - 1, replay.chunk_steps))
         # The kernel stops after the step that reaches max_episodes, and every environment may end one on that step.

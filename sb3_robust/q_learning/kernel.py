@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_robust.common import learner
-from sb3_robust.common.jit import implements, inline, kernel
+from sb3_robust.common.greedy import epsilon_greedy, rank
+from sb3_robust.common.jit import implements, inline, kernel, prefetch
 from sb3_robust.common.sets import interface as sets
 
 
@@ -15,6 +16,8 @@ class TableArrays(NamedTuple):
     any_terminated: np.ndarray
     values: np.ndarray
     """V of every state, kept in step with the table."""
+    leaders: np.ndarray
+    """Likewise each state's best action, so that acting need not wait for the last update."""
     rule: Any
     visit_decay: float
     """NaN if the step size is given."""
@@ -33,9 +36,23 @@ def fill_early_steps(visit_decay: float, steps: np.ndarray) -> None:
         steps[n_earlier_visits] = _visit_step(n_earlier_visits, visit_decay)
 
 
+@inline
+def _refresh_state(arrays: TableArrays, row: np.uint64) -> None:
+    best, worst, leader = rank(arrays.q_table, row)
+    arrays.values[row] = sets.state_value(arrays.rule, best, worst)
+    if leader != arrays.leaders[row]:  # It seldom changes, so the processor can run ahead.
+        arrays.leaders[row] = leader
+
+
+@kernel
+def refresh_states(arrays: TableArrays) -> None:
+    for state in range(len(arrays.values)):
+        _refresh_state(arrays, np.uint64(state))
+
+
 @implements(learner.act, TableArrays)
 def _act(arrays: TableArrays, state: int, epsilon: float, stream: np.ndarray) -> int:
-    return learner.epsilon_greedy(arrays.q_table, np.uint64(state), epsilon, stream)
+    return epsilon_greedy(arrays.q_table, np.uint64(state), arrays.leaders[np.uint64(state)], epsilon, stream)
 
 
 @implements(learner.has_room, TableArrays)
@@ -80,12 +97,13 @@ def _update(
         return np.nan, alpha
     if n_earlier_visits < len(arrays.early_steps):
         alpha = arrays.early_steps[np.uint64(n_earlier_visits)]
+        prefetch(arrays.early_steps, n_earlier_visits + 8)  # type: ignore[call-arg]
     elif not np.isnan(arrays.visit_decay):
         alpha = _visit_step(n_earlier_visits, arrays.visit_decay)
     arrays.q_table[row, column] += alpha * error
     arrays.visits[row, column] = n_earlier_visits + 1
 
-    values[row] = sets.greedy_value(rule, arrays.q_table, row)
+    _refresh_state(arrays, row)
     sets.note_live_value(rule, state, values[row])
     return error, alpha
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from sb3_robust.common.interrupts import interrupt_deferred
 from sb3_robust.common.learner import Learner
-from sb3_robust.common.sets.interface import fill_greedy_values, note_live_values
-from sb3_robust.q_learning.kernel import TableArrays, fill_early_steps, has_room
+from sb3_robust.common.sets.interface import note_live_values
+from sb3_robust.q_learning.kernel import TableArrays, fill_early_steps, has_room, refresh_states
 from sb3_robust.q_learning.policy import TabularPolicy
 
 _N_EARLY_STEPS = 1 << 20
@@ -38,10 +38,11 @@ class TableLearner(Learner):
         policy, decay = self._policy, self._visit_decay
         q_table, visits, any_terminated = map(policy.view, ("q_table", "visits", "any_terminated"))
         rule, values = self._create_rule(policy.outcomes()), np.empty(len(q_table))
-        fill_greedy_values(rule, q_table, values)
-        note_live_values(rule, values, visits.max(axis=1) > 0, bool(any_terminated[0]))
+        leaders = np.zeros(len(q_table), dtype=np.int32)
         steps = (np.nan, np.empty(0)) if decay is None else (decay, _early_steps(decay))
-        self.arrays = TableArrays(q_table, visits, any_terminated, values, rule, *steps)
+        self.arrays = TableArrays(q_table, visits, any_terminated, values, leaders, rule, *steps)
+        refresh_states(self.arrays)
+        note_live_values(rule, values, visits.max(axis=1) > 0, bool(any_terminated[0]))
 
     def locate(self, points: np.ndarray) -> np.ndarray:
         return self._policy.grid.locate(points)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_robust.common import learner
+from sb3_robust.common.greedy import epsilon_greedy, rank
 from sb3_robust.common.jit import implements, inline, kernel
 from sb3_robust.common.min_tree import lowest_leaf, set_leaf
 from sb3_robust.common.streams import next_uniform
@@ -156,7 +157,7 @@ def _act(arrays: LinearArrays, state: int, epsilon: float, stream: np.ndarray) -
     if len(arrays.policies) == 0:
         for action in range(arrays.scores.shape[1]):
             arrays.scores[0, action] = dot(arrays.weights.theta, action, arrays.indices, arrays.values, state)
-        return learner.epsilon_greedy(arrays.scores, 0, epsilon, stream)
+        return epsilon_greedy(arrays.scores, 0, rank(arrays.scores, 0)[2], epsilon, stream)
     remaining, chosen = next_uniform(stream), 0
     for action in range(arrays.policies.shape[2]):
         chosen = action if (remaining >= 0) & (arrays.policies[1, state, action] > 0) else chosen

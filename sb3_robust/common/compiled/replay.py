@@ -33,7 +33,6 @@ class Replay:
     def __init__(self, env: Any, chains: list[Chain]) -> None:
         self.env = env
         self.chains = chains
-        self.may_be_stale = False
         distinct: list[Snapshot] = []
         self._snapshots = []
         for chain in chains:

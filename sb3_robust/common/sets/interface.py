@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_robust.common.greedy import rank
 from sb3_robust.common.jit import generic, inline, kernel
 
 
@@ -48,9 +49,7 @@ def room_left(rule: Any) -> int:
 
 @inline
 def greedy_value(rule: Any, q_values: np.ndarray, state: int | np.uint64) -> float:
-    best = worst = q_values[state, 0]
-    for action in range(1, q_values.shape[1]):
-        best, worst = max(best, q_values[state, action]), min(worst, q_values[state, action])
+    best, worst, _ = rank(q_values, state)
     return state_value(rule, best, worst)
 
 
