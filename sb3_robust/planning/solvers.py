@@ -13,10 +13,11 @@ from sb3_robust.common.sets import SETS
 from sb3_robust.common.sets.interface import note_live_values
 from sb3_robust.common.soft_minimum import soft_minimum
 from sb3_robust.planning.mdp import FiniteMDP
-from sb3_robust.planning.sweeps import Means, note_outcomes, sweep
+from sb3_robust.planning.sweeps import extrapolate, means_of, note_outcomes, sweep
 
 # Changes this small beside the largest value are rounding, and further sweeps would not remove them.
 _ROUNDING = 4 * float(np.finfo(np.float64).eps)
+_SWEEPS_PER_ITERATE, _ITERATES_PER_LEAP = 2, 5
 _GREEDY = np.zeros((0, 0))
 
 
@@ -99,25 +100,33 @@ def _iterate(
     set_class = SETS[validation.one_of("uncertainty_set", uncertainty_set, SETS)]
     rule = set_class.create(gamma, contamination, mdp.n_states, Outcomes.spare(len(mdp._table.rewards)))
     note_outcomes(rule, mdp._table)
-    moves = mdp._continuing
-    means = Means(mdp._mean_rewards, moves.indptr.astype(np.uint64), moves.indices.astype(np.uint32), moves.data)
+    means = means_of(mdp)
     q_values, values = np.zeros((mdp.n_states, mdp.n_actions)), np.zeros(mdp.n_states)
     # A soft minimum is given to the set as the value of its only live state.
     tracked = mdp.live if smoothing is None else np.zeros(mdp.n_states, dtype=bool)
     note_live_values(rule, values, tracked, smoothing is None and mdp._can_end)
-    # What the contraction alone guarantees of the change: it ends the loop even if rounding never settles.
-    guaranteed = math.inf
+    # What the contraction guarantees of the change, since the last leap and since the start. The first ends the loop
+    # even if rounding never settles, and the second ends the leaps if they do not help.
+    guaranteed = without_leaps = math.inf
+    iterates = []
 
     for count in itertools.count():
         if smoothing is not None:
             worst, _ = soft_minimum(values[mdp.live], mdp._can_end, smoothing)
             note_live_values(rule, np.array([worst]), np.ones(1, dtype=bool), False)
         change = sweep(rule, means, policy, tracked, count % 2 == 0, q_values, values)
-        guaranteed = min(gamma * guaranteed, 2 * change / (1 - gamma)) if count else 2 * change / (1 - gamma)
+        guaranteed, without_leaps = (
+            min(each, 2 * change / (1 - gamma)) * gamma for each in (guaranteed, without_leaps)
+        )
         rounding = _ROUNDING * max(values.max(), -values.min())
         # Each sweep is a gamma-contraction, so the values before it were within change / (1 - gamma).
         error_bound = (gamma * change + rounding) / (1 - gamma)
         if error_bound <= tolerance or min(change, guaranteed) <= rounding:
             break
+        if count % _SWEEPS_PER_ITERATE == 0 and change < without_leaps:
+            iterates.append(values.copy())
+        if len(iterates) == _ITERATES_PER_LEAP:
+            values, iterates, guaranteed = extrapolate(iterates), [], math.inf
+            note_live_values(rule, values, tracked, False)
     actions = (q_values if policy is _GREEDY else policy).argmax(axis=1)
     return Solution(q_values, values, actions, float(mdp.start_distribution @ values), float(error_bound))

@@ -7,6 +7,7 @@ import numpy as np
 from sb3_robust.common.jit import kernel
 from sb3_robust.common.sets import interface as sets
 from sb3_robust.common.table import Table
+from sb3_robust.planning.mdp import FiniteMDP
 
 
 class Means(NamedTuple):
@@ -16,6 +17,18 @@ class Means(NamedTuple):
     offsets: np.ndarray
     next_states: np.ndarray
     probabilities: np.ndarray
+
+
+def means_of(mdp: FiniteMDP) -> Means:
+    moves = mdp._continuing
+    return Means(mdp._mean_rewards, moves.indptr.astype(np.uint64), moves.indices.astype(np.uint32), moves.data)
+
+
+def extrapolate(iterates: list[np.ndarray]) -> np.ndarray:
+    """Where a sequence is heading: the mix of its members whose steps cancel best (reduced rank extrapolation)."""
+    steps = np.diff(iterates, axis=0)
+    amounts, *_ = np.linalg.lstsq(np.diff(steps, axis=0).T, steps[-1], rcond=1e-8)
+    return iterates[-1] - amounts @ steps[1:]
 
 
 @kernel
