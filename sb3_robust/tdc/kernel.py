@@ -14,7 +14,7 @@ from sb3_robust.common.greedy import epsilon_greedy, rank
 from sb3_robust.common.jit import implements, inline, kernel
 from sb3_robust.common.min_tree import lowest_leaf, set_leaf
 from sb3_robust.common.streams import next_uniform
-from sb3_robust.tdc.weights import OMEGA, THETA, Weights, add, dot, project
+from sb3_robust.tdc.weights import OMEGA, THETA, Weights, add, add_measured, dot, project
 
 N_ANCHORS, N_SEEN = range(2)
 # A step this large counts as divergence. Refusing it keeps the weights and their squared norms finite.
@@ -127,10 +127,10 @@ def _worst_value(arrays: LinearArrays) -> tuple[float, int]:
             return scale * anchors.tree[0], lowest_leaf(anchors.tree)
         return lowest, lowest_row
     for anchor in range(n_anchors):
-        value, anchors.actions[anchor], _, _ = _extremes(arrays, anchors.rows[anchor])
-        anchors.shares[anchor] = scale * value
-        if anchors.shares[anchor] < lowest:
-            lowest, lowest_row = anchors.shares[anchor], anchors.rows[anchor]
+        row = anchors.rows[anchor]
+        value, action, _, _ = _extremes(arrays, row)
+        anchors.shares[anchor], anchors.actions[anchor] = scale * value, action
+        lowest, lowest_row = min(lowest, scale * value), row if scale * value < lowest else lowest_row
     if arrays.smoothing == np.inf:
         return lowest, lowest_row
     total = math.exp(arrays.smoothing * lowest) if anchors.any_terminated[0] else 0.0
@@ -144,12 +144,32 @@ def _worst_value(arrays: LinearArrays) -> tuple[float, int]:
 
 @inline
 def _move_theta(arrays: LinearArrays, action: int, row: int, amount: float) -> None:
-    weights = arrays.weights
-    if amount != 0:
+    weights, indices, values = arrays.weights, arrays.indices, arrays.values
+    if amount == 0:
+        return
+    if weights.radius == np.inf:
+        add(weights.theta, action, indices, values, row, amount)
+    else:
         amount /= weights.scales[THETA]
-        weights.squared_norms[THETA] += add(weights.theta, action, arrays.indices, arrays.values, row, amount, 0.0)
-        if len(arrays.anchors.tree):
-            _refresh_leaf(arrays, row)
+        weights.squared_norms[THETA] += add_measured(weights.theta, action, indices, values, row, amount, 0.0)
+    if len(arrays.anchors.tree):
+        _refresh_leaf(arrays, row)
+
+
+@inline
+def _move_theta_along_soft_minimum(arrays: LinearArrays, amount: float) -> None:
+    anchors, theta = arrays.anchors, arrays.weights.theta
+    n_anchors = anchors.counts[N_ANCHORS]
+    if theta.size == arrays.values.shape[1] and arrays.weights.radius == np.inf:
+        # Every anchor touches every weight, so each weight can be written once.
+        for entry in range(theta.size):
+            slope = 0.0
+            for anchor in range(n_anchors):
+                slope += anchors.shares[anchor] * arrays.values[np.uint64(anchors.rows[anchor]), entry]
+            theta[0, entry] += amount * slope
+    else:
+        for anchor in range(n_anchors):
+            _move_theta(arrays, anchors.actions[anchor], anchors.rows[anchor], amount * anchors.shares[anchor])
 
 
 @implements(learner.act, LinearArrays)
@@ -213,10 +233,8 @@ def _update(
     if adversary_row >= 0:
         _move_theta(arrays, adversary_action, adversary_row, correction * jump)
     elif jump > 0 and arrays.smoothing < np.inf:
-        for anchor in range(anchors.counts[N_ANCHORS]):
-            share = anchors.shares[anchor]
-            _move_theta(arrays, anchors.actions[anchor], anchors.rows[anchor], correction * jump * share)
-    weights.squared_norms[OMEGA] += add(
+        _move_theta_along_soft_minimum(arrays, correction * jump)
+    weights.squared_norms[OMEGA] += add_measured(
         weights.omega, action, indices, values, state, omega_step / weights.scales[OMEGA], beta * arrays.regularization
     )
 

@@ -22,7 +22,7 @@ class Weights(NamedTuple):
     omega: np.ndarray
     scales: np.ndarray
     squared_norms: np.ndarray
-    """Of the stored arrays."""
+    """Of the stored arrays. Only the projection needs them."""
     radius: float
     """Infinite for no projection."""
 
@@ -36,7 +36,14 @@ def dot(stored: np.ndarray, action: int, indices: np.ndarray, values: np.ndarray
 
 
 @inline
-def add(
+def add(stored: np.ndarray, action: int, indices: np.ndarray, values: np.ndarray, row: int, amount: float) -> None:
+    """Add ``amount * phi``."""
+    for entry in range(indices.shape[1]):
+        stored[np.uint64(action), np.uint64(indices[np.uint64(row), entry])] += amount * values[np.uint64(row), entry]
+
+
+@inline
+def add_measured(
     stored: np.ndarray, action: int, indices: np.ndarray, values: np.ndarray, row: int, amount: float, decay: float
 ) -> float:
     """Add ``amount * phi``, and shrink the active weights by ``decay``. Return the growth of the squared norm."""

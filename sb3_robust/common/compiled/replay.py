@@ -137,7 +137,9 @@ class Replay:
             kernel.sum_episodes(rewards, env, last_steps, returns)
             first_episode = monitor.rewards + rewards[: last_steps[0] + 1, env].tolist()
             returns[0], lengths[0] = sum(first_episode), len(first_episode)
-            monitor.episode_returns.extend(returns.tolist())
+            # Equal returns share one Python float, which halves what Monitor's lists cost.
+            distinct = np.unique(returns)
+            monitor.episode_returns.extend(distinct.astype(object)[distinct.searchsorted(returns)].tolist())
             monitor.episode_lengths.extend(lengths.tolist())
             monitor.episode_times.extend([time.time() - monitor.t_start] * len(last_steps))
             monitor.rewards, unfinished = [], last_steps[-1] + 1
