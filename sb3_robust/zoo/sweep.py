@@ -7,7 +7,8 @@ import itertools
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, redirect_stdout
+from concurrent.futures import BrokenExecutor
+from contextlib import redirect_stdout
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -89,16 +90,31 @@ def _plan(arguments: argparse.Namespace) -> list[Run]:
     return runs
 
 
-def _perform_all(runs: list[Run], n_jobs: int, scheduler: str | None) -> Iterator[Outcome]:
-    with ExitStack() as stack:
-        if scheduler is not None:
-            require("distributed", "dask")
-            from distributed import Client
+def _perform_in_workers(runs: list[Run], n_jobs: int, death: type[Exception]) -> Iterator[Outcome]:
+    """A dying worker stops the whole pool and does not say which run killed it. Halving what is left finds out."""
+    left = {run.name: run for run in runs}
+    try:
+        parallel = joblib.Parallel(n_jobs, return_as="generator_unordered", batch_size=1)
+        for outcome in parallel(joblib.delayed(perform)(run, run.name) for run in runs):
+            del left[outcome.name]
+            yield outcome
+    except death:
+        if len(runs) == 1:
+            yield Outcome(runs[0].name, "the death of its process. Did it run out of memory?", {}, b"")
+        else:
+            for half in range(2):
+                yield from _perform_in_workers(list(left.values())[half::2], n_jobs, death)
 
-            stack.enter_context(Client(scheduler, timeout=10))
-            stack.enter_context(joblib.parallel_config(backend="dask"))
-        parallel = joblib.Parallel(-1 if scheduler else n_jobs, return_as="generator_unordered", batch_size=1)
-        yield from parallel(joblib.delayed(perform)(run, run.name) for run in runs)
+
+def _perform_all(runs: list[Run], n_jobs: int, scheduler: str | None) -> Iterator[Outcome]:
+    if scheduler is None:
+        yield from _perform_in_workers(runs, n_jobs, BrokenExecutor)
+        return
+    require("distributed", "dask")
+    from distributed import Client, KilledWorker
+
+    with Client(scheduler, timeout=10), joblib.parallel_config(backend="dask"):
+        yield from _perform_in_workers(runs, -1, KilledWorker)
 
 
 def main(flags: list[str]) -> None:

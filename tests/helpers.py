@@ -1,0 +1,117 @@
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.logger import KVWriter, Logger
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from sb3_robust import RobustQLearning, RobustTDC
+from sb3_robust.planning import FiniteMDP
+
+ROOT = Path(__file__).parent.parent
+SETS = ("global", "adjacent", "action")
+ALGORITHMS = (RobustQLearning, RobustTDC)
+UNIFORM = {"exploration_initial_eps": 1.0, "exploration_final_eps": 1.0}
+COMMAND = (sys.executable, "-m", "sb3_robust")
+
+
+def make(algorithm, env, **settings):
+    return algorithm(next(iter(algorithm.policy_aliases)), env, **{"seed": 0, **settings})
+
+
+def tabular(env, **settings):
+    return make(RobustQLearning, env, **settings)
+
+
+def linear(env, **settings):
+    return make(RobustTDC, env, **settings)
+
+
+def cliff():
+    return gym.make("CliffWalking-v1", max_episode_steps=200)
+
+
+def random_arrays(seed, n_states=6, n_actions=3, episodic=True, n_unreachable=0, lowest_reward=-1.0):
+    """Keywords for ``FiniteMDP.from_arrays``. Unreachable states come last, and the terminal one before them."""
+    generator = np.random.default_rng(seed)
+    size = n_states + n_unreachable
+    transitions = np.zeros((size, n_actions, size))
+    for state, action in np.ndindex(size, n_actions):
+        # The first action goes round a ring, so that every state can be reached.
+        reached = [state + 1 if action == 0 else generator.integers(n_states), generator.integers(n_states)]
+        np.add.at(transitions[state, action], np.mod(reached, n_states), generator.dirichlet([5, 5]))
+    rewards = generator.uniform(lowest_reward, 2.0, (size, n_actions))
+    rewards[n_states:] = -50.0
+    terminal = (np.arange(size) == n_states - 1) & episodic
+    start = (np.arange(size) < n_states) & ~terminal
+    return {
+        "transitions": transitions,
+        "rewards": rewards,
+        "start_distribution": start / start.sum(),
+        "terminal": terminal,
+    }
+
+
+def random_mdp(seed, max_episode_steps=None, **options):
+    return FiniteMDP.from_arrays(**random_arrays(seed, **options), max_episode_steps=max_episode_steps)
+
+
+class Scripted(gym.Env):
+    """Plays back (observation, reward, terminated, truncated) tuples. Episodes start at ``start``."""
+
+    def __init__(self, steps, observation_space=None, n_actions=1, start=0):
+        self.observation_space = observation_space or spaces.Discrete(3)
+        self.action_space = spaces.Discrete(n_actions)
+        self.steps, self.start, self.actions = iter(steps), start, []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.start, {}
+
+    def step(self, action):
+        self.actions.append(int(action))
+        return *next(self.steps), {}
+
+
+class Recorder(KVWriter):
+    """Keeps a model's log dumps, each as a dict with its "step"."""
+
+    def __init__(self, model):
+        self.dumps = []
+        model.set_logger(Logger(None, [self]))
+
+    def write(self, key_values, key_excluded, step=0):
+        self.dumps.append({**key_values, "step": step})
+
+    def close(self):
+        pass
+
+
+def learned_state(model):
+    """All that a model has learned or drawn, in a form that ``np.testing.assert_equal`` compares exactly."""
+    tensors = {name: tensor.numpy() for name, tensor in model.policy.state_dict().items()}
+    counters = {name: getattr(model, name) for name in ("num_timesteps", "_episode_num", "exploration_rate", "_stream")}
+    return copy.deepcopy({**tensors, **counters})
+
+
+def assert_same_model(left, right):
+    np.testing.assert_equal(learned_state(left), learned_state(right))
+
+
+def read_tensorboard(folder):
+    [events] = Path(folder).rglob("events.out.*")
+    return EventAccumulator(str(events), {"scalars": 0, "images": 0}).Reload()
+
+
+def run(*command, succeeds=True, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300, **options)
+    assert (result.returncode == 0) == succeeds, result.stdout[-3000:] + result.stderr[-3000:]
+    return result
+
+
+def sb3_robust(flags, *more, **options):
+    return run(*COMMAND, *flags.split(), *more, **options)

@@ -1,0 +1,108 @@
+import csv
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from scipy import stats
+from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+
+from helpers import assert_same_model, cliff, read_tensorboard, tabular
+from sb3_robust import RobustQLearning
+from sb3_robust.planning import FiniteMDP, episode_return, solve
+from sb3_robust.robustness import (
+    ActionSlip,
+    ObservationNoise,
+    ParameterShift,
+    RandomJump,
+    RobustnessCallback,
+    WorstJump,
+    plot_curves,
+    plot_maps,
+    robustness_curve,
+)
+
+
+def lake():
+    return gym.make("FrozenLake-v1")
+
+
+@pytest.mark.parametrize(
+    ("make_env", "perturbation", "levels"),
+    [
+        (cliff, ActionSlip, [0, 0.1, 0.3]),
+        (cliff, WorstJump, [0, 0.05]),
+        (lake, RandomJump, [0, 0.2]),
+        (lake, ParameterShift, [0.5, 2]),
+        (lambda: gym.make("Taxi-v4"), ActionSlip, [0, 0.2]),
+    ],
+)
+def test_curves_agree_with_exact_returns(make_env, perturbation, levels):
+    model = tabular(make_env()).learn(300_000)
+    curve = robustness_curve(model, make_env, perturbation, levels, 1000, confidence=0.9999)
+    exact = np.array([episode_return(FiniteMDP.from_env(perturbation(make_env(), level)), model) for level in levels])
+    assert ((curve.lows - 1e-9 <= exact) & (exact <= curve.highs + 1e-9)).all()
+    assert not curve.lows[0] <= exact[-1] <= curve.highs[0]
+
+
+@pytest.mark.parametrize("algorithm", [DQN, PPO])
+def test_curves_of_sb3s_models_agree_with_evaluate_policy(algorithm):
+    model = algorithm("MlpPolicy", "CartPole-v1", seed=0).learn(300)
+    curve = robustness_curve(model, "CartPole-v1", ObservationNoise, [0, 1], 100, confidence=0.9999)
+    assert curve.lows[0] < evaluate_policy(model, make_vec_env("CartPole-v1", 20, seed=0), 400)[0] < curve.highs[0]
+    assert (curve.returns[0] != curve.returns[1]).any()
+
+
+def test_every_level_plays_the_same_episodes():
+    model = tabular("Taxi-v4").learn(300_000)
+    curve, reseeded = (robustness_curve(model, "Taxi-v4", ActionSlip, [0.2, 0.2], 30, seed) for seed in range(2))
+    np.testing.assert_array_equal(curve.returns[0], curve.returns[1])
+    assert (curve.returns != reseeded.returns).any()
+
+
+def test_endless_episodes_are_capped_and_reported():
+    with pytest.warns(UserWarning, match="3 of 3 episodes were cut short at the cap of 1000"):
+        curve = robustness_curve(tabular(cliff()), "CliffWalking-v1", ActionSlip, [0], 3)
+    assert (curve.means.tolist(), curve.n_capped.tolist()) == ([-1000], [3])
+
+
+def test_the_csv_holds_students_intervals_and_the_bar_counts_episodes(capsys):
+    curve = robustness_curve(tabular(cliff()), cliff, ActionSlip, [0.5], 30, progress_bar=True)
+    curve.to_csv("curve.csv")
+    with open("curve.csv") as file:
+        [row] = csv.DictReader(file)
+    interval = stats.ttest_1samp(curve.returns[0], 0).confidence_interval()
+    assert [float(row[key]) for key in ("level", "low", "high", "n_episodes")] == pytest.approx([0.5, *interval, 30])
+    assert "30/30" in capsys.readouterr().err
+
+
+def test_a_plot_compares_models_under_their_names_as_typed():
+    curve, names = robustness_curve(tabular(cliff()), cliff, ActionSlip, [0.5, 0], 5), ["_first", r"$\broken{$"]
+    ax = plot_curves(dict.fromkeys(names, curve), Figure().subplots())
+    ax.figure.savefig("curves.png")
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == names
+    assert ax.lines[0].get_ydata().tolist() == curve.means[::-1].tolist()
+
+
+@pytest.mark.parametrize(("env_id", "n_live"), [("CliffWalking-v1", 37), ("FrozenLake-v1", 11), ("Taxi-v4", 25)])
+def test_maps_show_a_value_and_an_action_for_each_live_cell(env_id, n_live):
+    solution = solve(FiniteMDP.from_env(env_id))
+    figure = plot_maps({"exact": solution, "learned": tabular(env_id), "DQN": DQN("MlpPolicy", env_id)}, env_id)
+    shown = [ax.images[0].get_array() for ax in figure.axes[:3]]
+    assert [each.count() for each in shown] == [n_live] * 3
+    assert np.isin(shown[0].compressed(), solution.values).all()
+    assert sum(text.get_text() in set("←↓→↑PD") for text in figure.axes[0].texts) == n_live
+
+
+def test_the_callback_logs_draws_and_keeps_the_best_worst_case():
+    callback = RobustnessCallback(cliff, ActionSlip, [0, 0.2], 10, 10_000, best_model_save_path="best")
+    model = tabular(cliff(), uncertainty_set="action", contamination=0.1, tensorboard_log="tb").learn(60_000, callback)
+    events = read_tensorboard("tb")
+    worst = [event.value for event in events.Scalars("robustness/worst_return")]
+    assert len(worst) == len(events.Scalars("robustness/return_at_0.2")) == len(events.Images("robustness/curve")) == 6
+    best = RobustQLearning.load("best/best_robust_model")
+    assert best.num_timesteps == 10_000 * (np.argmax(worst) + 1)
+    assert robustness_curve(best, cliff, ActionSlip, [0, 0.2], 10).means.min() == pytest.approx(max(worst))
+    assert_same_model(model, tabular(cliff(), uncertainty_set="action", contamination=0.1).learn(60_000))

@@ -1,0 +1,120 @@
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+from scipy import stats
+from stable_baselines3.common.monitor import Monitor
+
+from helpers import cliff, random_mdp, tabular
+from sb3_robust.planning import FiniteMDP, episode_return, evaluate, solve
+from sb3_robust.robustness import ActionSlip, ObservationNoise, ParameterShift, RandomJump, WorstJump
+
+ON_EACH = [
+    (ActionSlip, "Taxi-v4", 0.5),
+    (ActionSlip, "Pendulum-v1", 0.5),
+    (RandomJump, "Taxi-v4", 0.5),
+    (WorstJump, "Taxi-v4", 0.5),
+    (ObservationNoise, "CartPole-v1", 0.5),
+    (ParameterShift, "CartPole-v1", 0.5),
+]
+
+
+def play(env, seed=0):
+    env.action_space.seed(0)
+    return [env.reset(seed=seed)[0], *(env.step(env.action_space.sample())[:3] for _ in range(8))]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("perturbation", "env_id", "level"), ON_EACH)
+def test_perturbations_are_ordinary_seeded_wrappers(perturbation, env_id, level):
+    env = perturbation(gym.make(env_id), level)
+    check_env(env, skip_render_check=True)
+    np.testing.assert_equal(play(env), play(gym.make(env.spec)))
+    assert str(play(env)) != str(play(gym.make(env_id)))
+
+
+@pytest.mark.parametrize(("perturbation", "env_id", "_"), ON_EACH)
+def test_the_neutral_level_changes_nothing(perturbation, env_id, _):
+    neutral = 1 if perturbation is ParameterShift else 0
+    np.testing.assert_equal(play(perturbation(gym.make(env_id), neutral)), play(gym.make(env_id)))
+
+
+@pytest.mark.parametrize("perturbation", [ActionSlip, RandomJump, WorstJump])
+def test_a_wrapper_steps_as_its_table_says(perturbation):
+    mdp = random_mdp(0)
+    env, table = perturbation(mdp.to_env(), 0.4), perturbation.on_mdp(mdp, 0.4)
+    expected = np.append(table._continuing[[4 * 3]].toarray(), table._ending[4, 0])
+    counts = np.zeros(7)
+    env.reset(seed=0)
+    for _ in range(5000):
+        env.unwrapped.s = 4
+        reached, _, terminated, _, _ = env.step(0)
+        counts[6 if terminated else reached] += 1
+    assert stats.chisquare(counts[expected > 0], 5000 * expected[expected > 0]).pvalue > 1e-4
+    np.testing.assert_array_equal(solve(FiniteMDP.from_env(env)).q_values, solve(table).q_values)
+
+
+def test_the_worst_jump_attains_the_certificate():
+    mdp = FiniteMDP.from_env(cliff())
+    policy = solve(mdp, 0.9, 0.1, "adjacent").actions
+    attained = episode_return(WorstJump.on_mdp(mdp, 0.2, policy, 0.9), policy, 1000, 0.9)
+    assert attained == pytest.approx(evaluate(mdp, policy, 0.9, 0.2).start_value)
+
+
+def test_a_monitor_below_sees_the_jump_end_the_episode():
+    env = WorstJump(monitor := Monitor(gym.make("FrozenLake-v1")), 1.0)
+    env.reset(seed=0)
+    while not env.step(0)[2]:
+        pass
+    assert len(monitor.get_episode_lengths()) == 1
+
+
+def test_a_perturbed_table_trains_compiled():
+    slipping = ActionSlip.on_mdp(FiniteMDP.from_env(cliff()), 0.2)
+    model = tabular(slipping.to_env(), contamination=0, rollout="compiled").learn(2_000_000)
+    assert episode_return(slipping, model) == pytest.approx(
+        episode_return(slipping, solve(slipping, 0.99, 0).actions), 0.05
+    )
+
+
+def test_observation_noise_has_the_given_spread():
+    noisy, clean = ObservationNoise(gym.make("CartPole-v1"), [0.1, 0, 0.01, 2]), gym.make("CartPole-v1")
+    errors = [noisy.reset(seed=seed)[0] - clean.reset(seed=seed)[0] for seed in range(2000)]
+    assert np.std(errors, axis=0) == pytest.approx([0.1, 0, 0.01, 2], rel=0.06)
+
+
+def test_derived_quantities_follow_the_parameter():
+    core = ParameterShift(ParameterShift(gym.make("CartPole-v1"), 2), parameter="masspole", value=0.3).unwrapped
+    assert (core.length, core.total_mass, core.polemass_length) == (1.0, 1.3, 0.3)
+    assert ParameterShift(gym.make("MountainCar-v0"), 0.5).unwrapped.force == 0.0005
+
+
+@pytest.mark.parametrize(
+    ("env_id", "rate", "reference"),
+    [
+        ("FrozenLake-v1", 0.8, partial(gym.make, "FrozenLake-v1", success_rate=0.8)),
+        ("CliffWalking-v1", 1 / 3, partial(gym.make, "CliffWalkingSlippery-v1")),
+    ],
+)
+def test_slipperiness_gives_gymnasiums_own_table(env_id, rate, reference):
+    shifted = FiniteMDP.from_env(ParameterShift(gym.make(env_id), value=rate))
+    expected = solve(FiniteMDP.from_env(reference())).q_values
+    np.testing.assert_allclose(solve(shifted).q_values[shifted.live], expected[shifted.live], atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("perturbation", "env_id", "level", "cause"),
+    [
+        (partial(ParameterShift, parameter="pole_length"), "CartPole-v1", 2, "It has: length"),
+        (ParameterShift, "CartPole-v1", 0, "1 is no shift"),
+        (ParameterShift, "Taxi-v4", 2, "no parameter"),
+        (ActionSlip, "Taxi-v4", 1.5, "probability"),
+        (RandomJump, "CartPole-v1", 0.1, "no transition table"),
+        (ObservationNoise, "Taxi-v4", 0.1, "Box"),
+    ],
+)
+def test_a_perturbation_that_does_not_apply_is_refused(perturbation, env_id, level, cause):
+    with pytest.raises(ValueError, match=cause):
+        perturbation(gym.make(env_id), level)

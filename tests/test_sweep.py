@@ -1,0 +1,83 @@
+import csv
+import json
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from helpers import COMMAND, cliff, sb3_robust, tabular
+from sb3_robust.planning import FiniteMDP, episode_return
+from sb3_robust.robustness import ActionSlip
+
+SWEEP = "sweep --env CliffWalking-v1 -n 30000 --seeds 0 1 2 --sets global action --shift action_slip=0,0.2"
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep")
+    sb3_robust(f"{SWEEP} --n-jobs 2 -o", folder)
+    assert (folder / "sweep.png").exists()
+    return (folder / "sweep.csv").read_text()
+
+
+def test_the_table_holds_what_training_in_a_script_gives(table):
+    rows = {(row["set"], row["level"]): float(row["mean"]) for row in csv.DictReader(table.splitlines())}
+    slipping = ActionSlip.on_mdp(FiniteMDP.from_env(cliff()), 0.2)
+    models = [tabular(cliff(), uncertainty_set="action", contamination=0.1, seed=seed) for seed in range(3)]
+    assert len(rows) == 6
+    assert rows["action", "0.2"] == pytest.approx(sum(episode_return(slipping, m.learn(30_000)) for m in models) / 3)
+
+
+def test_a_dask_cluster_gives_the_same_table(table):
+    with ExitStack() as stack:
+
+        def start(*flags):
+            shared = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+            process = subprocess.Popen([sys.executable, "-m", "dask", *flags, *shared, "--scheduler-file", "at.json"])
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+
+        start("scheduler", "--port", "0")
+        for _ in range(2):
+            start("worker", "--nthreads", "1", "--no-nanny")
+        from distributed import Client
+
+        client = stack.enter_context(Client(scheduler_file="at.json", timeout=60))
+        client.wait_for_workers(2, timeout=60)
+        sb3_robust(f"{SWEEP} -o out --scheduler {json.loads(Path('at.json').read_text())['address']}")
+        assert list(client.run(lambda: "sb3_robust" in __import__("sys").modules).values()) == [True, True]
+    assert Path("out/sweep.csv").read_text() == table
+
+
+def test_a_killed_sweep_goes_on_where_it_stopped(table):
+    flags = f"{SWEEP} -o out --n-jobs 1"
+    with subprocess.Popen([*COMMAND, *flags.split()]) as sweep:
+        while sweep.poll() is None and not list(Path("out").glob("runs/*.json")):
+            time.sleep(0.01)
+        sweep.kill()
+    kept = {path: path.stat().st_mtime_ns for path in Path("out").glob("runs/*.json")}
+    assert 0 < len(kept) < 9
+    assert f"9 runs, of which {len(kept)} are already finished" in sb3_robust(flags).stdout
+    assert {path: path.stat().st_mtime_ns for path in kept} == kept
+    assert Path("out/sweep.csv").read_text() == table
+
+
+@pytest.mark.parametrize("failure", ["raise RuntimeError('bad luck')", "os._exit(1)"], ids=["an error", "a crash"])
+def test_a_failed_run_is_reported_and_the_others_are_kept(failure):
+    Path("fragile.py").write_text(
+        "import os, gymnasium\n"
+        "class Fragile(gymnasium.Wrapper):\n"
+        "    def reset(self, seed=None, options=None):\n"
+        f"        if seed == 1: {failure}\n"
+        "        return self.env.reset(seed=seed)\n"
+    )
+    flags = "sweep --env Taxi-v4 -n 500 --seeds 0 1 2 3 --contaminations 0.1 --shift action_slip=0 --eval-episodes 1"
+    result = sb3_robust(f"{flags} -o out --n-jobs 2 -params env_wrapper:'fragile.Fragile'", succeeds=False)
+    [failed] = [line for line in result.stdout.splitlines() if "FAILED" in line]
+    assert "seed1" in failed
+    assert "1 of 4 runs failed" in result.stderr
+    with open("out/sweep.csv") as file:
+        assert [row["n_seeds"] for row in csv.DictReader(file)] == ["3"]

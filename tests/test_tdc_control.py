@@ -1,0 +1,115 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import logsumexp, softmax
+
+from helpers import UNIFORM, Scripted, learned_state, linear, random_mdp
+from sb3_robust.planning import solve
+from sb3_robust.robustness import ActionSlip, robustness_curve
+
+
+class DenseLearner:
+    """The equations of docs/tdc.md with whole vectors, as a callback that follows the model's transitions."""
+
+    def __init__(self, model, features):
+        self.model, self.features, self.live, self.any_terminated = model, features, [], False
+        self.theta = model.policy.weights.numpy().copy()
+        self.omega = np.zeros_like(self.theta)
+
+    def phi(self, state, action):
+        return np.outer(np.eye(len(self.theta))[action], self.features[state])
+
+    def value_gradient(self, state):
+        slip = self.model.contamination * (self.model.uncertainty_set == "action")
+        q_values = self.theta @ self.features[state]
+        return (1 - slip) * self.phi(state, q_values.argmax()) + slip * self.phi(state, q_values.argmin())
+
+    def worst(self):
+        gradients = np.array([0 * self.theta] * self.any_terminated + [*map(self.value_gradient, self.live)])
+        values, rho = (gradients * self.theta).sum(axis=(1, 2)), self.model.smoothing
+        if rho is None:
+            return values.min(), gradients[values.argmin()]
+        return -logsumexp(-rho * values) / rho, np.tensordot(softmax(-rho * values), gradients, 1)
+
+    def __call__(self, scope, _globals):
+        model, state, info = self.model, scope["obs"][0], scope["infos"][0]
+        terminated = bool(scope["dones"][0] and not info["TimeLimit.truncated"])
+        self.live, self.any_terminated = list({*self.live, state}), self.any_terminated or terminated
+        phi = self.phi(state, scope["actions"][0])
+        ahead = self.value_gradient(info.get("terminal_observation", scope["new_obs"][0])) * (not terminated)
+        jump, (worst, worst_gradient) = model.contamination * (model.uncertainty_set == "global"), self.worst()
+        future = (1 - jump) * np.vdot(ahead, self.theta) + jump * worst
+        error = float(scope["rewards"][0]) + model.gamma * future - np.vdot(phi, self.theta)
+        expected, bracket = np.vdot(phi, self.omega), (1 - jump) * ahead + jump * worst_gradient
+        self.theta += model.learning_rate * (error * phi - model.gamma * bracket * expected)
+        decay = model.regularization * self.omega * (phi != 0)
+        self.omega += model.secondary_learning_rate * ((error - expected) * phi - decay)
+        for vector in (self.theta, self.omega):
+            vector *= min(1.0, (model.projection_radius or np.inf) / max(np.linalg.norm(vector), 1e-300))
+        return True
+
+
+@given(
+    st.integers(0, 1000),
+    st.sampled_from([("action", None), ("global", None), ("global", 3.0)]),
+    st.sampled_from([None, 0.05, 2.0]),
+    st.booleans(),
+)
+def test_the_kernel_follows_the_equations(seed, set_and_smoothing, radius, one_hot):
+    generator = np.random.default_rng(seed)
+    features = np.eye(6) if one_hot else generator.uniform(size=(6, 4)) / 2
+    initial = generator.normal(size=(3, features.shape[1]))
+    model = linear(
+        random_mdp(seed, 5).to_env(),
+        secondary_learning_rate=0.1,
+        contamination=0.3,
+        uncertainty_set=set_and_smoothing[0],
+        smoothing=set_and_smoothing[1],
+        projection_radius=radius,
+        policy_kwargs={"features": "one_hot" if one_hot else features, "initial_weights": initial},
+        seed=seed,
+    )
+    dense = DenseLearner(model, features)
+    model.learn(300, dense, log_interval=None)
+    np.testing.assert_allclose(model.policy.weights, dense.theta, atol=1e-9)
+    np.testing.assert_allclose(model.policy.secondary_weights, dense.omega, atol=1e-9)
+
+
+@pytest.mark.parametrize("uncertainty_set", ["global", "action"])
+@pytest.mark.parametrize("seed", range(3))
+def test_one_hot_features_reach_the_exact_table(uncertainty_set, seed):
+    mdp = random_mdp(seed, 20)
+    settings = {"gamma": 0.8, "contamination": 0.3, "uncertainty_set": uncertainty_set, "learning_rate": "lin_0.01"}
+    model = linear(mdp.to_env(), seed=seed, **settings, **UNIFORM).learn(2_000_000, log_interval=None)
+    robust, ordinary = (
+        np.abs(model.predict_q_values(np.arange(6)) - solve(mdp, 0.8, level, uncertainty_set).q_values)[mdp.live].max()
+        for level in (0.3, 0.0)
+    )
+    assert robust < min(0.05, ordinary / 5)
+
+
+def test_the_defaults_balance_the_pole():
+    models = [linear("CartPole-v1", seed=seed).learn(300_000) for seed in range(3)]
+    assert np.median([robustness_curve(model, "CartPole-v1", ActionSlip, [0], 40).means[0] for model in models]) >= 475
+
+
+def test_anchors_of_a_box_are_a_uniform_sample_of_the_visited_states():
+    steps = [(np.array([step / 4000]), 0.0, False, False) for step in range(4000)]
+    env = Scripted(steps, spaces.Box(0, 1, dtype=np.float64), start=np.zeros(1))
+    model = linear(env, n_anchors=400, policy_kwargs={"features": lambda observation: observation}).learn(4000)
+    anchors = model.policy.anchor_features()[1].ravel()
+    assert len(set(anchors)) == 400
+    assert np.histogram(anchors, 4, (0, 1))[0] == pytest.approx([100] * 4, abs=35)
+
+
+@pytest.mark.parametrize("rollout", ["compiled", "stepwise"])
+def test_divergence_names_the_cures_and_leaves_finite_weights(rollout):
+    model = linear(gym.make("Taxi-v4"), learning_rate=50, secondary_learning_rate=50, rollout=rollout)
+    with pytest.raises(ValueError, match=r"learning_rate .* secondary_learning_rate .* projection_radius"):
+        model.learn(1_000_000)
+    assert all(np.isfinite(value).all() for value in learned_state(model).values())
+    model.projection_radius = 10
+    assert model.learn(5000).policy.weights.norm() <= 10 + 1e-9

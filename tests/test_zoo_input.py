@@ -1,0 +1,99 @@
+"""Configs and flags, good and bad. These run in one process, since no state outlives a command."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from helpers import ROOT, assert_same_model
+from sb3_robust import RobustQLearning
+from sb3_robust.zoo.cli import main
+from sb3_robust.zoo.registration import ALGORITHMS
+
+CLEAN = "FrozenLake-v1:\n  n_timesteps: 1000\n  contamination: 0.01\n  env_kwargs:\n    max_episode_steps: 10\n"
+PACKAGED = [
+    (algo, env_id) for algo in ALGORITHMS for env_id in yaml.safe_load((ROOT / f"zoo_configs/{algo}.yml").read_text())
+]
+
+
+@pytest.fixture(autouse=True)
+def own_argv(monkeypatch):
+    monkeypatch.setattr(sys, "argv", [])
+
+
+def train(config):
+    Path("own.yml").write_bytes(config if isinstance(config, bytes) else config.encode())
+    main(["train", "--env", "FrozenLake-v1", "-conf", "own.yml", "--seed", "0"])
+    return RobustQLearning.load(max(Path("logs").glob("*/*/FrozenLake-v1.zip")))
+
+
+def refusal(action, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        action(*arguments)
+    assert "\n" not in stop.value.code
+    return stop.value.code
+
+
+@pytest.mark.parametrize(("algo", "env_id"), PACKAGED)
+def test_every_packaged_entry_trains_with_r_above_zero(algo, env_id):
+    main(["train", "--algo", algo, "--env", env_id, "-n", "300", "--eval-freq", "300", "--eval-episodes", "1"])
+    model = ALGORITHMS[algo].load(f"logs/{algo}/{env_id}_1/best_model.zip")
+    assert model.num_timesteps == 300
+    assert model.contamination > 0
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        CLEAN.replace("0.01", "1e-2").replace("1000", "1e3").replace(" 10\n", " 1e1\n"),
+        CLEAN.replace("0.01", '"0.01"'),
+        CLEAN.replace("\n", "\r\n"),
+        "\ufeff" + CLEAN,
+        CLEAN + "  learning_rate: null  # Schrittweite für später\n",
+    ],
+)
+def test_a_config_as_users_type_it_gives_the_same_model(typed):
+    assert_same_model(train(typed), train(CLEAN))
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (CLEAN + "  policy: MlpPolicy", 'Write "TabularPolicy"'),
+        (CLEAN + "  buffer_size: 1000", "buffer_size"),
+        (CLEAN + "  gama: 0.9", "Did you mean 'gamma'"),
+        (CLEAN + "  learning_rate: exp_0.1", "learning_rate"),
+        (CLEAN + "  seed: 3", "--seed"),
+        (CLEAN.replace("0.01", "0,01"), "contamination must be a number"),
+        (CLEAN.replace("0.01", "2"), "contamination"),
+        (CLEAN.replace("  n_timesteps: 1000\n", ""), "n_timesteps"),
+        (CLEAN.replace("  ", "\t"), "own.yml"),
+        (CLEAN.encode("utf-16"), "UTF-8"),
+        ("", "must hold 'FrozenLake-v1:'"),
+    ],
+)
+def test_a_bad_config_is_answered_in_a_line(config, cause):
+    assert cause in refusal(train, config)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("train --env Acrobot-v1", "no entry for Acrobot-v1"),
+        ("train --env Taxi-v4 -params uncertainty_set:action", "needs quotes"),
+        ("train --env Taxi-v4 -P -params rollout:'compiled' --env-kwargs fickle_passenger:True", "fickle_passenger"),
+        ("train --env Taxi-v4 --trial-id 0", "--storage"),
+        ("report nowhere", "not the folder of one zoo run"),
+        ("sweep --env Taxi-v4 --contaminations 2", "contamination"),
+        ("sweep --env Taxi-v4 --shift length=2", "no parameter 'length'"),
+        ("sweep --env Taxi-v4 --algo robust_tdc --sets adjacent", "uncertainty_set"),
+    ],
+)
+def test_bad_flags_are_answered_in_a_line(flags, cause):
+    assert cause in refusal(main, flags.split())
+
+
+def test_without_the_extra_the_command_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "rl_zoo3", None)
+    assert 'pip install ".[zoo]"' in refusal(main, ["train"])
