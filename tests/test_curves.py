@@ -14,7 +14,6 @@ from sb3_robust import RobustQLearning
 from sb3_robust.planning import FiniteMDP, episode_return, solve
 from sb3_robust.robustness import (
     ActionSlip,
-    ObservationNoise,
     ParameterShift,
     RandomJump,
     RobustnessCallback,
@@ -50,9 +49,9 @@ def test_curves_agree_with_exact_returns(make_env, perturbation, levels):
 @pytest.mark.parametrize("algorithm", [DQN, PPO])
 def test_curves_of_sb3s_models_agree_with_evaluate_policy(algorithm):
     model = algorithm("MlpPolicy", "CartPole-v1", seed=0).learn(300)
-    curve = robustness_curve(model, "CartPole-v1", ObservationNoise, [0, 1], 100, confidence=0.9999)
+    curve = robustness_curve(model, "CartPole-v1", ActionSlip, [0, 1], 100, confidence=0.9999)
     assert curve.lows[0] < evaluate_policy(model, make_vec_env("CartPole-v1", 20, seed=0), 400)[0] < curve.highs[0]
-    assert (curve.returns[0] != curve.returns[1]).any()
+    assert curve.lows[1] < 22.2 < curve.highs[1]  # That of random play.
 
 
 def test_every_level_plays_the_same_episodes():

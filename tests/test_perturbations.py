@@ -64,9 +64,9 @@ def test_the_worst_jump_attains_the_certificate():
 
 
 def test_a_monitor_below_sees_the_jump_end_the_episode():
-    env = WorstJump(monitor := Monitor(gym.make("FrozenLake-v1")), 1.0)
+    env = WorstJump(monitor := Monitor(gym.make("FrozenLake-v1")), 0.3)
     env.reset(seed=0)
-    while not env.step(0)[2]:
+    while not env.step(3)[2]:  # Going up never leads into a hole.
         pass
     assert len(monitor.get_episode_lengths()) == 1
 

@@ -3,16 +3,15 @@
 import warnings
 from typing import Any
 
-from gymnasium.wrappers import TimeLimit
 from stable_baselines3.common.callbacks import CallbackList, EvalCallback, EventCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-# rl_zoo3 rebinds the name TimeLimit to a subclass, and either may have been used.
-BASE_TIME_LIMIT = next(each for each in TimeLimit.__mro__ if each.__name__ == "TimeLimit")
+# Known by an attribute: rl_zoo3 rebinds the name TimeLimit, after which the class cannot be sent to a subprocess.
+TIME_LIMIT_ATTRIBUTE = "_max_episode_steps"
 
 
 def _may_never_end(env: VecEnv) -> bool:
-    if all(env.env_is_wrapped(BASE_TIME_LIMIT)):
+    if env.has_attr(TIME_LIMIT_ATTRIBUTE):
         return False
     # Every hand of Blackjack ends, whatever the policy.
     return not (env.has_attr("spec") and getattr(env.get_attr("spec")[0], "name", None) == "Blackjack")

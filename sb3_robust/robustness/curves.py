@@ -12,11 +12,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 from scipy import stats
-from stable_baselines3.common.env_util import is_wrapped
 from tqdm.auto import tqdm
 
 from sb3_robust.common import validation
-from sb3_robust.common.evaluation_warning import BASE_TIME_LIMIT
+from sb3_robust.common.evaluation_warning import TIME_LIMIT_ATTRIBUTE
 from sb3_robust.robustness.plots import plot_curves
 
 DEFAULT_CAP = 1000
@@ -127,7 +126,7 @@ def robustness_curve(
                 envs = [stack.enter_context(perturbation(make_env(env), level)) for _ in seeds[:_LANES]]
                 if len({id(each.unwrapped) for each in envs}) < len(envs):
                     raise ValueError("env must make a new environment on each call, but returns the same one.")
-                cap = max_episode_steps or (np.inf if is_wrapped(envs[0], BASE_TIME_LIMIT) else DEFAULT_CAP)
+                cap = max_episode_steps or (np.inf if envs[0].has_wrapper_attr(TIME_LIMIT_ATTRIBUTE) else DEFAULT_CAP)
                 for first in range(0, n_episodes, _LANES):
                     wave = slice(first, first + _LANES)
                     returns[row, wave], cut_short = _play(model, envs, seeds[wave], cap, deterministic)
