@@ -16,7 +16,10 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
 
-    with joblib.parallel_config(n_jobs=arguments.n_jobs), open(arguments.output / "paper.md", "w") as report:
+    with (
+        joblib.parallel_config(n_jobs=arguments.n_jobs),
+        open(arguments.output / "paper.md", "w", encoding="utf-8") as report,
+    ):
         for part in (theory, returns):
             for line in part.run(arguments.quick, arguments.output):
                 print(line, flush=True)

@@ -29,6 +29,7 @@ def plot_curves(curves: Mapping[str, "RobustnessCurve"], ax: Any = None) -> Any:
         marker = _MARKERS[len(ax.lines) % len(_MARKERS)]
         (line,) = ax.plot(curve.levels[order], curve.means[order], marker=marker, fillstyle="none", gid=str(name))
         ax.fill_between(curve.levels[order], curve.lows[order], curve.highs[order], color=line.get_color(), alpha=0.15)
+        ax.vlines(curve.levels, curve.lows, curve.highs, color=line.get_color(), linewidth=1)
     ax.set_xlabel(f"{curve.perturbation} level", parse_math=False)
     ax.set_ylabel(f"mean return, with {curve.confidence:.0%} interval")
     ax.grid(True, alpha=0.3)

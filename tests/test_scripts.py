@@ -1,0 +1,28 @@
+import sys
+from pathlib import Path
+
+from helpers import ROOT, read_tensorboard, run
+
+
+def script(name, *flags):
+    return run(sys.executable, ROOT / "scripts" / name, *flags).stdout
+
+
+def test_the_demo_shows_the_robust_agents_keeping_away_from_the_cliff():
+    printed = script("demo.py")
+    returns = {row[0]: float(row[3]) for row in map(str.split, printed.splitlines()[-6:-2])}
+    assert max(returns["ordinary"], returns["global"]) < -80 < -30 < min(returns["adjacent"], returns["action"])
+    assert read_tensorboard("tb/adjacent_1").Scalars("robust/start_value")
+
+
+def test_the_quick_paper_run_covers_every_experiment():
+    script("reproduce_paper.py", "--quick", "--n-jobs", "1", "-o", "out")
+    report = Path("out/paper.md").read_text(encoding="utf-8")
+    assert [report.count(f"| {env_id} |") for env_id in ("FrozenLake-v1", "Taxi-v4", "CartPole-v1")] == [3, 3, 3]
+    assert "|grad J|^2, robust" in report
+    assert len(list(Path("out").glob("*.png"))) == 2
+
+
+def test_the_quick_benchmark_prints_every_table():
+    printed = script("benchmark.py", "--quick")
+    assert all(name in printed for name in ("defaults, Taxi-v4", "`solve`", "DQN, Taxi-v4", "| 10,000 |"))
