@@ -3,8 +3,8 @@ import json
 import pytest
 
 import sb3_robust
-from sb3_robust.common.saving import FORMAT_VERSION
 from save_models import FOLDER, describe
+from sb3_robust.common.saving import FORMAT_VERSION
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*/*.zip")), ids=lambda path: f"{path.parent.name}/{path.stem}")
