@@ -50,6 +50,7 @@ def test_every_packaged_entry_trains_with_r_above_zero(algo, env_id):
         CLEAN.replace("0.01", '"0.01"'),
         CLEAN.replace("\n", "\r\n"),
         "\ufeff" + CLEAN,
+        CLEAN + "  policy:\n  env_wrapper:\n  n_envs:\n",
         CLEAN + "  learning_rate: null  # Schrittweite für später\n",
     ],
 )
@@ -92,6 +93,11 @@ def test_a_bad_config_is_answered_in_a_line(config, cause):
 )
 def test_bad_flags_are_answered_in_a_line(flags, cause):
     assert cause in refusal(main, flags.split())
+
+
+def test_a_config_with_another_ending_is_answered_in_a_line():
+    Path("own.YML").write_text(CLEAN)
+    assert "Rename own.YML" in refusal(main, ["train", "--env", "FrozenLake-v1", "-conf", "own.YML"])
 
 
 def test_without_the_extra_the_command_says_what_to_install(monkeypatch):

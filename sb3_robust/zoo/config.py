@@ -37,10 +37,12 @@ def clean_entry(algorithm: Any, entry: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"The zoo sets {clash} itself. Remove it from the config, and use {_SET_BY_FLAGS[clash]}.")
     keywords = [key for key in algorithm._keywords() if key not in _SET_BY_FLAGS]
     validation.reject_unknown(f"A config for {algorithm.algorithm_name}", entry, [*keywords, *_ZOO_KEYS])
-    entry = {"policy": next(iter(algorithm.policy_aliases)), **_with_numbers(entry)}
-    for key in ("learning_rate", "env_kwargs"):
-        if entry.get(key, 0) is None:
-            del entry[key]
+    # The zoo crashes where one of the keys that it reads itself is left empty.
+    given = {
+        key: value for key, value in entry.items() if value is not None or key not in (*_ZOO_KEYS, "learning_rate")
+    }
+    [policy] = algorithm.policy_aliases
+    entry = {"policy": policy, **_with_numbers(given)}
     if "learning_rate" in entry:
         rate = step_size("learning_rate", entry["learning_rate"])  # The zoo would take any name_0.1 for lin_0.1.
         entry["learning_rate"] = entry["learning_rate"] if callable(rate) else rate

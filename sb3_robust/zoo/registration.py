@@ -71,6 +71,10 @@ def _read_hyperparameters(manager: Any, original: Any) -> tuple[dict[str, Any], 
 
 def _read_entry(manager: Any, original: Any) -> dict[str, Any]:
     env_id, suffix = manager.env_name.gym_id, Path(manager.config).suffix
+    if Path(manager.config).is_file() and suffix not in (".yml", ".yaml", ".py"):
+        raise ValueError(
+            f"The zoo knows a config by its ending. Rename {manager.config} to end in .yml, in lower case."
+        )
     try:
         return original()[0]
     except (AttributeError, TypeError):
