@@ -148,3 +148,9 @@ def test_a_broken_table_never_reaches_the_compiled_loop(algorithm):
     env.unwrapped.P[14][2] = [(1.0, 99, 0.0, False)]
     with pytest.raises(ValueError, match="outside 0 to 15"):
         make(algorithm, env).learn(1000)
+
+
+@pytest.mark.parametrize("name", ["target_policy", "behavior_policy", "n_anchors", "policy_kwargs"])
+def test_an_assignment_that_cannot_take_effect_is_refused(name):
+    with pytest.raises(ValueError, match=f"{name} cannot change"):
+        setattr(linear("FrozenLake-v1"), name, "uniform")

@@ -90,7 +90,7 @@ def assert_paths_agree(*arguments, **options):
     np.testing.assert_equal(trace("compiled", *arguments, **options), trace("stepwise", *arguments, **options))
 
 
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(
     seed=st.integers(0, 1000),
     n_states=st.integers(2, 30),

@@ -3,7 +3,10 @@ import pytest
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from helpers import SETS, UNIFORM, Scripted, assert_same_model, cliff, random_mdp, tabular
@@ -109,7 +112,9 @@ def test_subprocesses_give_what_a_dummy_vec_env_gives():
     dummy, subprocesses = (
         tabular(make_vec_env("FrozenLake-v1", 2, vec_env_cls=kind)).learn(3000) for kind in (None, SubprocVecEnv)
     )
-    subprocesses.get_env().close()
+    for model in (dummy, subprocesses):
+        model.get_env().reset()
+        model.learn(1000, reset_num_timesteps=False).get_env().close()
     assert_same_model(dummy, subprocesses)
 
 
@@ -125,3 +130,16 @@ def test_the_tree_tracks_the_minimum(n_leaves, seed):
         leaves[leaf] = value = float(generator.integers(20))
         set_leaf(tree, leaf, value)
         assert tree[0] == leaves.min() == leaves[lowest_leaf(tree)]
+
+
+@pytest.mark.parametrize("rollout", ["compiled", "stepwise"])
+@pytest.mark.parametrize("monitored", [False, True])
+def test_evaluating_on_the_training_environment_teaches_nothing_false(rollout, monitored):
+    env = Monitor(cliff()) if monitored else cliff()
+    model = tabular(env, uncertainty_set="adjacent", rollout=rollout, **UNIFORM)
+    for _ in range(5):
+        model.learn(2000, EvalCallback(env, n_eval_episodes=1, eval_freq=700, warn=False), reset_num_timesteps=False)
+        evaluate_policy(model, model.get_env(), 1)
+    outcomes = model.policy.outcomes()
+    for state, action, reached, _ in outcomes.keys[outcomes.rewards[:, 1] > 0]:
+        assert env.unwrapped.P[state][action][0][1] == reached

@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 
 from helpers import ALGORITHMS, SETS, assert_same_model, learned_state, linear, make, run, tabular
@@ -159,3 +160,9 @@ def test_bad_parameters_are_refused_whole(algorithm, name, value):
     with pytest.raises(ValueError, match="parameter"):
         model.set_parameters(parameters)
     np.testing.assert_equal(learned_state(model), before)
+
+
+def test_a_checkpoint_under_the_projection_holds_theta():
+    model = linear("FrozenLake-v1", projection_radius=0.1).learn(20_000, CheckpointCallback(20_000, "."))
+    loaded = RobustTDC.load("rl_model_20000_steps")
+    np.testing.assert_array_equal(loaded.get_parameters()["policy"]["weights"], model.policy.weights)

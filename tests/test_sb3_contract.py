@@ -135,3 +135,9 @@ def test_the_library_loads_neither_the_zoo_nor_pyplot(algorithm):
         "print({'rl_zoo3', 'matplotlib.pyplot'} & (set(sys.modules) - before))"
     )
     assert run(sys.executable, "-c", script).stdout.strip() == "set()"
+
+
+def test_assigning_to_lr_schedule_takes_effect(algorithm):
+    model = make(algorithm, "Taxi-v4")
+    model.lr_schedule = lambda _: 0.25
+    assert_same_model(model.learn(1000), make(algorithm, "Taxi-v4", learning_rate=0.25).learn(1000))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from helpers import ALGORITHMS, UNIFORM, assert_same_model, make, tabular
+from helpers import ALGORITHMS, UNIFORM, assert_same_model, linear, make, tabular
 from sb3_robust.common.scaling import Grid
 from sb3_robust.common.spaces import Observations
 
@@ -106,3 +106,14 @@ def test_cartpole_needs_no_policy_kwargs():
     models = [tabular("CartPole-v1", seed=seed).learn(50_000) for seed in range(3)]
     returns = [evaluate_policy(model, make_vec_env("CartPole-v1", seed=0), 10)[0] for model in models]
     assert np.median(returns) > 60  # Random play gets 22.
+
+
+def test_a_box_of_integers_has_a_bin_for_each_value():
+    grid = Grid(Observations(spaces.Box(-3, 46, (1,), int)))
+    assert grid.locate(np.arange(-3.0, 47)[:, np.newaxis]).tolist() == list(range(50))
+
+
+def test_an_image_is_accepted_as_the_raw_environment_gives_it():
+    env = Guessing(spaces.Box(0, 255, (3, 3, 1), np.uint8), spaces.Discrete(3))
+    model = linear(env).learn(300)
+    assert [model.predict(each, deterministic=True)[0] for each in env.observations] == [env.right] * 3

@@ -7,10 +7,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 from helpers import COMMAND, cliff, sb3_robust, tabular
 from sb3_robust.planning import FiniteMDP, episode_return
 from sb3_robust.robustness import ActionSlip
+from sb3_robust.zoo.cli import main
 
 SWEEP = "sweep --env CliffWalking-v1 -n 30000 --seeds 0 1 2 --sets global action --shift action_slip=0,0.2"
 
@@ -81,3 +84,33 @@ def test_a_failed_run_is_reported_and_the_others_are_kept(failure):
     assert "1 of 4 runs failed" in result.stderr
     with open("out/sweep.csv") as file:
         assert [row["n_seeds"] for row in csv.DictReader(file)] == ["3"]
+
+
+def sweep_here(entry, capsys, flags="--env FrozenLake-v1"):
+    """The score of a sweep of one run from a Python config, and whether it was trained now."""
+    Path("own.py").write_text(f"import numpy as np\nhyperparams = dict(default=dict(n_timesteps=100, {entry}))")
+    shared = "-conf own.py --seeds 0 --contaminations 0.1 --shift action_slip=0 --n-jobs 1 -o out"
+    main(f"sweep --algo robust_tdc {shared} {flags}".split())
+    with open("out/sweep.csv") as file:
+        return float(next(csv.DictReader(file))["mean"]), "[1/1]" in capsys.readouterr().out
+
+
+def test_a_critic_is_scored_by_its_target(capsys):
+    exact = episode_return(FiniteMDP.from_env("FrozenLake-v1"), "uniform")
+    assert sweep_here("target_policy='uniform'", capsys) == (exact, True)
+    hand = sweep_here("target_policy='uniform'", capsys, "--env Blackjack-v1 --eval-episodes 3000")[0]
+    assert hand == pytest.approx(-0.39, abs=0.07)  # Always sticking gets -0.18.
+
+
+def test_a_kept_run_is_known_by_the_arrays_and_functions_of_its_config(capsys):
+    entry = "policy_kwargs=dict(features=lambda state: [{}] * 999), target_policy=np.eye(6)[np.arange(500) // {} % 2]"
+    changes = [(0.01, 250), (0.01, 250), (0.01, 251), (0.02, 250)]
+    trained = [sweep_here(entry.format(*each), capsys, "--env Taxi-v4")[1] for each in changes]
+    assert trained == [True, False, True, True]
+
+
+def test_scores_are_the_bare_environments_and_a_normalizer_is_kept(capsys):
+    entry = "normalize=True, env_wrapper={'gymnasium.wrappers.ClipReward': dict(min_reward=0)}"
+    assert sweep_here(entry, capsys, "--env MountainCar-v0 --eval-episodes 2")[0] == -200
+    [path] = Path("out").glob("runs/*.vecnormalize.pkl")
+    assert VecNormalize.load(path, make_vec_env("MountainCar-v0")).obs_rms.count > 100

@@ -163,7 +163,7 @@ def test_an_sb3_model_as_the_target_on_a_table(algorithm):
 
 @pytest.mark.parametrize("algorithm", [DQN, PPO])
 def test_an_sb3_model_as_the_target_on_a_box_is_frozen_and_saved(algorithm):
-    agent = algorithm("MlpPolicy", "CartPole-v1", seed=0)
+    agent = algorithm("MlpPolicy", "CartPole-v1", policy_kwargs={"net_arch": []}, seed=0)
     observations = np.random.default_rng(0).normal(scale=100, size=(50, 4)).astype(np.float32)
     actions = agent.predict(observations, deterministic=True)[0]
     model = linear("CartPole-v1", target_policy=agent).learn(300)

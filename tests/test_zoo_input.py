@@ -103,3 +103,11 @@ def test_a_config_with_another_ending_is_answered_in_a_line():
 def test_without_the_extra_the_command_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "rl_zoo3", None)
     assert 'pip install ".[zoo]"' in refusal(main, ["train"])
+
+
+def test_on_resuming_a_setting_takes_effect_or_is_refused():
+    main(["train", "--env", "CartPole-v1", "-n", "100"])
+    resume = "train --env CartPole-v1 -n 100 -i logs/robust_q/CartPole-v1_1/CartPole-v1.zip -params"
+    main(f"{resume} learning_rate:None".split())
+    assert RobustQLearning.load("logs/robust_q/CartPole-v1_2/CartPole-v1.zip").learning_rate is None
+    assert "policy_kwargs cannot change" in refusal(main, f"{resume} policy_kwargs:dict(bins=4)".split())

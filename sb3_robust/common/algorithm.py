@@ -13,11 +13,12 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.logger import HParam
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import FloatSchedule, safe_mean
 
 from sb3_robust.common import validation
 from sb3_robust.common.compiled.eligibility import choose_rollout
+from sb3_robust.common.env_watch import EnvWatch
 from sb3_robust.common.evaluation_warning import warn_of_endless_evaluation
 from sb3_robust.common.learner import ABSOLUTE_ERROR, N_UPDATES, SQUARED_ERROR, STEP_SIZE, Learner
 from sb3_robust.common.policy import ArrayPolicy
@@ -47,6 +48,7 @@ class RobustAlgorithm(BaseAlgorithm):
 
     policy: ArrayPolicy
     learning_rate: Any
+    policy_kwargs: Any = validation.FixedOnceBuilt("Make a new model.")
 
     def __init__(
         self,
@@ -83,6 +85,16 @@ class RobustAlgorithm(BaseAlgorithm):
         self.format_version = FORMAT_VERSION
         self._recent_starts: deque[list[float]] = deque()
         self._tally = np.zeros(4)
+        self._env_watch: EnvWatch | None = None
+
+    @property
+    def lr_schedule(self) -> Schedule:
+        """``learning_rate`` as a schedule. Assigning to either changes the step size."""
+        return FloatSchedule(self._step_sizes()[0].schedule)
+
+    @lr_schedule.setter
+    def lr_schedule(self, schedule: Schedule) -> None:
+        self.learning_rate = schedule
 
     @abstractmethod
     def _make_policy(self) -> ArrayPolicy: ...
@@ -125,7 +137,6 @@ class RobustAlgorithm(BaseAlgorithm):
             raise TypeError(f"policy_kwargs must be a dict, not {self.policy_kwargs!r}.")
         self._check_settings()
         self.policy = self._make_policy()
-        self.lr_schedule = FloatSchedule(self._step_sizes()[0].schedule)
         if not hasattr(self, "_stream"):  # A loaded model brings its own.
             self._seed_streams(None)
             self.set_random_seed(self.seed)
@@ -183,6 +194,8 @@ class RobustAlgorithm(BaseAlgorithm):
         choose_rollout(self.rollout, self.env, callback)  # Any refusal comes before the counters are reset.
         warn_of_endless_evaluation(callback)
 
+        if reset_num_timesteps or self._last_obs is None:  # SB3 is about to reset the environment.
+            self._env_watch = None
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
@@ -271,7 +284,7 @@ class RobustAlgorithm(BaseAlgorithm):
         return q_values if batched else q_values[0]
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "lr_schedule"]
+        return [*super()._excluded_save_params(), "_env_watch"]
 
     def save(self, path: Location, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save as SB3 does. A file already at ``path`` stays whole until the new one is."""
@@ -290,6 +303,13 @@ class RobustAlgorithm(BaseAlgorithm):
     def _check_overrides(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> None:
         """Refuse what ``load`` cannot honour. ``saved`` is the file's JSON part."""
         validation.reject_unknown(f"{cls.algorithm_name}.load", overrides, cls._keywords())
+
+    def _check_same_policy_kwargs(self, given: Any) -> None:
+        if given is not None and not _same(given, self.policy_kwargs):
+            raise ValueError(
+                f"policy_kwargs cannot change on loading: the model was learned with {self.policy_kwargs}. "
+                "Give those or none, or train a new model."
+            )
 
     @classmethod
     def load(
@@ -321,11 +341,7 @@ class RobustAlgorithm(BaseAlgorithm):
             if isinstance(error.__context__, ValueError):
                 raise error.__context__ from None
             raise
-        if policy_kwargs is not None and not _same(policy_kwargs, model.policy_kwargs):
-            raise ValueError(
-                f"policy_kwargs cannot change on loading: the model was learned with {model.policy_kwargs}. "
-                "Leave them out, or train a new model."
-            )
+        model._check_same_policy_kwargs(policy_kwargs)
         if model._last_obs is not None and len(model.policy.observations.flatten(model._last_obs)) != model.n_envs:
             model._last_obs = None
         if overrides.get("seed") is not None:
@@ -338,4 +354,6 @@ def _same(left: Any, right: Any) -> bool:
     """Equality that holds across SB3's JSON, which turns tuples into lists."""
     if isinstance(left, Mapping) and isinstance(right, Mapping):
         return left.keys() == right.keys() and all(_same(left[key], right[key]) for key in left)
+    if callable(left) and callable(right):  # A loaded function is a copy, and only its name can be compared.
+        return getattr(left, "__qualname__", type(left)) == getattr(right, "__qualname__", type(right))
     return np.array_equal(left, right)

@@ -7,7 +7,7 @@ import numpy as np
 
 from sb3_robust.common.jit import inline, kernel
 from sb3_robust.common.spaces import Observations, with_infinities
-from sb3_robust.common.validation import float_array, whole_number
+from sb3_robust.common.validation import check_size, float_array, whole_number
 
 DEFAULT_BINS = 12
 _LOW, _HIGH, _DISCRETE = range(3)
@@ -100,19 +100,23 @@ class Grid(Scaling):
     """
     Numbers the states from 0, the last dimension changing fastest.
 
-    :param bins: The number of equal bins, after scaling, for the Box dimensions.
+    :param bins: The number of equal bins, after scaling, for the Box dimensions. By default 12, or one for each
+        value of a Box of integers.
     """
 
     def __init__(self, observations: Observations, bins: Any = None, low: Any = None, high: Any = None) -> None:
         super().__init__(observations, low, high)
         if bins is not None and observations.finite:
             raise ValueError(f"bins applies to a Box, and {observations.space} has none. Remove it.")
-        given = iter(per_dimension("bins", DEFAULT_BINS if bins is None else bins, (~observations.discrete).sum()))
-        sizes = [
-            int(top - bottom) + 1 if discrete else whole_number("bins", next(given))
-            for bottom, top, discrete in self._bounds.T
-        ]
+        spans = self._bounds[_HIGH] - self._bounds[_LOW]
+        counted = observations.whole & np.isfinite(spans)
+        sizes = [int(span) + 1 if each else DEFAULT_BINS for span, each in zip(spans, counted, strict=True)]
+        boxed = np.flatnonzero(~observations.discrete)
+        for dimension, count in zip(boxed, per_dimension("bins", bins, len(boxed)), strict=True):
+            if count is not None:
+                sizes[dimension] = whole_number("bins", count)
         self.n_states = math.prod(sizes)
+        check_size("The number of states", self.n_states, "Use fewer bins, or RobustTDC with tiles on a Box.")
         self._sizes = np.array(sizes, dtype=np.int64)
 
     def locate(self, points: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from sb3_robust.common.compiled.callbacks import quiet_span, skip_steps, why_unpredictable
 from sb3_robust.common.compiled.eligibility import choose_rollout
 from sb3_robust.common.compiled.replay import Replay
+from sb3_robust.common.env_watch import EnvWatch
 from sb3_robust.common.interrupts import interrupt_deferred
 from sb3_robust.common.jit import for_types_of
 from sb3_robust.common.learner import BAD_REWARD, DIVERGED, Learner, act_in_all, update_from_all
@@ -63,8 +64,11 @@ class Training:
         initial, final, span = model.exploration_initial_eps, model.exploration_final_eps, model.exploration_fraction
         self.epsilon = Rate("exploration", LinearSchedule(initial, final, span) if span else final)
         self.epsilon_cap = max(self.epsilon_at_start, final)
-        if model._last_obs is None:
+        watch = model._env_watch
+        if model._last_obs is None or (watch and watch.env is self.env and watch.has_moved()):
+            # Going on from the old observation would teach a transition that never happened.
             model._last_obs = self.env.reset()  # type: ignore[assignment]
+        self.watch = model._env_watch = EnvWatch(self.env)
         self.states = self.learner.locate(self.flatten(model._last_obs))
         arrays, states, indices, stream = self.learner.arrays, self.states, self.action_indices, model._stream
         self.act = for_types_of(act_in_all, arrays, states, 0.0, stream, indices)
@@ -93,7 +97,7 @@ class Training:
         self._choose_path()
         go_on = True
         while go_on and model.num_timesteps < end:
-            if self.read_settings(model) != self.settings:
+            if self.read_settings(model) != self.settings or self.watch.has_moved():
                 self._adopt_settings()
                 self._choose_path()
             episodes_before = model._episode_num
@@ -169,6 +173,7 @@ class Training:
         model._n_updates += n_steps * self.n_envs
         model._episode_num += n_episodes
         model.exploration_rate = epsilon
+        self.watch.remember()
         model._current_progress_remaining = max(0.0, 1.0 - model.num_timesteps / self.total_timesteps)
 
     def _replay_quiet_steps(self, end: int) -> bool:

@@ -117,3 +117,18 @@ def feature_matrix(value: Any, n_states: int) -> np.ndarray:
     if matrix.ndim != 2 or matrix.shape[0] != n_states or matrix.size == 0:
         raise ValueError(f"features must have shape ({n_states}, d), a row for each state, not {matrix.shape}.")
     return matrix
+
+
+class FixedOnceBuilt:
+    """A model's attribute that is built into its policy, so that a later assignment could not take effect."""
+
+    def __init__(self, cure: str) -> None:
+        self._cure = cure
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, model: Any, value: Any) -> None:
+        if hasattr(model, "policy"):
+            raise ValueError(f"{self._name} cannot change once the model is built. {self._cure}")
+        vars(model)[self._name] = value

@@ -16,7 +16,8 @@ class TabularPolicy(ArrayPolicy):
     One value for each state and action: ``q_table``, with the counts in ``visits``.
 
     :param initial_value: What every entry starts at.
-    :param bins: For a Box, the number of bins: one for all dimensions, or one for each. The default is 12.
+    :param bins: For a Box, the number of bins: one for all dimensions, or one for each. The default is 12, or
+        a bin for each value of a Box of integers.
     :param low: For a Box, bounds to use instead of the space's. An unbounded dimension is otherwise squashed.
     :param high: The same for the upper bounds.
     """

@@ -66,6 +66,9 @@ class RobustTDC(RobustAlgorithm):
         "smoothing",
     )
     policy: LinearPolicy
+    n_anchors: Any = validation.FixedOnceBuilt("Make a new model.")
+    target_policy: Any = validation.FixedOnceBuilt("Make a new model, or pass it to load().")
+    behavior_policy: Any = validation.FixedOnceBuilt("Make a new model, or pass it to load().")
 
     def __init__(
         self,
@@ -135,8 +138,6 @@ class RobustTDC(RobustAlgorithm):
         self.regularization = validation.number("regularization", self.regularization, 0.0)
         self.projection_radius = validation.positive_or_none("projection_radius", self.projection_radius)
         self.smoothing = validation.positive_or_none("smoothing", self.smoothing)
-        if self.n_anchors is not None:
-            self.n_anchors = validation.whole_number("n_anchors", self.n_anchors)
         if evaluates:
             validation.one_of("With a target_policy, uncertainty_set", self.uncertainty_set, ("global",))
         else:
@@ -147,6 +148,8 @@ class RobustTDC(RobustAlgorithm):
             raise ValueError('smoothing softens the minimum of uncertainty_set="global" only. Set it to None.')
 
     def _make_policy(self) -> LinearPolicy:
+        if self.n_anchors is not None:
+            self.n_anchors = validation.whole_number("n_anchors", self.n_anchors)
         spaces = Observations(self.observation_space), Actions(self.action_space)
         self.target_policy = freeze("target_policy", self.target_policy, *spaces)
         self.behavior_policy = freeze("behavior_policy", self.behavior_policy, *spaces)

@@ -1,5 +1,6 @@
 """The linear value function. Saved models name this module."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -121,6 +122,14 @@ class LinearPolicy(ArrayPolicy):
 
     def best_actions(self, points: np.ndarray) -> np.ndarray:
         return self.target.probabilities(points).argmax(axis=1) if self.target else super().best_actions(points)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        result = super().load_state_dict(state_dict, strict, assign)
+        scales = self.view("weight_scales")  # A checkpoint from the middle of a run may hold some other than 1.
+        for name, which in (("weights", THETA), ("secondary_weights", OMEGA)):
+            self.view(name)[:] *= scales[which]
+        scales[:] = 1
+        return result
 
     def _check_indices(self, state: dict[str, np.ndarray]) -> None:
         states, indices, (n_anchors, n_seen) = state["anchor_states"], state["anchor_indices"], state["anchor_counts"]

@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 from sb3_robust.common import validation
-from sb3_robust.common.schedules import step_size
 
 # YAML 1.1 wants a dot and a signed exponent, and reads 1e-2 and 1.0e5 as text.
 _EXPONENT_FORM = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
@@ -38,14 +37,9 @@ def clean_entry(algorithm: Any, entry: dict[str, Any]) -> dict[str, Any]:
     keywords = [key for key in algorithm._keywords() if key not in _SET_BY_FLAGS]
     validation.reject_unknown(f"A config for {algorithm.algorithm_name}", entry, [*keywords, *_ZOO_KEYS])
     # The zoo crashes where one of the keys that it reads itself is left empty.
-    given = {
-        key: value for key, value in entry.items() if value is not None or key not in (*_ZOO_KEYS, "learning_rate")
-    }
+    given = {key: value for key, value in entry.items() if value is not None or key not in _ZOO_KEYS}
     [policy] = algorithm.policy_aliases
     entry = {"policy": policy, **_with_numbers(given)}
-    if "learning_rate" in entry:
-        rate = step_size("learning_rate", entry["learning_rate"])  # The zoo would take any name_0.1 for lin_0.1.
-        entry["learning_rate"] = entry["learning_rate"] if callable(rate) else rate
     for key in ("n_timesteps", "n_envs"):
         if key in entry:
             entry[key] = validation.whole_number(key, entry[key])

@@ -25,6 +25,8 @@ def install() -> None:
     HYPERPARAMS_CONVERTER.update(dict.fromkeys(ALGORITHMS, search_spaces.to_hyperparameters))
     # The zoo's scripts import the class by name, so a subclass would not reach them.
     _replace_for_our_algorithms("read_hyperparameters", _read_hyperparameters)
+    _replace_for_our_algorithms("_preprocess_hyperparams", _preprocess_hyperparams)
+    _replace_for_our_algorithms("_load_pretrained_agent", _load_pretrained_agent)
     _replace_for_our_algorithms("_create_sampler", _create_sampler)
 
 
@@ -34,7 +36,7 @@ def _replace_for_our_algorithms(name: str, replacement: Any) -> None:
     @functools.wraps(original)
     def method(manager: ExperimentManager, *arguments: Any) -> Any:
         if manager.algo in ALGORITHMS:
-            return replacement(manager, functools.partial(original, manager, *arguments))
+            return replacement(manager, functools.partial(original, manager), *arguments)
         return original(manager, *arguments)
 
     setattr(ExperimentManager, name, method)
@@ -89,8 +91,22 @@ def _read_entry(manager: Any, original: Any) -> dict[str, Any]:
         ) from None
 
 
-def _create_sampler(manager: Any, original: Any) -> Any:
-    sampler = original()
+def _preprocess_hyperparams(manager: Any, original: Any, entry: dict[str, Any]) -> Any:
+    """The algorithms read ``learning_rate`` themselves: the zoo crashes on None, and takes any name_0.1 for lin_0.1."""
+    rate = {"learning_rate": entry.pop("learning_rate")} if "learning_rate" in entry else {}
+    hyperparameters, *rest = original(entry)
+    return {**hyperparameters, **rate}, *rest
+
+
+def _load_pretrained_agent(manager: Any, original: Any, hyperparameters: dict[str, Any], env: Any) -> Any:
+    policy_kwargs = hyperparameters.get("policy_kwargs")  # The zoo drops them without a word.
+    model = original(hyperparameters, env)
+    model._check_same_policy_kwargs(policy_kwargs)
+    return model
+
+
+def _create_sampler(manager: Any, original: Any, *arguments: Any) -> Any:
+    sampler = original(*arguments)
     if manager.storage is not None:
         sampler.reseed_rng()  # Workers that share a seed would repeat each other's trials.
     return sampler

@@ -14,9 +14,16 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_robust.common.sets import SETS
 from sb3_robust.planning import FiniteMDP, evaluate, solve
-from sb3_robust.robustness import plot_maps, robustness_curve
+from sb3_robust.robustness import plot_maps
 from sb3_robust.robustness.maps import GRID_WORLDS
-from sb3_robust.zoo.shifts import add_shift_flags, choose_shifts, table_of, unshifted_env_maker
+from sb3_robust.zoo.shifts import (
+    add_shift_flags,
+    choose_shifts,
+    curve_of,
+    policy_to_score,
+    table_of,
+    unshifted_env_maker,
+)
 
 _DEFAULT_CONTAMINATION = 0.1
 
@@ -62,7 +69,7 @@ def _certificate(model: Any, mdp: FiniteMDP, arguments: argparse.Namespace) -> l
     if contamination is None:
         contamination = getattr(model, "contamination", _DEFAULT_CONTAMINATION)
     settings = (model.gamma, contamination, uncertainty_set)
-    policy = model if getattr(model, "target_policy", None) is None else model.target_policy
+    policy = policy_to_score(model)
     lines = [
         f"Discounted start values, exact (gamma {model.gamma:g}, set {uncertainty_set}, R {contamination:g})",
         f"  certified worst case of this policy: {evaluate(mdp, policy, *settings).start_value:.6g}",
@@ -96,9 +103,8 @@ def main(flags: list[str]) -> None:
 
     figure = Figure(figsize=(5.5 * len(shifts), 4), layout="constrained")
     for ax, shift in zip(figure.subplots(1, len(shifts), squeeze=False)[0], shifts, strict=True):
-        episodes = (arguments.eval_episodes, arguments.seed)
-        curve = robustness_curve(
-            model, make_env, shift.perturbation, shift.levels, *episodes, progress_bar=arguments.progress
+        curve = curve_of(
+            model, make_env, shift, arguments.eval_episodes, arguments.seed, progress_bar=arguments.progress
         )
         curve.to_csv(output / f"{shift.name}.csv")
         replace(curve, perturbation=shift.label).plot(ax)

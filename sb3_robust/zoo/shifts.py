@@ -9,7 +9,7 @@ import gymnasium as gym
 from rl_zoo3.utils import get_wrapper_class
 
 from sb3_robust.planning import FiniteMDP
-from sb3_robust.robustness import ActionSlip, ObservationNoise, ParameterShift, RandomJump, WorstJump
+from sb3_robust.robustness import ActionSlip, ObservationNoise, ParameterShift, RandomJump, WorstJump, robustness_curve
 from sb3_robust.robustness.curves import Perturb
 from sb3_robust.robustness.parameters import known_parameters
 
@@ -86,7 +86,41 @@ def unshifted_env_maker(env_id: str, entry: dict[str, Any]) -> Callable[[], gym.
     wrappers = entry.get("env_wrapper") or []
     kept = [each for each in (wrappers if isinstance(wrappers, list) else [wrappers]) if not _is_perturbation(each)]
     wrap: Any = get_wrapper_class({"env_wrapper": kept})
-    return lambda: wrap(gym.make(env_id, **entry.get("env_kwargs", {})))
+
+    def make_env() -> gym.Env:
+        bare = gym.make(env_id, **entry.get("env_kwargs", {}))
+        return _with_bare_rewards(bare, wrap) if kept else bare
+
+    return make_env
+
+
+def _with_bare_rewards(env: gym.Env, wrap: Callable[[gym.Env], gym.Env]) -> gym.Env:
+    """The zoo scores a run by the environment's own rewards, whatever the wrappers make of them."""
+    earned = 0.0
+
+    def note(reward: Any) -> Any:
+        nonlocal earned
+        earned += float(reward)
+        return reward
+
+    def pay(_shaped: Any) -> float:
+        nonlocal earned
+        total, earned = earned, 0.0
+        return total
+
+    return gym.wrappers.TransformReward(wrap(gym.wrappers.TransformReward(env, note)), pay)
+
+
+def policy_to_score(model: Any) -> Any:
+    """A critic stands for its target, which may act at random. Any other model stands for its best actions."""
+    return model if getattr(model, "target_policy", None) is None else model.target_policy
+
+
+def curve_of(model: Any, make_env: Callable[[], gym.Env], shift: Shift, *episodes: int, **options: Any) -> Any:
+    deterministic = policy_to_score(model) is model
+    return robustness_curve(
+        model, make_env, shift.perturbation, shift.levels, *episodes, deterministic=deterministic, **options
+    )
 
 
 def _is_perturbation(wrapper: Any) -> bool:

@@ -95,12 +95,12 @@ def _perform_in_workers(runs: list[Run], n_jobs: int, death: type[Exception]) ->
     left = {run.name: run for run in runs}
     try:
         parallel = joblib.Parallel(n_jobs, return_as="generator_unordered", batch_size=1)
-        for outcome in parallel(joblib.delayed(perform)(run, run.name) for run in runs):
+        for outcome in parallel(joblib.delayed(perform)(run) for run in runs):
             del left[outcome.name]
             yield outcome
     except death:
         if len(runs) == 1:
-            yield Outcome(runs[0].name, "the death of its process. Did it run out of memory?", {}, b"")
+            yield Outcome(runs[0].name, "the death of its process. Did it run out of memory?", {})
         else:
             for half in range(2):
                 yield from _perform_in_workers(list(left.values())[half::2], n_jobs, death)
@@ -127,11 +127,9 @@ def main(flags: list[str]) -> None:
     print(f"{len(runs)} runs, of which {len(runs) - len(waiting)} are already finished.", flush=True)
 
     for count, outcome in enumerate(_perform_all(waiting, arguments.n_jobs, arguments.scheduler), 1):
-        if outcome.error is None:
-            # The scores go last: they mark the run as finished.
-            for suffix, content in (("zip", outcome.model), ("json", json.dumps(outcome.scores).encode())):
-                with replacing(kept / f"{outcome.name}.{suffix}") as file:
-                    file.write(content)
+        for suffix, content in outcome.files.items():
+            with replacing(kept / f"{outcome.name}.{suffix}") as file:
+                file.write(content)
         result = "finished" if outcome.error is None else f"FAILED with {outcome.error}"
         print(f"[{count}/{len(waiting)}] {outcome.name} {result}", flush=True)
 

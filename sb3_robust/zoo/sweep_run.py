@@ -6,17 +6,18 @@ import hashlib
 import io
 import json
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from typing import Any, NamedTuple
 
+import cloudpickle
 from rl_zoo3 import ALGOS
 from rl_zoo3.exp_manager import ExperimentManager
 
 from sb3_robust.planning import episode_return
-from sb3_robust.robustness import robustness_curve
 from sb3_robust.zoo import register
-from sb3_robust.zoo.shifts import Shift, table_of, unshifted_env_maker
+from sb3_robust.zoo.shifts import Shift, curve_of, policy_to_score, table_of, unshifted_env_maker
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,12 @@ class Run:
         contamination = self.entry.get("contamination", 0.0)
         return (self.entry["uncertainty_set"] if contamination else "none"), contamination
 
-    @property
+    @cached_property
     def name(self) -> str:
         """It changes with every setting, so that a kept result is never taken for another run's."""
-        digest = hashlib.sha256(json.dumps(asdict(self), sort_keys=True, default=repr).encode()).hexdigest()
+        # A Python config may hold arrays and functions, whose repr is cut short or holds an address.
+        settings = json.dumps(vars(self), sort_keys=True, default=lambda value: cloudpickle.dumps(value).hex())
+        digest = hashlib.sha256(settings.encode()).hexdigest()
         uncertainty_set, contamination = self.variant
         return f"{uncertainty_set}_{contamination:g}_seed{self.seed}_{digest[:10]}"
 
@@ -47,9 +50,8 @@ class Run:
 class Outcome(NamedTuple):
     name: str
     error: str | None
-    scores: dict[str, Any]
-    """For each shift, its mean "returns" and the "n_capped" episodes at each level."""
-    model: bytes
+    files: dict[str, bytes]
+    """By suffix. The scores, as "json", come last, since they mark the run as finished."""
 
 
 def build(run: Run) -> tuple[Any, int, list[Any]]:
@@ -68,14 +70,14 @@ def build(run: Run) -> tuple[Any, int, list[Any]]:
 def _score(model: Any, run: Run, shift: Shift) -> dict[str, Any]:
     make_env = unshifted_env_maker(run.env_id, run.entry)
     tables = [table_of(shift.perturbation(make_env(), level)) for level in shift.levels]
-    exact = [episode_return(table, model) for table in tables if table and table.max_episode_steps]
+    exact = [episode_return(table, policy_to_score(model)) for table in tables if table and table.max_episode_steps]
     if len(exact) == len(tables):
         return {"returns": exact, "n_capped": [0] * len(exact)}
-    curve = robustness_curve(model, make_env, shift.perturbation, shift.levels, run.n_eval_episodes, run.seed)
+    curve = curve_of(model, make_env, shift, run.n_eval_episodes, run.seed)
     return {"returns": curve.means.tolist(), "n_capped": curve.n_capped.tolist()}
 
 
-def perform(run: Run, name: str) -> Outcome:
+def perform(run: Run) -> Outcome:
     try:
         model, n_timesteps, callbacks = build(run)
         with closing(model.get_env()):
@@ -83,6 +85,9 @@ def perform(run: Run, name: str) -> Outcome:
             scores = {shift.name: _score(model, run, shift) for shift in run.shifts}
         saved = io.BytesIO()
         model.save(saved)
+        files = {"zip": saved.getvalue()}
+        if normalizer := model.get_vec_normalize_env():
+            files["vecnormalize.pkl"] = cloudpickle.dumps(normalizer)
     except Exception as error:  # Whatever one run does, the others go on.
-        return Outcome(name, f"{type(error).__name__}: {error}", {}, b"")
-    return Outcome(name, None, scores, saved.getvalue())
+        return Outcome(run.name, f"{type(error).__name__}: {error}", {})
+    return Outcome(run.name, None, {**files, "json": json.dumps(scores).encode()})
