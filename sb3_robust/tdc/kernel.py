@@ -112,6 +112,11 @@ def _offer_anchor(arrays: LinearArrays, state: int, stream: np.ndarray) -> None:
 
 
 @inline
+def _every_state_touches_every_weight(arrays: LinearArrays) -> bool:
+    return arrays.weights.theta.size == arrays.values.shape[1]
+
+
+@inline
 def _worst_value(arrays: LinearArrays) -> tuple[float, int]:
     """
     W = -log(sum_j exp(-rho * V(j))) / rho, or min_j V(j)
@@ -126,11 +131,20 @@ def _worst_value(arrays: LinearArrays) -> tuple[float, int]:
         if scale * anchors.tree[0] < lowest:
             return scale * anchors.tree[0], lowest_leaf(anchors.tree)
         return lowest, lowest_row
-    for anchor in range(n_anchors):
-        row = anchors.rows[anchor]
-        value, action, _, _ = _extremes(arrays, row)
-        anchors.shares[anchor], anchors.actions[anchor] = scale * value, action
-        lowest, lowest_row = min(lowest, scale * value), row if scale * value < lowest else lowest_row
+    if arrays.smoothing < np.inf and _every_state_touches_every_weight(arrays):
+        # The same sums as below, without the search for an action or the look-up of indices.
+        for anchor in range(n_anchors):
+            value, row = 0.0, np.uint64(anchors.rows[anchor])
+            for entry in range(arrays.values.shape[1]):
+                value += arrays.weights.theta[0, entry] * arrays.values[row, entry]
+            anchors.shares[anchor] = scale * value
+            lowest = min(lowest, scale * value)
+    else:
+        for anchor in range(n_anchors):
+            state = anchors.rows[anchor]
+            value, action, _, _ = _extremes(arrays, state)
+            anchors.shares[anchor], anchors.actions[anchor] = scale * value, action
+            lowest, lowest_row = min(lowest, scale * value), state if scale * value < lowest else lowest_row
     if arrays.smoothing == np.inf:
         return lowest, lowest_row
     total = math.exp(arrays.smoothing * lowest) if anchors.any_terminated[0] else 0.0
@@ -160,8 +174,8 @@ def _move_theta(arrays: LinearArrays, action: int, row: int, amount: float) -> N
 def _move_theta_along_soft_minimum(arrays: LinearArrays, amount: float) -> None:
     anchors, theta = arrays.anchors, arrays.weights.theta
     n_anchors = anchors.counts[N_ANCHORS]
-    if theta.size == arrays.values.shape[1] and arrays.weights.radius == np.inf:
-        # Every anchor touches every weight, so each weight can be written once.
+    if _every_state_touches_every_weight(arrays) and arrays.weights.radius == np.inf:
+        # Each weight is then written once, not once for each anchor.
         for entry in range(theta.size):
             slope = 0.0
             for anchor in range(n_anchors):
