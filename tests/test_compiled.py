@@ -191,13 +191,23 @@ def test_what_cannot_be_replayed_goes_stepwise_and_says_why(make_env, callback, 
         tabular(make_env(), rollout="compiled").learn(50, callback)
 
 
+@pytest.fixture
+def ctrl_c_is_heard():
+    # A shell starts a background job with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("ctrl_c_is_heard")
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.parametrize("rollout", ["compiled", "stepwise"])
-def test_ctrl_c_leaves_a_model_that_saves_and_trains_on(algorithm, rollout):
+@pytest.mark.parametrize(("rollout", "n_steps"), [("compiled", 10**9), ("stepwise", 10**6)])
+def test_ctrl_c_leaves_a_model_that_saves_and_trains_on(algorithm, rollout, n_steps):
     model = make(algorithm, "Taxi-v4", rollout=rollout).learn(1000)
     threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
-        model.learn(10**13)
+        model.learn(n_steps)
+    assert 0 < model.num_timesteps < n_steps
     model.save("model")
     loaded = algorithm.load("model", env="Taxi-v4")
     assert_same_model(loaded, model)
