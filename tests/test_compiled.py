@@ -22,7 +22,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 
 from helpers import ALGORITHMS, SETS, Recorder, assert_same_model, learned_state, make, random_mdp, tabular
 from sb3_robust import RobustQLearning, RobustTDC
-from sb3_robust.common.table import pick
+from sb3_robust.envs.table import pick
 from sb3_robust.robustness import ExactErrorCallback, RobustnessCallback
 
 LEARNERS = [

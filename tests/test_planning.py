@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from helpers import SETS, cliff, random_arrays, random_mdp
-from sb3_robust.common.outcomes import Outcomes
-from sb3_robust.common.sets import SETS as SET_CLASSES
-from sb3_robust.common.sets.interface import note_live_values
 from sb3_robust.planning import FiniteMDP, episode_return, evaluate, smallest_contamination, solve
 from sb3_robust.planning.sweeps import means_of, note_outcomes, sweep
 from sb3_robust.robustness import ActionSlip, ParameterShift, RandomJump, WorstJump
+from sb3_robust.sets import SETS as SET_CLASSES
+from sb3_robust.sets.interface import note_live_values
+from sb3_robust.sets.outcomes import Outcomes
 
 seeds = st.integers(0, 10_000)
 levels = st.floats(0, 1)

@@ -10,7 +10,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from helpers import SETS, UNIFORM, Scripted, assert_same_model, cliff, random_mdp, tabular
-from sb3_robust.common.min_tree import empty_tree, lowest_leaf, set_leaf
+from sb3_robust.kernels.min_tree import empty_tree, lowest_leaf, set_leaf
 from sb3_robust.planning import FiniteMDP, episode_return, solve
 from sb3_robust.robustness import ActionSlip
 

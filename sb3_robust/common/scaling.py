@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from sb3_robust.common.jit import inline, kernel
 from sb3_robust.common.spaces import Observations, with_infinities
 from sb3_robust.common.validation import check_size, float_array, whole_number
+from sb3_robust.kernels.jit import inline, kernel
 
 DEFAULT_BINS = 12
 _LOW, _HIGH, _DISCRETE = range(3)

@@ -7,8 +7,8 @@ import numpy as np
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
-from sb3_robust.common.jit import kernel
 from sb3_robust.common.validation import number
+from sb3_robust.kernels.jit import kernel
 
 
 def class_path(instance: Any) -> str:

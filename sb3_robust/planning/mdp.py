@@ -10,13 +10,13 @@ from scipy import sparse
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_robust.common import validation
-from sb3_robust.common.compiled.eligibility import CHECKERS, TIME_LIMITS
 from sb3_robust.common.policy_table import policy_table
 from sb3_robust.common.schedules import class_path
 from sb3_robust.common.spaces import Actions, Observations
-from sb3_robust.common.table import Table, check_table, parse_toy_text
-from sb3_robust.common.table_env import TableEnv, read_table, why_no_table
+from sb3_robust.envs.table import Table, check_table, parse_toy_text
+from sb3_robust.envs.table_env import TableEnv, read_table, why_no_table
 from sb3_robust.planning.chains import reachable
+from sb3_robust.rollout.eligibility import CHECKERS, TIME_LIMITS
 
 _ONLY_WATCHING = (
     *CHECKERS,

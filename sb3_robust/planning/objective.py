@@ -8,7 +8,7 @@ from scipy import sparse
 
 from sb3_robust.common import validation
 from sb3_robust.common.policy_table import check_coverage
-from sb3_robust.common.soft_minimum import soft_minimum
+from sb3_robust.kernels.soft_minimum import soft_minimum
 from sb3_robust.planning.chains import chain_of, reachable, stationary_distribution
 from sb3_robust.planning.mdp import FiniteMDP
 

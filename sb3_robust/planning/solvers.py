@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from sb3_robust.common import validation
-from sb3_robust.common.outcomes import Outcomes
-from sb3_robust.common.sets import SETS
-from sb3_robust.common.sets.interface import note_live_values
-from sb3_robust.common.soft_minimum import soft_minimum
+from sb3_robust.kernels.soft_minimum import soft_minimum
 from sb3_robust.planning.mdp import FiniteMDP
 from sb3_robust.planning.sweeps import extrapolate, means_of, note_outcomes, sweep
+from sb3_robust.sets import SETS
+from sb3_robust.sets.interface import note_live_values
+from sb3_robust.sets.outcomes import Outcomes
 
 # Changes this small beside the largest value are rounding, and further sweeps would not remove them.
 _ROUNDING = 4 * float(np.finfo(np.float64).eps)

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_robust.common.jit import kernel
-from sb3_robust.common.sets import interface as sets
-from sb3_robust.common.table import Table
+from sb3_robust.envs.table import Table
+from sb3_robust.kernels.jit import kernel
 from sb3_robust.planning.mdp import FiniteMDP
+from sb3_robust.sets import interface as sets
 
 
 class Means(NamedTuple):

@@ -8,14 +8,14 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_robust.common import validation
-from sb3_robust.common.algorithm import RobustAlgorithm
-from sb3_robust.common.outcomes import Outcomes
 from sb3_robust.common.schedules import Rate, step_size
-from sb3_robust.common.sets import SETS
-from sb3_robust.common.sets.interface import fill_greedy_values
 from sb3_robust.q_learning.kernel import summarise
 from sb3_robust.q_learning.learner import TableLearner
 from sb3_robust.q_learning.policy import TabularPolicy
+from sb3_robust.rollout.algorithm import RobustAlgorithm
+from sb3_robust.sets import SETS
+from sb3_robust.sets.interface import fill_greedy_values
+from sb3_robust.sets.outcomes import Outcomes
 
 
 class RobustQLearning(RobustAlgorithm):

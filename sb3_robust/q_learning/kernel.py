@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_robust.common import learner
-from sb3_robust.common.greedy import epsilon_greedy, rank
-from sb3_robust.common.jit import implements, inline, kernel, prefetch
-from sb3_robust.common.sets import interface as sets
+from sb3_robust.kernels.greedy import epsilon_greedy, rank
+from sb3_robust.kernels.jit import implements, inline, kernel, prefetch
+from sb3_robust.rollout import learner
+from sb3_robust.sets import interface as sets
 
 
 class TableArrays(NamedTuple):

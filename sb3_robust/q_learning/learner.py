@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from sb3_robust.common.interrupts import interrupt_deferred
-from sb3_robust.common.learner import Learner
-from sb3_robust.common.sets.interface import note_live_values
+from sb3_robust.kernels.interrupts import interrupt_deferred
 from sb3_robust.q_learning.kernel import TableArrays, fill_early_steps, has_room, refresh_states
 from sb3_robust.q_learning.policy import TabularPolicy
+from sb3_robust.rollout.learner import Learner
+from sb3_robust.sets.interface import note_live_values
 
 _N_EARLY_STEPS = 1 << 20
 

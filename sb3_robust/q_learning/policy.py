@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_robust.common.outcomes import WEIGHT, Outcomes
 from sb3_robust.common.policy import ArrayPolicy
 from sb3_robust.common.scaling import Grid
 from sb3_robust.common.validation import check_size, number
+from sb3_robust.sets.outcomes import WEIGHT, Outcomes
 
 
 class TabularPolicy(ArrayPolicy):

@@ -10,7 +10,6 @@ from stable_baselines3.common import logger
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_robust.common import validation
-from sb3_robust.common.compiled.callbacks import fires_every_eval_freq
 from sb3_robust.robustness.curves import (
     EnvSource,
     Perturb,
@@ -20,6 +19,7 @@ from sb3_robust.robustness.curves import (
     robustness_curve,
 )
 from sb3_robust.robustness.noise import ActionSlip
+from sb3_robust.rollout.callbacks import fires_every_eval_freq
 
 
 @fires_every_eval_freq

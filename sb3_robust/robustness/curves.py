@@ -15,8 +15,8 @@ from scipy import stats
 from tqdm.auto import tqdm
 
 from sb3_robust.common import validation
-from sb3_robust.common.evaluation_warning import TIME_LIMIT_ATTRIBUTE
 from sb3_robust.robustness.plots import plot_curves
+from sb3_robust.rollout.evaluation_warning import TIME_LIMIT_ATTRIBUTE
 
 DEFAULT_CAP = 1000
 # Episodes played side by side, since a prediction costs the same for a small batch as for one observation.

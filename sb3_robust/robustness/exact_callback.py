@@ -7,9 +7,9 @@ from scipy import sparse
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_robust.common import validation
-from sb3_robust.common.algorithm import RobustAlgorithm
-from sb3_robust.common.compiled.callbacks import fires_every_eval_freq
 from sb3_robust.planning import FiniteMDP, TDCObjective, evaluate, solve
+from sb3_robust.rollout.algorithm import RobustAlgorithm
+from sb3_robust.rollout.callbacks import fires_every_eval_freq
 
 
 @fires_every_eval_freq

@@ -6,8 +6,8 @@ import gymnasium as gym
 import numpy as np
 
 from sb3_robust.common import validation
-from sb3_robust.common.streams import spawn_generator
-from sb3_robust.common.table import Table
+from sb3_robust.envs.table import Table
+from sb3_robust.kernels.streams import spawn_generator
 from sb3_robust.planning import FiniteMDP
 
 _PERTURBATION_STREAM = 2

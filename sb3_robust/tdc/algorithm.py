@@ -8,11 +8,11 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_robust.common import validation
-from sb3_robust.common.algorithm import RobustAlgorithm
 from sb3_robust.common.policy_table import check_coverage, policy_table
 from sb3_robust.common.schedules import Rate, step_size
-from sb3_robust.common.soft_minimum import soft_minimum
 from sb3_robust.common.spaces import Actions, Observations
+from sb3_robust.kernels.soft_minimum import soft_minimum
+from sb3_robust.rollout.algorithm import RobustAlgorithm
 from sb3_robust.tdc.fixed_policy import freeze
 from sb3_robust.tdc.learner import LinearLearner
 from sb3_robust.tdc.policy import LinearPolicy

@@ -10,9 +10,9 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from sb3_robust.common import validation
-from sb3_robust.common.jit import kernel
 from sb3_robust.common.scaling import Grid, Scaling, per_dimension
 from sb3_robust.common.spaces import Observations
+from sb3_robust.kernels.jit import kernel
 
 MAX_DENSE_FEATURES = 100_000
 

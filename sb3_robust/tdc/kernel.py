@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_robust.common import learner
-from sb3_robust.common.greedy import epsilon_greedy, rank
-from sb3_robust.common.jit import implements, inline, kernel
-from sb3_robust.common.min_tree import lowest_leaf, set_leaf
-from sb3_robust.common.streams import next_uniform
+from sb3_robust.kernels.greedy import epsilon_greedy, rank
+from sb3_robust.kernels.jit import implements, inline, kernel
+from sb3_robust.kernels.min_tree import lowest_leaf, set_leaf
+from sb3_robust.kernels.streams import next_uniform
+from sb3_robust.rollout import learner
 from sb3_robust.tdc.weights import OMEGA, THETA, Weights, add, add_measured, dot, project
 
 N_ANCHORS, N_SEEN = range(2)

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sb3_robust.common.learner import Learner
-from sb3_robust.common.min_tree import empty_tree
 from sb3_robust.common.policy_table import check_coverage
+from sb3_robust.kernels.min_tree import empty_tree
+from sb3_robust.rollout.learner import Learner
 from sb3_robust.tdc.features import OneHot
 from sb3_robust.tdc.fixed_policy import FixedPolicy
 from sb3_robust.tdc.kernel import N_ANCHORS, Anchors, LinearArrays, refresh_tree

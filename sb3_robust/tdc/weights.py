@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_robust.common.jit import inline, kernel
+from sb3_robust.kernels.jit import inline, kernel
 
 THETA, OMEGA = range(2)
 # Below this, the scale is multiplied into the array, long before the array's squares could overflow.

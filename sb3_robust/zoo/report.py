@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 from rl_zoo3 import ALGOS, get_saved_hyperparams
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from sb3_robust.common.sets import SETS
 from sb3_robust.planning import FiniteMDP, evaluate, solve
 from sb3_robust.robustness import plot_maps
 from sb3_robust.robustness.maps import GRID_WORLDS
+from sb3_robust.sets import SETS
 from sb3_robust.zoo.shifts import (
     add_shift_flags,
     choose_shifts,

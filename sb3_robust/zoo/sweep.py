@@ -21,7 +21,7 @@ from rl_zoo3.utils import StoreDict
 
 from sb3_robust.common import validation
 from sb3_robust.common.saving import replacing
-from sb3_robust.common.sets import SETS
+from sb3_robust.sets import SETS
 from sb3_robust.zoo.extra import require
 from sb3_robust.zoo.registration import ALGORITHMS
 from sb3_robust.zoo.shifts import add_shift_flags, choose_shifts, unshifted_env_maker

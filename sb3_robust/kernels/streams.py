@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from sb3_robust.common.jit import inline
+from sb3_robust.kernels.jit import inline
 
 _WORD = 1 << 64
 _MULTIPLIER_HIGH = np.uint64(0x2360ED051FC65DA4)

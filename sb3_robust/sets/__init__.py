@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from sb3_robust.common.sets.action import ActionSet
-from sb3_robust.common.sets.adjacent import AdjacentSet
-from sb3_robust.common.sets.global_ import GlobalSet
+from sb3_robust.sets.action import ActionSet
+from sb3_robust.sets.adjacent import AdjacentSet
+from sb3_robust.sets.global_ import GlobalSet
 
 SETS: dict[str, Any] = {"global": GlobalSet, "adjacent": AdjacentSet, "action": ActionSet}

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from sb3_robust.common.jit import inline
-from sb3_robust.common.streams import next_word
+from sb3_robust.kernels.jit import inline
+from sb3_robust.kernels.streams import next_word
 
 TIED = -1
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from sb3_robust.common.compiled.kernel import Tables
-from sb3_robust.common.table import Table, cumulative_probabilities
-from sb3_robust.common.table_env import TableEnv, read_table
+from sb3_robust.envs.table import Table, cumulative_probabilities
+from sb3_robust.envs.table_env import TableEnv, read_table
+from sb3_robust.rollout.loop import Tables
 
 
 class Snapshot:

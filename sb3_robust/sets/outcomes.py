@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_robust.common.jit import inline, kernel
+from sb3_robust.kernels.jit import inline, kernel
 
 STATE, ACTION, REACHED, ENDED = range(4)
 MEAN_REWARD, WEIGHT = range(2)

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_robust.common.jit import implements
-from sb3_robust.common.min_tree import empty_tree, set_leaf
-from sb3_robust.common.outcomes import Outcomes
-from sb3_robust.common.sets import interface
+from sb3_robust.kernels.jit import implements
+from sb3_robust.kernels.min_tree import empty_tree, set_leaf
+from sb3_robust.sets import interface
+from sb3_robust.sets.outcomes import Outcomes
 
 
 class GlobalSet(NamedTuple):

@@ -7,9 +7,9 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from sb3_robust.common.compiled.callbacks import why_unpredictable
 from sb3_robust.common.schedules import class_path
-from sb3_robust.common.table_env import TABLE_ENVS, why_no_table
+from sb3_robust.envs.table_env import TABLE_ENVS, why_no_table
+from sb3_robust.rollout.callbacks import why_unpredictable
 
 TIME_LIMITS = ("gymnasium.wrappers.common.TimeLimit", "rl_zoo3.gym_patches.PatchedTimeLimit")
 CHECKERS = ("gymnasium.wrappers.common.OrderEnforcing", "gymnasium.wrappers.common.PassiveEnvChecker")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_robust.common.jit import inline
+from sb3_robust.kernels.jit import inline
 
 # Eight float64 fill a cache line, and only one change in eight touches its parent's minimum.
 _FAN_OUT = 8

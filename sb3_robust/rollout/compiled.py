@@ -7,10 +7,10 @@ import numpy as np
 from gymnasium.envs.toy_text import TaxiEnv
 from stable_baselines3.common.monitor import Monitor
 
-from sb3_robust.common.compiled import kernel
-from sb3_robust.common.compiled.eligibility import Chain
-from sb3_robust.common.compiled.tables import Snapshot, pack
-from sb3_robust.common.streams import read_stream, write_stream
+from sb3_robust.kernels.streams import read_stream, write_stream
+from sb3_robust.rollout import loop as kernel
+from sb3_robust.rollout.eligibility import Chain
+from sb3_robust.rollout.tables import Snapshot, pack
 
 # A chunk's buffers are all the memory that the rollout needs, and its duration is how long Ctrl-C waits.
 _MAX_CHUNK_TRANSITIONS = 1 << 18
@@ -29,7 +29,7 @@ class Stretch(NamedTuple):
     starts: np.ndarray
 
 
-class Replay:
+class CompiledRollout:
     def __init__(self, env: Any, chains: list[Chain]) -> None:
         self.env = env
         self.chains = chains

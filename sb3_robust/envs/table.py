@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_robust.common.jit import inline, kernel
 from sb3_robust.common.validation import PROBABILITY_SLACK
+from sb3_robust.kernels.jit import inline, kernel
 
 
 class Table(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_robust.common.jit import generic, inline, kernel
+from sb3_robust.kernels.jit import generic, inline, kernel
 
 # Sums since the last log dump.
 N_UPDATES, ABSOLUTE_ERROR, SQUARED_ERROR, STEP_SIZE = range(4)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from gymnasium.envs.toy_text import CliffWalkingEnv, FrozenLakeEnv, TaxiEnv
 from gymnasium.envs.toy_text.utils import categorical_sample
 
-from sb3_robust.common.table import Table, parse_toy_text
+from sb3_robust.envs.table import Table, parse_toy_text
 
 
 class _OutcomesByState:

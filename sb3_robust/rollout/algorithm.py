@@ -17,15 +17,15 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.utils import FloatSchedule, safe_mean
 
 from sb3_robust.common import validation
-from sb3_robust.common.compiled.eligibility import choose_rollout
-from sb3_robust.common.env_watch import EnvWatch
-from sb3_robust.common.evaluation_warning import warn_of_endless_evaluation
-from sb3_robust.common.learner import ABSOLUTE_ERROR, N_UPDATES, SQUARED_ERROR, STEP_SIZE, Learner
 from sb3_robust.common.policy import ArrayPolicy
 from sb3_robust.common.saving import FORMAT_VERSION, Location, read_checked, replacing, zip_path
 from sb3_robust.common.schedules import Rate
-from sb3_robust.common.streams import read_stream, spawn_generator
-from sb3_robust.common.training import Training
+from sb3_robust.kernels.streams import read_stream, spawn_generator
+from sb3_robust.rollout.eligibility import choose_rollout
+from sb3_robust.rollout.env_watch import EnvWatch
+from sb3_robust.rollout.evaluation_warning import warn_of_endless_evaluation
+from sb3_robust.rollout.learner import ABSOLUTE_ERROR, N_UPDATES, SQUARED_ERROR, STEP_SIZE, Learner
+from sb3_robust.rollout.training import Training
 
 Self = TypeVar("Self", bound="RobustAlgorithm")
 _TRAINING_STREAM, _PREDICT_STREAM = range(2)

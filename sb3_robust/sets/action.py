@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from sb3_robust.common.jit import implements
-from sb3_robust.common.outcomes import Outcomes
-from sb3_robust.common.sets import interface
+from sb3_robust.kernels.jit import implements
+from sb3_robust.sets import interface
+from sb3_robust.sets.outcomes import Outcomes
 
 
 class ActionSet(NamedTuple):

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_robust.common.jit import implements
-from sb3_robust.common.outcomes import ENDED, MEAN_REWARD, REACHED, OutcomeIndex, Outcomes, index_outcomes, record
-from sb3_robust.common.sets import interface
+from sb3_robust.kernels.jit import implements
+from sb3_robust.sets import interface
+from sb3_robust.sets.outcomes import ENDED, MEAN_REWARD, REACHED, OutcomeIndex, Outcomes, index_outcomes, record
 
 
 class AdjacentSet(NamedTuple):

@@ -7,18 +7,18 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_robust.common.compiled.callbacks import quiet_span, skip_steps, why_unpredictable
-from sb3_robust.common.compiled.eligibility import choose_rollout
-from sb3_robust.common.compiled.replay import Replay
-from sb3_robust.common.env_watch import EnvWatch
-from sb3_robust.common.interrupts import interrupt_deferred
-from sb3_robust.common.jit import for_types_of
-from sb3_robust.common.learner import BAD_REWARD, DIVERGED, Learner, act_in_all, update_from_all
 from sb3_robust.common.schedules import Rate
-from sb3_robust.common.stepping import step_function
+from sb3_robust.kernels.interrupts import interrupt_deferred
+from sb3_robust.kernels.jit import for_types_of
+from sb3_robust.rollout.callbacks import quiet_span, skip_steps, why_unpredictable
+from sb3_robust.rollout.compiled import CompiledRollout
+from sb3_robust.rollout.eligibility import choose_rollout
+from sb3_robust.rollout.env_watch import EnvWatch
+from sb3_robust.rollout.learner import BAD_REWARD, DIVERGED, Learner, act_in_all, update_from_all
+from sb3_robust.rollout.stepping import step_function
 
 if TYPE_CHECKING:
-    from sb3_robust.common.algorithm import RobustAlgorithm
+    from sb3_robust.rollout.algorithm import RobustAlgorithm
 
 N_ROLLOUTS = 100
 # Gymnasium's checker looks at an environment's first two steps.
@@ -46,7 +46,7 @@ class Training:
         self.rewards = np.zeros(self.n_envs)
         self.none_terminated = np.zeros(self.n_envs, dtype=bool)
         self.read_settings = attrgetter(*model.hyperparameters, "env", "policy", "policy.revision")
-        self.replay: Replay | None = None
+        self.replay: CompiledRollout | None = None
         self.announced: str | None = None
         self.path_may_be_stale = True
         self._adopt_settings()
@@ -116,7 +116,7 @@ class Training:
         if chains is None:
             self.replay = None
         elif self.replay is None or not self.replay.still_mirrors(chains):
-            self.replay = Replay(self.env, chains)
+            self.replay = CompiledRollout(self.env, chains)
         if self.model.verbose >= 1 and explanation != self.announced:
             print(explanation)
         self.announced, self.path_may_be_stale = explanation, False

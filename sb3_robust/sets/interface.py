@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from sb3_robust.common.greedy import rank
-from sb3_robust.common.jit import generic, inline, kernel
+from sb3_robust.kernels.greedy import rank
+from sb3_robust.kernels.jit import generic, inline, kernel
 
 
 @generic

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_robust.common.jit import inline, kernel
-from sb3_robust.common.learner import act, add_to_tally, has_room, update
-from sb3_robust.common.streams import next_uniform
-from sb3_robust.common.table import pick
+from sb3_robust.envs.table import pick
+from sb3_robust.kernels.jit import inline, kernel
+from sb3_robust.kernels.streams import next_uniform
+from sb3_robust.rollout.learner import act, add_to_tally, has_room, update
 
 # Columns of Envs.status.
 STATE, ELAPSED, TIME_LIMIT, FIRST_PAIR, FIRST_START, END_START, ACTION = range(7)

@@ -18,7 +18,7 @@ _IMPLEMENTATIONS: dict[Callable[..., Any], dict[type, Callable[..., Any]]] = {}
 
 def _digest_of_compiled_sources() -> str:
     sources = (path.read_bytes() for path in sorted(Path(__file__).parent.parent.rglob("*.py")))
-    return hashlib.sha256(b"".join(source for source in sources if b"common.jit import" in source)).hexdigest()[:12]
+    return hashlib.sha256(b"".join(source for source in sources if b"kernels.jit import" in source)).hexdigest()[:12]
 
 
 _DIGEST = _digest_of_compiled_sources()
