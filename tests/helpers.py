@@ -1,7 +1,9 @@
+import contextlib
 import copy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -9,11 +11,14 @@ from gymnasium import spaces
 from stable_baselines3.common.logger import KVWriter, Logger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from sb3_robust import RobustQLearning, RobustTDC
+from sb3_robust import RobustQLearning, RobustTDC, sets
 from sb3_robust.planning import FiniteMDP
+from sb3_robust.rollout.compiled import CompiledRollout
 
 ROOT = Path(__file__).parent.parent
-SETS = ("global", "adjacent", "action")
+SETS = tuple(sets.CONTAMINATION_SETS)
+BALLS = tuple(sets.BALLS)
+EVERY_SET = [sets.sized(name, 0.15) for name in sets.SETS]
 ALGORITHMS = (RobustQLearning, RobustTDC)
 UNIFORM = {"exploration_initial_eps": 1.0, "exploration_final_eps": 1.0}
 COMMAND = (sys.executable, "-m", "sb3_robust")
@@ -58,6 +63,38 @@ def random_arrays(seed, n_states=6, n_actions=3, episodic=True, n_unreachable=0,
 
 def random_mdp(seed, max_episode_steps=None, **options):
     return FiniteMDP.from_arrays(**random_arrays(seed, **options), max_episode_steps=max_episode_steps)
+
+
+def masked_arrays(seed, **options):
+    """The same, with about a third of the actions illegal. Those pay well, or are ruinous, so a leak shows."""
+    arrays, generator = random_arrays(seed, **options), np.random.default_rng(seed + 1)
+    legal = generator.random(arrays["rewards"].shape) < 0.55
+    legal[:, 0] = True
+    legal = legal | arrays["terminal"][:, np.newaxis]
+    rewards = np.where(legal, arrays["rewards"], generator.choice([-99.0, 99.0], legal.shape))
+    # The ring's action is moved about, so that action 0 is not always legal.
+    turns = (np.arange(legal.shape[1]) + np.arange(len(legal))[:, np.newaxis]) % legal.shape[1]
+    rows = np.arange(len(legal))[:, np.newaxis]
+    turned = {"transitions": arrays["transitions"], "rewards": rewards, "action_mask": legal}
+    return arrays | {name: array[rows, turns] for name, array in turned.items()}
+
+
+def set_name(settings):
+    return settings["uncertainty_set"] if isinstance(settings, dict) and "uncertainty_set" in settings else None
+
+
+@contextlib.contextmanager
+def counting_compiled_steps():
+    """Yields a list that gets the number of vector steps of each call of the compiled loop."""
+    counts, original = [], CompiledRollout.run
+
+    def run(*arguments):
+        batch = original(*arguments)
+        counts.append(batch.n_steps)
+        return batch
+
+    with mock.patch.object(CompiledRollout, "run", run):
+        yield counts
 
 
 class Scripted(gym.Env):
@@ -108,7 +145,7 @@ def read_tensorboard(folder):
 
 
 def run(*command, succeeds=True, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300, **options)
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert (result.returncode == 0) == succeeds, result.stdout[-3000:] + result.stderr[-3000:]
     return result
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 from stable_baselines3 import PPO
 
-from helpers import linear, tabular
+from helpers import linear, make, tabular
+from sb3_robust import RobustDQN
 from sb3_robust.common.saving import FORMAT_VERSION
 
 FOLDER = Path(__file__).parent / "saved_models"
@@ -43,6 +44,13 @@ def models():
     evaluation = {"target_policy": np.tile([0.1, 0.2, 0.3, 0.4], (16, 1)), "behavior_policy": "uniform", "smoothing": 5}
     matrix = {"features": np.random.default_rng(0).uniform(size=(16, 3))}
     yield "tdc_evaluation", lake, linear(lake, projection_radius=1, policy_kwargs=matrix, **evaluation)
+    stock = "sb3_robust/Inventory-v0"
+    yield "q_ball", lake, tabular(lake, uncertainty_set="kl", radius=np.full((16, 4), 0.1))
+    yield "q_masked", stock, tabular(stock, uncertainty_set="action")
+    yield "tdc_masked", stock, linear(stock)
+    small = {"buffer_size": 2000, "policy_kwargs": {"net_arch": [4]}, "learning_rate": "lin_0.01", "train_freq": 16}
+    yield "dqn", car, make(RobustDQN, car, **small)
+    yield "dqn_masked", stock, make(RobustDQN, stock, uncertainty_set="global", **small)
     agent = PPO("MlpPolicy", car, policy_kwargs={"net_arch": [4]}, seed=0)
     yield "tdc_of_ppo", car, linear(car, target_policy=agent, n_anchors=4, policy_kwargs={"features": "fourier"})
 

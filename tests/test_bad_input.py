@@ -18,7 +18,7 @@ def tensors(model):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *(("contamination", value) for value in (-0.1, 1.1, np.nan, "much", None, True)),
+        *(("contamination", value) for value in (-0.1, 1.1, np.nan, "much", True)),
         *(("gamma", value) for value in (-0.1, 1.01, np.nan)),
         *(("learning_rate", value) for value in (-1, np.inf, np.nan, "exp_0.1", lambda _: -1)),
         ("uncertainty_set", "Global"),
@@ -147,7 +147,7 @@ def test_a_broken_table_never_reaches_the_compiled_loop(algorithm):
     env = gym.make("FrozenLake-v1")
     env.unwrapped.P[14][2] = [(1.0, 99, 0.0, False)]
     with pytest.raises(ValueError, match="outside 0 to 15"):
-        make(algorithm, env).learn(1000)
+        make(algorithm, env, rollout="compiled").learn(1000)
 
 
 @pytest.mark.parametrize("name", ["target_policy", "behavior_policy", "n_anchors", "policy_kwargs"])

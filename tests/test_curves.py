@@ -9,11 +9,12 @@ from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from helpers import assert_same_model, cliff, read_tensorboard, tabular
-from sb3_robust import RobustQLearning
+from helpers import assert_same_model, cliff, make, read_tensorboard, tabular
+from sb3_robust import RobustQLearning, RobustTDC
 from sb3_robust.planning import FiniteMDP, episode_return, solve
 from sb3_robust.robustness import (
     ActionSlip,
+    ObservationNoise,
     ParameterShift,
     RandomJump,
     RobustnessCallback,
@@ -22,6 +23,7 @@ from sb3_robust.robustness import (
     plot_maps,
     robustness_curve,
 )
+from sb3_robust.rollout.playing import Player
 
 
 def lake():
@@ -105,3 +107,42 @@ def test_the_callback_logs_draws_and_keeps_the_best_worst_case():
     assert best.num_timesteps == 10_000 * (np.argmax(worst) + 1)
     assert robustness_curve(best, cliff, ActionSlip, [0, 0.2], 10).means.min() == pytest.approx(max(worst))
     assert_same_model(model, tabular(cliff(), uncertainty_set="action", contamination=0.1).learn(60_000))
+
+
+class Wrapped:
+    """Hides what a model is, so that it is played step by step."""
+
+    def __init__(self, model):
+        self.predict, self.use_masking = model.predict, getattr(model, "use_masking", None)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env_id", "perturbation", "options"),
+    [
+        (RobustQLearning, "CliffWalking-v1", ActionSlip, {}),
+        (RobustQLearning, "Taxi-v4", ActionSlip, {"use_masking": True}),
+        (RobustQLearning, "sb3_robust/Inventory-v0", ActionSlip, {}),
+        (RobustQLearning, "CartPole-v1", ObservationNoise, {}),
+        (RobustTDC, "FrozenLake-v1", ActionSlip, {"projection_radius": 0.1}),
+        (RobustTDC, "Acrobot-v1", ParameterShift, {}),
+        (RobustTDC, "sb3_robust/Reservoir-v0", ObservationNoise, {}),
+        (None, "FrozenLake-v1", ActionSlip, {}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*cut short")
+def test_compiled_evaluation_gives_the_returns_of_playing_stepwise(
+    algorithm, env_id, perturbation, options, monkeypatch
+):
+    if algorithm is None:
+        model = solve(FiniteMDP.from_env(env_id))
+    else:
+        model = make(algorithm, env_id, uncertainty_set="action", **options).learn(30_000)
+    n_played, play = [], Player.play
+    monkeypatch.setattr(Player, "play", lambda *arguments: n_played.append(1) or play(*arguments))
+    monkeypatch.setattr("sb3_robust.rollout.playing._BATCH_STEPS", 37)
+    compiled, stepwise = (
+        robustness_curve(each, env_id, perturbation, [0.1, 0.4], 23, max_episode_steps=120)
+        for each in (model, Wrapped(model))
+    )
+    assert len(n_played) == 46
+    np.testing.assert_equal(vars(compiled), vars(stepwise))

@@ -3,13 +3,23 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 from scipy import stats
 from stable_baselines3.common.monitor import Monitor
 
 from helpers import cliff, random_mdp, tabular
 from sb3_robust.planning import FiniteMDP, episode_return, evaluate, solve
-from sb3_robust.robustness import ActionSlip, ObservationNoise, ParameterShift, RandomJump, WorstJump
+from sb3_robust.robustness import (
+    ActionSlip,
+    DelayedAction,
+    ObservationNoise,
+    ParameterShift,
+    RandomJump,
+    StuckAction,
+    WorstJump,
+    robustness_curve,
+)
 
 ON_EACH = [
     (ActionSlip, "Taxi-v4", 0.5),
@@ -45,8 +55,9 @@ def test_the_neutral_level_changes_nothing(perturbation, env_id, _):
 def test_a_wrapper_steps_as_its_table_says(perturbation):
     mdp = random_mdp(0)
     env, table = perturbation(mdp.to_env(), 0.4), perturbation.on_mdp(mdp, 0.4)
-    expected = np.append(table._continuing[[4 * 3]].toarray(), table._ending[4, 0])
-    counts = np.zeros(7)
+    expected, counts = np.zeros((2, 7))
+    for share, reached, _, terminated in table.to_env().unwrapped.P[4][0]:
+        expected[6 if terminated else reached] += share
     env.reset(seed=0)
     for _ in range(5000):
         env.unwrapped.s = 4
@@ -109,7 +120,7 @@ def test_slipperiness_gives_gymnasiums_own_table(env_id, rate, reference):
     [
         (partial(ParameterShift, parameter="pole_length"), "CartPole-v1", 2, "It has: length"),
         (ParameterShift, "CartPole-v1", 0, "1 is no shift"),
-        (ParameterShift, "Taxi-v4", 2, "no parameter"),
+        (ParameterShift, "Taxi-v4", 2, "is a switch"),
         (ActionSlip, "Taxi-v4", 1.5, "probability"),
         (RandomJump, "CartPole-v1", 0.1, "no transition table"),
         (ObservationNoise, "Taxi-v4", 0.1, "Box"),
@@ -118,3 +129,113 @@ def test_slipperiness_gives_gymnasiums_own_table(env_id, rate, reference):
 def test_a_perturbation_that_does_not_apply_is_refused(perturbation, env_id, level, cause):
     with pytest.raises(ValueError, match=cause):
         perturbation(gym.make(env_id), level)
+
+
+class Echo(gym.Env):
+    """Keeps the actions that reach it."""
+
+    observation_space = spaces.Discrete(1)
+
+    def __init__(self, action_space):
+        self.action_space, self.played = action_space, []
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        self.played.append(action)
+        return 0, 0.0, False, False, {}
+
+
+@pytest.mark.parametrize(
+    ("space", "n_values"),
+    [
+        (spaces.MultiBinary(2), 4),
+        (spaces.Box(-1, 1, (1,), np.int64), 3),
+        (spaces.Dict(gear=spaces.Discrete(2, start=5), more=spaces.Tuple([spaces.MultiDiscrete([3])])), 6),
+    ],
+)
+def test_slips_reach_every_action_of_any_bounded_space(space, n_values):
+    env = ActionSlip(Echo(space), 1.0)
+    env.reset(seed=0)
+    for _ in range(200):
+        env.step(None)
+    assert all(map(space.contains, env.unwrapped.played))
+    assert len(set(map(repr, env.unwrapped.played))) == n_values
+    with pytest.raises(ValueError, match="bounded"):
+        ActionSlip(Echo(spaces.Box(0, np.inf)), 0.1)
+
+
+def played(env, n_steps):
+    env.reset(seed=0)
+    env.unwrapped.played.clear()
+    action = np.zeros(1)  # One array throughout, as a careless agent's.
+    for action[0] in range(n_steps):
+        env.step(action)
+        env.unwrapped.played[-1] = int(env.unwrapped.played[-1][0])
+    return env.unwrapped.played
+
+
+def test_a_stuck_actuator_repeats_and_a_delayed_action_comes_late():
+    space = spaces.Box(0, np.inf)
+    delayed = DelayedAction(Echo(space), 2)
+    assert list(played(delayed, 6)) == played(delayed, 6) == [0, 1, 0, 1, 2, 3]
+    assert played(DelayedAction(Echo(space), 0), 3) == [0, 1, 2]
+    actions = np.array(played(StuckAction(Echo(space), 0.3), 4000))
+    is_stuck = actions != np.arange(4000)
+    assert is_stuck.mean() == pytest.approx(0.3, abs=0.03)
+    assert (actions[1:] == actions[:-1])[is_stuck[1:]].all()
+    with pytest.raises(ValueError, match="whole number"):
+        DelayedAction(Echo(space), 0.5)
+
+
+def flight(env):
+    env.reset(seed=0)
+    return [env.step(0)[0] for _ in range(20)][-1].tolist()
+
+
+def test_the_landers_wind_and_gravity_shift_and_an_idle_shift_is_warned_of():
+    def lander(**options):
+        return gym.make("LunarLander-v3", **options)
+
+    windy = flight(lander(enable_wind=True))
+    assert flight(ParameterShift(lander(), parameter="enable_wind", value=True)) == windy != flight(lander())
+    assert flight(ParameterShift(lander(), 1, "wind")) == windy
+    assert flight(ParameterShift(lander(), 0, "wind")) == flight(lander())
+    assert flight(ParameterShift(lander(), 0.5, "gravity")) == flight(lander(gravity=-5))
+    with pytest.warns(UserWarning, match="enable_wind is off"):
+        ParameterShift(lander(), 2, "wind_power")
+
+
+def test_taxis_rain_can_be_set():
+    rainy = ParameterShift(ParameterShift(gym.make("Taxi-v4"), 1, "is_rainy"), parameter="rainy_probability", value=0.6)
+    assert gym.make("Taxi-v4", is_rainy=True, rainy_probability=0.6).unwrapped.P == rainy.unwrapped.P
+    with pytest.warns(UserWarning, match="is_rainy is off"):
+        ParameterShift(gym.make("Taxi-v4"), 0.5, "rainy_probability")
+
+
+class Sail(Echo):
+    def __init__(self):
+        super().__init__(spaces.Discrete(1))
+        self.P, self.area, self.breeze, self.is_hoisted = 3.0, 2.0, 1.0, False
+        self.pull = 5 * self.area
+
+    def step(self, action):
+        return 0, self.P + self.pull * self.breeze * self.is_hoisted, True, False, {}
+
+
+def test_a_parameter_of_any_environment_that_changes_nothing_is_warned_of():
+    assert ParameterShift(ParameterShift(Sail(), 2, "P"), 1, "is_hoisted").step(0)[1] == 16
+    with pytest.warns(UserWarning, match="no method of Sail reads it"):
+        ParameterShift(Sail(), 2, "area")
+    with pytest.warns(UserWarning, match="every episode ended alike"):
+        robustness_curve(tabular(Sail()), Sail, lambda env, level: ParameterShift(env, level, "breeze"), [1, 2], 3)
+
+
+def test_a_subclass_with_its_own_step_has_no_table():
+    class Harsher(ActionSlip):
+        def step(self, action):
+            return self.env.step(0)
+
+    with pytest.raises(ValueError, match="Harsher may depart"):
+        FiniteMDP.from_env(Harsher(gym.make("FrozenLake-v1"), 0.1))

@@ -10,11 +10,9 @@ from scipy import sparse
 
 from helpers import SETS, cliff, random_arrays, random_mdp
 from sb3_robust.planning import FiniteMDP, episode_return, evaluate, smallest_contamination, solve
-from sb3_robust.planning.sweeps import means_of, note_outcomes, sweep
+from sb3_robust.planning.solvers import make_game
 from sb3_robust.robustness import ActionSlip, ParameterShift, RandomJump, WorstJump
-from sb3_robust.sets import SETS as SET_CLASSES
-from sb3_robust.sets.interface import note_live_values
-from sb3_robust.sets.outcomes import Outcomes
+from sb3_robust.sets import make_set
 
 seeds = st.integers(0, 10_000)
 levels = st.floats(0, 1)
@@ -93,12 +91,9 @@ def test_the_operators_contract(seed, contamination, uncertainty_set):
 
     mdp, values = FiniteMDP.from_arrays(**arrays), tables.max(axis=2)
     distance = np.abs(values[0] - values[1]).max()
-    for each in values:
-        rule = SET_CLASSES[uncertainty_set].create(gamma, contamination, 6, Outcomes.spare(36))
-        note_outcomes(rule, mdp._table)
-        note_live_values(rule, each, mdp.live, False)
-        sweep(rule, means_of(mdp), np.zeros((0, 0)), mdp.live, False, np.zeros((6, 3)), each)
-    assert np.abs(values[0] - values[1]).max() <= gamma * distance + 1e-12
+    game = make_game(mdp, make_set(uncertainty_set, contamination), gamma, None)
+    images = [each + game.residual(np.append(each, [0.0, 0.0]))[:6] for each in values]
+    assert np.abs(images[0] - images[1]).max() <= gamma * distance + 1e-12
 
 
 @given(seeds, st.sampled_from(SETS), st.sampled_from([1e-1, 1e-3, 1e-6]))

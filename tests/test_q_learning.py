@@ -143,3 +143,9 @@ def test_evaluating_on_the_training_environment_teaches_nothing_false(rollout, m
     outcomes = model.policy.outcomes()
     for state, action, reached, _ in outcomes.keys[outcomes.rewards[:, 1] > 0]:
         assert env.unwrapped.P[state][action][0][1] == reached
+
+
+def test_adjacent_keeps_the_mean_of_an_outcomes_rewards():
+    env = Scripted([(1, reward, True, False) for reward in (6.0, 0.0, -3.0)])
+    model = tabular(env, uncertainty_set="adjacent", contamination=1, learning_rate=1).learn(3)
+    assert model.predict_values(0) == 1

@@ -20,6 +20,9 @@ from helpers import ALGORITHMS, SETS, assert_same_model, learned_state, linear, 
 from sb3_robust import RobustQLearning, RobustTDC
 
 KINDS = [
+    (RobustQLearning, "FrozenLake-v1", {"uncertainty_set": "kl", "radius": 0.1, "contamination": None}),
+    (RobustQLearning, "Taxi-v4", {"uncertainty_set": "action", "use_masking": True}),
+    (RobustQLearning, "sb3_robust/Inventory-v0", {"uncertainty_set": "action"}),
     *((RobustQLearning, env_id, {"uncertainty_set": name}) for name in SETS for env_id in ("Taxi-v4", "CartPole-v1")),
     (RobustQLearning, "Blackjack-v1", {"learning_rate": "lin_0.3"}),
     (RobustTDC, "FrozenLake-v1", {"projection_radius": 0.1}),
@@ -38,7 +41,7 @@ KINDS = [
 @settings(max_examples=5)
 @given(seed=st.integers(0, 100), n_envs=st.integers(1, 2), n_before=st.integers(0, 400))
 def test_saving_and_loading_change_nothing(algorithm, env_id, options, seed, n_envs, n_before):
-    model = make(algorithm, make_vec_env(env_id, n_envs), contamination=0.2, seed=seed, **options)
+    model = make(algorithm, make_vec_env(env_id, n_envs), seed=seed, **{"contamination": 0.2, **options})
     model.learn(n_before, log_interval=None).predict(model._last_obs)
     model.save(file := io.BytesIO())
     loaded = algorithm.load(file, env=copy.deepcopy(model.get_env()), force_reset=False)

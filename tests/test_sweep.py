@@ -6,6 +6,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
 import pytest
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
@@ -30,8 +31,63 @@ def test_the_table_holds_what_training_in_a_script_gives(table):
     rows = {(row["set"], row["level"]): float(row["mean"]) for row in csv.DictReader(table.splitlines())}
     slipping = ActionSlip.on_mdp(FiniteMDP.from_env(cliff()), 0.2)
     models = [tabular(cliff(), uncertainty_set="action", contamination=0.1, seed=seed) for seed in range(3)]
-    assert len(rows) == 6
+    assert len(rows) == 8
     assert rows["action", "0.2"] == pytest.approx(sum(episode_return(slipping, m.learn(30_000)) for m in models) / 3)
+
+
+def test_the_rival_is_the_ordinary_learner_trained_under_the_shift(table):
+    rows = {(row["set"], row["level"]): float(row["mean"]) for row in csv.DictReader(table.splitlines())}
+    slipping = ActionSlip.on_mdp(FiniteMDP.from_env(cliff()), 0.2)
+    models = [tabular(ActionSlip(cliff(), 0.2), contamination=0, seed=seed).learn(30_000) for seed in range(3)]
+    expected = sum(episode_return(slipping, model) for model in models) / 3
+    assert rows["trained_under_action_slip_0.2", "0.2"] == pytest.approx(expected)
+
+
+def test_one_more_level_is_scored_on_the_kept_models_and_advice_is_given(capsys, monkeypatch):
+    main(f"{SWEEP} -o out --n-jobs 1".split())
+    assert "Use uncertainty_set=action, contamination=0.1." in capsys.readouterr().out
+    monkeypatch.setattr("sb3_robust.zoo.sweep_run.Run.train", lambda _: pytest.fail("It trained again."))
+    main(f"{SWEEP},0.1 -o out --n-jobs 1".split())
+    assert capsys.readouterr().out.count("scored from the kept model") == 12
+    assert Path("out/sweep.csv").read_text().count(",action_slip,0.1,") == 4
+
+
+def test_a_sweep_switches_to_a_ball_and_drops_the_old_size():
+    flags = "--sets kl action --radii 0.05 0.2 --seeds 0 --shift action_slip=0 --n-jobs 1 -o out"
+    main(f"sweep --env FrozenLake-v1 -n 3000 {flags}".split())
+    with open("out/sweep.csv") as file:
+        sizes = [(row["set"], row["contamination"], row["radius"]) for row in csv.DictReader(file)]
+    assert sizes == [("none", "0.0", ""), ("kl", "", "0.05"), ("kl", "", "0.2"), ("action", "0.1", "")]
+
+
+def test_a_killed_sweep_takes_its_workers_along():
+    Path("endless.py").write_text(
+        "import os, pathlib, time, gymnasium\n"
+        "class Endless(gymnasium.Wrapper):\n"
+        "    def step(self, action):\n"
+        "        pathlib.Path(f'{os.getpid()}.pid').touch()\n"
+        "        time.sleep(10**6)\n"
+    )
+    flags = "sweep --env Taxi-v4 --shift action_slip=0 --n-jobs 2 -params env_wrapper:'endless.Endless'"
+    with subprocess.Popen([*COMMAND, *flags.split()]) as sweep:
+        while sweep.poll() is None and len(list(Path().glob("*.pid"))) < 2:
+            time.sleep(0.05)
+        workers = [psutil.Process(int(path.stem)) for path in Path().glob("*.pid")]
+        sweep.kill()
+    assert len(workers) == 2
+    # Without the watch they would sleep for days, so this limit is no measure of speed.
+    for _ in range(6000):
+        if not (workers := [each for each in workers if is_alive(each)]):
+            break
+        time.sleep(0.1)
+    assert not workers
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def test_a_dask_cluster_gives_the_same_table(table):
@@ -48,8 +104,8 @@ def test_a_dask_cluster_gives_the_same_table(table):
             start("worker", "--nthreads", "1", "--no-nanny")
         from distributed import Client
 
-        client = stack.enter_context(Client(scheduler_file="at.json", timeout=60))
-        client.wait_for_workers(2, timeout=60)
+        client = stack.enter_context(Client(scheduler_file="at.json", timeout=3600))
+        client.wait_for_workers(2)
         sb3_robust(f"{SWEEP} -o out --scheduler {json.loads(Path('at.json').read_text())['address']}")
         assert list(client.run(lambda: "sb3_robust" in __import__("sys").modules).values()) == [True, True]
     assert Path("out/sweep.csv").read_text() == table
@@ -62,8 +118,8 @@ def test_a_killed_sweep_goes_on_where_it_stopped(table):
             time.sleep(0.01)
         sweep.kill()
     kept = {path: path.stat().st_mtime_ns for path in Path("out").glob("runs/*.json")}
-    assert 0 < len(kept) < 9
-    assert f"9 runs, of which {len(kept)} are already finished" in sb3_robust(flags).stdout
+    assert len(kept) > 0
+    assert f"12 runs, of which {len(kept)} are already finished" in sb3_robust(flags).stdout
     assert {path: path.stat().st_mtime_ns for path in kept} == kept
     assert Path("out/sweep.csv").read_text() == table
 

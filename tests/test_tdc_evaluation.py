@@ -43,15 +43,14 @@ def test_the_expected_step_at_the_ideal_omega_descends_the_objective(seed, level
     settings.update(gamma=0.9, contamination=level, target_policy=target, policy_kwargs={"features": features})
     model = linear(mdp.to_env(), learning_rate=0, **settings).learn(3000, log_interval=None)  # Finds the anchors.
 
-    shares = stationary_distribution(chain_of(mdp, behavior), mdp.start_distribution, None)
+    shares = stationary_distribution(chain_of(mdp._table, behavior), mdp.start_distribution, None)
     weights, omega = model.policy.view("weights"), model.policy.view("secondary_weights")
-    learner, mean_steps = model._make_learner(), np.zeros((2, 3))
+    learner, mean_steps = model._make_learner(is_masked=False), np.zeros((2, 3))
     for state, action, reached in np.argwhere(arrays["transitions"] * mdp.live[:, None, None]):
         weights[:], omega[:] = theta, exact.ideal_secondary_weights
         transition = (state, action, arrays["rewards"][state, action], reached, arrays["terminal"][reached])
-        update_from_all(
-            learner.arrays, *(np.array([each]) for each in transition), 1.0, 1.0, model._stream, np.zeros(4)
-        )
+        *columns, ending = (np.array([each]) for each in transition)
+        update_from_all(learner.arrays, *columns, None, ending.astype(np.int8), 1.0, 1.0, model._stream, np.zeros(4))
         probability = shares[state] * behavior[state, action] * arrays["transitions"][state, action, reached]
         mean_steps += probability * np.array([weights - theta, omega - exact.ideal_secondary_weights])
     np.testing.assert_allclose(mean_steps, [-exact.gradient / 2, np.zeros(3)], atol=1e-8)

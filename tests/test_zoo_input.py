@@ -9,7 +9,7 @@ import yaml
 from helpers import ROOT, assert_same_model
 from sb3_robust import RobustQLearning
 from sb3_robust.zoo.cli import main
-from sb3_robust.zoo.registration import ALGORITHMS
+from sb3_robust.zoo.manager import ALGORITHMS
 
 CLEAN = "FrozenLake-v1:\n  n_timesteps: 1000\n  contamination: 0.01\n  env_kwargs:\n    max_episode_steps: 10\n"
 PACKAGED = [
@@ -37,10 +37,10 @@ def refusal(action, *arguments):
 
 @pytest.mark.parametrize(("algo", "env_id"), PACKAGED)
 def test_every_packaged_entry_trains_with_r_above_zero(algo, env_id):
-    main(["train", "--algo", algo, "--env", env_id, "-n", "300", "--eval-freq", "300", "--eval-episodes", "1"])
+    main(["train", "--algo", algo, "--env", env_id, "-n", "320", "--eval-freq", "320", "--eval-episodes", "1"])
     model = ALGORITHMS[algo].load(f"logs/{algo}/{env_id}_1/best_model.zip")
-    assert model.num_timesteps == 300
-    assert model.contamination > 0
+    assert model.num_timesteps == 320
+    assert model.uncertainty.size > 0
 
 
 @pytest.mark.parametrize(
@@ -111,3 +111,54 @@ def test_on_resuming_a_setting_takes_effect_or_is_refused():
     main(f"{resume} learning_rate:None".split())
     assert RobustQLearning.load("logs/robust_q/CartPole-v1_2/CartPole-v1.zip").learning_rate is None
     assert "policy_kwargs cannot change" in refusal(main, f"{resume} policy_kwargs:dict(bins=4)".split())
+
+
+STRICT = """
+import gymnasium as gym, numpy as np
+
+class Strict(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.mask = np.eye(2, dtype=bool)[self.np_random.integers(2)]
+        return np.zeros(1, np.float32), {"action_mask": self.mask}
+
+    def step(self, action):
+        assert self.mask[action]
+        return np.zeros(1, np.float32), 1.0, True, False, {"action_mask": self.mask}
+
+class Offering(Strict):
+    def action_masks(self):
+        return self.mask
+
+gym.register("Strict-v0", Strict, max_episode_steps=5)
+gym.register("Offering-v0", Offering, max_episode_steps=5)
+"""
+
+
+@pytest.mark.parametrize(
+    ("algo", "env_id", "entry"),
+    [
+        ("robust_tdc", "Offering-v0", ""),
+        ("robust_q", "Strict-v0", "use_masking: true"),
+        ("robust_dqn", "Offering-v0", ""),
+    ],
+)
+def test_the_zoo_passes_masks_where_none_can_be_remembered(algo, env_id, entry, capsys, monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    Path("strict_envs.py").write_text(STRICT)
+    Path("own.yml").write_text(f"{env_id}: {{n_timesteps: 40, {entry}}}")
+    shared = f"--algo {algo} --env {env_id} --gym-packages strict_envs"
+    main(f"train {shared} -conf own.yml --eval-freq 20 --eval-episodes 20".split())
+    main(f"enjoy {shared} --no-render -n 30".split())
+    main(f"train {shared} -conf own.yml -optimize --n-trials 1 --no-optim-plots --eval-episodes 20".split())
+    printed = capsys.readouterr().out
+    assert "Mean reward: 1.00" in printed
+    assert "Value:  1.0" in printed
+
+
+def test_a_flag_that_switches_to_a_ball_drops_the_configs_contamination():
+    main(["train", "--env", "FrozenLake-v1", "-n", "100", "-params", "uncertainty_set:'cvar'", "radius:0.2"])
+    model = RobustQLearning.load("logs/robust_q/FrozenLake-v1_1/FrozenLake-v1.zip")
+    assert (model.uncertainty_set, model.radius, model.contamination) == ("cvar", 0.2, None)

@@ -67,3 +67,18 @@ MountainCar-v0:
   exploration_final_eps: 0.2
   policy_kwargs:
     bins: [30, 60]
+
+sb3_robust/Inventory-v0:
+  policy: TabularPolicy
+  n_timesteps: !!float 2e6
+  gamma: 0.95
+  uncertainty_set: chi_square
+  radius: 0.1
+
+sb3_robust/Reservoir-v0:
+  policy: TabularPolicy
+  n_timesteps: !!float 2e6
+  uncertainty_set: action
+  contamination: 0.1
+  policy_kwargs:
+    bins: [25, 10]

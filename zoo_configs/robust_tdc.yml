@@ -56,3 +56,19 @@ Taxi-v4:
   secondary_learning_rate: lin_0.005
   uncertainty_set: action
   contamination: 0.02
+
+sb3_robust/Inventory-v0:
+  policy: LinearPolicy
+  n_timesteps: !!float 1e6
+  gamma: 0.95
+  learning_rate: lin_0.05
+  uncertainty_set: action
+  contamination: 0.1
+
+sb3_robust/Reservoir-v0:
+  policy: LinearPolicy
+  n_timesteps: !!float 1e6
+  learning_rate: lin_0.1
+  secondary_learning_rate: lin_0.005
+  uncertainty_set: action
+  contamination: 0.1

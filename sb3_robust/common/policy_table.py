@@ -1,10 +1,13 @@
 """A fixed policy on a finite space, as a table of probabilities."""
 
+import warnings
 from typing import Any
 
 import numpy as np
+import torch as th
 
 from sb3_robust.common import validation
+from sb3_robust.common.masks import UnknownMaskWarning, takes_masks
 from sb3_robust.common.scaling import Grid
 from sb3_robust.common.spaces import Actions, Observations
 
@@ -19,19 +22,66 @@ def check_same_spaces(name: str, model: Any, observations: Observations, actions
         raise ValueError(f"{name} was made for the spaces {found}, not for {wanted}. Pass one for this environment.")
 
 
-def policy_table(name: str, policy: Any, observations: Observations, actions: Actions) -> np.ndarray:
-    """``[S, A]`` probabilities from the same, from "uniform", from ``[S]`` action indices or from an SB3 model."""
+def is_recurrent(model: Any) -> bool:
+    network = model if isinstance(model, th.nn.Module) else getattr(model, "policy", None)
+    # A features extractor may hold a recurrent layer too, but only a policy's own carries a state between steps.
+    return isinstance(network, th.nn.Module) and any(isinstance(each, th.nn.RNNBase) for each in network.children())
+
+
+def needs_masks(model: Any) -> bool:
+    """Whether it is one of sb3-contrib's maskable models or policies, which do not remember masks."""
+    network = getattr(model, "policy", model)
+    return any(kind.__name__ == "MaskableActorCriticPolicy" for kind in type(network).__mro__)
+
+
+def check_memoryless(name: str, model: Any) -> None:
+    if getattr(model, "actions_by_step", None) is not None:
+        raise ValueError(f"{name} has a horizon, so its action depends on the step. Solve without one for this use.")
+    if is_recurrent(model):
+        raise ValueError(
+            f"{name} is recurrent: its action depends on the episode so far, so no table or exact score describes it. "
+            "Play it with robustness_curve."
+        )
+
+
+def best_actions_of(name: str, model: Any, observations: Observations, points: np.ndarray, legal: Any) -> np.ndarray:
+    """A model's deterministic actions, among the ``legal`` ones if it can be told them."""
+    check_memoryless(name, model)
+    chosen = []
+    for rows in (slice(first, first + _BATCH) for first in range(0, len(points), _BATCH)):
+        masks = {"action_masks": legal[rows]} if legal is not None and takes_masks(model) else {}
+        with warnings.catch_warnings(record=False):
+            warnings.simplefilter("ignore", UnknownMaskWarning)  # Many of these states can never be reached.
+            actions, memory = model.predict(observations.restore(points[rows]), deterministic=True, **masks)
+        if memory is not None:
+            raise ValueError(f"{name} is recurrent: its predict returns a state. Play it with robustness_curve.")
+        chosen.append(actions)
+    return np.concatenate(chosen)
+
+
+def policy_table(
+    name: str, policy: Any, observations: Observations, actions: Actions, legal: np.ndarray | None = None
+) -> np.ndarray:
+    """
+    ``[S, A]`` probabilities from the same, from "uniform", from ``[S]`` action indices or from an SB3 model.
+
+    :param legal: ``[S, A]``, if some actions are illegal.
+    """
     grid = Grid(observations)
     shape = (grid.n_states, actions.n)
     validation.check_size(f"The table of {name}", shape[0] * shape[1], "Use fewer states or actions.")
     if isinstance(policy, str):
         validation.one_of(f"As text, {name}", policy, ("uniform",))
-        return np.full(shape, 1 / actions.n)
+        return np.full(shape, 1 / actions.n) if legal is None else legal / legal.sum(axis=1, keepdims=True)
     if hasattr(policy, "predict"):
         check_same_spaces(name, policy, observations, actions)
-        batches = np.split(grid.all_points(), range(_BATCH, grid.n_states, _BATCH))
-        chosen = [policy.predict(observations.restore(batch), deterministic=True)[0] for batch in batches]
-        policy = actions.to_indices(np.concatenate(chosen))
+        if legal is None and needs_masks(policy):
+            warnings.warn(
+                f"{name} expects action masks, but this MDP has no illegal action, so it is scored without them. "
+                "Read the MDP from the masked environment, or with use_masking=True.",
+                stacklevel=4,
+            )
+        policy = actions.to_indices(best_actions_of(name, policy, observations, grid.all_points(), legal))
     array = validation.finite_array(name, policy)
     if array.shape != shape[:1]:
         return validation.probabilities(name, array, shape)

@@ -13,7 +13,8 @@ from typing import Any
 
 from stable_baselines3.common.save_util import open_path
 
-FORMAT_VERSION = 1
+from sb3_robust.common.migrations import FORMAT_VERSION
+
 Location = str | os.PathLike[str] | io.BufferedIOBase
 
 
@@ -22,7 +23,7 @@ def replacing(path: Path) -> Iterator[io.BufferedWriter]:
     """A file that takes the place of ``path`` once it is whole and on disk."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    partial = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex[:8]}.partial")  # A long name must still fit.
     try:
         with open(partial, "wb") as file:
             yield file
@@ -40,8 +41,8 @@ def zip_path(path: str | os.PathLike[str]) -> Path:
     return Path(path) if Path(path).suffix else Path(f"{Path(path)}.zip")
 
 
-def read_checked(location: Location, algorithm: str) -> tuple[io.BytesIO, dict[str, Any]]:
-    """The file's bytes and its JSON part, once they are known to be whole and ours. Nothing is unpickled."""
+def read_whole(location: Location) -> tuple[io.BytesIO, dict[str, Any], str]:
+    """The file's bytes, its JSON part and its name, once it is known to be whole. Nothing is unpickled."""
     if isinstance(location, str | os.PathLike):
         name = str(location)
         with open_path(zip_path(name) if Path(name).is_dir() else name, "r", suffix="zip") as file:
@@ -59,6 +60,12 @@ def read_checked(location: Location, algorithm: str) -> tuple[io.BytesIO, dict[s
         raise ValueError(
             f"{name} is cut off, damaged or not a saved model. Copy it again, or use an earlier checkpoint."
         ) from None
+    return content, header, name
+
+
+def read_checked(location: Location, algorithm: str) -> tuple[io.BytesIO, dict[str, Any]]:
+    """The file's bytes and its JSON part, once they are known to be whole and ours."""
+    content, header, name = read_whole(location)
     if "format_version" not in header:
         raise ValueError(f"{name} was not saved by {algorithm}. Load it with the SB3 algorithm that saved it.")
     if header["format_version"] > FORMAT_VERSION:

@@ -7,6 +7,7 @@ import numpy as np
 
 from sb3_robust.common.spaces import Observations, with_infinities
 from sb3_robust.common.validation import check_size, float_array, whole_number
+from sb3_robust.kernels.encoders import Encoder
 from sb3_robust.kernels.jit import inline, kernel
 
 DEFAULT_BINS = 12
@@ -31,28 +32,52 @@ def _to_unit(bounds: np.ndarray, dimension: int, value: float) -> float:
     return 0.5 + 0.5 * value / (1 + abs(value))
 
 
+@inline
+def scale_point(bounds: np.ndarray, point: np.ndarray, units: np.ndarray) -> bool:
+    """Fill ``units``. Return whether the space holds the point."""
+    for dimension in range(len(point)):
+        units[dimension] = _to_unit(bounds, dimension, point[dimension])
+        if not units[dimension] >= 0:
+            return False
+    return True
+
+
 @kernel
 def _scale(bounds: np.ndarray, points: np.ndarray, units: np.ndarray) -> int:
-    """Fill ``units``. Return the first row that the space does not hold, or -1."""
+    """Return the first row that the space does not hold, or -1."""
     for row in range(len(points)):
-        for dimension in range(bounds.shape[1]):
-            units[row, dimension] = _to_unit(bounds, dimension, points[row, dimension])
-            if not units[row, dimension] >= 0:
-                return row
+        if not scale_point(bounds, points[row], units[row]):
+            return row
     return -1
+
+
+@inline
+def _cell(bounds: np.ndarray, sizes: np.ndarray, point: np.ndarray) -> int:
+    """-1 if the space does not hold the point."""
+    cell = 0
+    for dimension in range(len(sizes)):
+        unit = _to_unit(bounds, dimension, point[dimension])
+        if not unit >= 0:
+            return -1
+        cell = cell * sizes[dimension] + min(int(unit * sizes[dimension]), sizes[dimension] - 1)
+    return cell
+
+
+@kernel
+def _encode_cell(encoder: Encoder, point: np.ndarray, indices: np.ndarray, values: np.ndarray) -> int:
+    cell = _cell(encoder.bounds, encoder.counts, point)
+    if len(indices) and cell >= 0:
+        indices[0], values[0] = cell, 1.0
+    return cell
 
 
 @kernel
 def _locate(bounds: np.ndarray, sizes: np.ndarray, points: np.ndarray, cells: np.ndarray) -> int:
     """Fill ``cells``. Return the first row that the space does not hold, or -1."""
     for row in range(len(points)):
-        cell = 0
-        for dimension in range(len(sizes)):
-            unit = _to_unit(bounds, dimension, points[row, dimension])
-            if not unit >= 0:
-                return row
-            cell = cell * sizes[dimension] + min(int(unit * sizes[dimension]), sizes[dimension] - 1)
-        cells[row] = cell
+        cells[row] = _cell(bounds, sizes, points[row])
+        if cells[row] < 0:
+            return row
     return -1
 
 
@@ -76,21 +101,21 @@ class Scaling:
 
     def __init__(self, observations: Observations, low: Any = None, high: Any = None) -> None:
         self.observations = observations
-        self._bounds = np.array([observations.low, observations.high, observations.discrete], dtype=np.float64)
+        self.bounds = np.array([observations.low, observations.high, observations.discrete], dtype=np.float64)
         continuous = np.flatnonzero(~observations.discrete)
         for side, name, given in ((_LOW, "low", low), (_HIGH, "high", high)):
             if given is not None and observations.finite:
                 raise ValueError(f"{name} applies to a Box, and {observations.space} has none. Remove it.")
             for dimension, bound in zip(continuous, per_dimension(name, given, len(continuous)), strict=True):
                 if bound is not None:
-                    self._bounds[side, dimension] = with_infinities(float_array(name, bound))
-        overridden = (self._bounds[_LOW] != observations.low) | (self._bounds[_HIGH] != observations.high)
-        if not (self._bounds[_LOW] < self._bounds[_HIGH])[overridden].all():
-            raise ValueError(f"low must be below high, but they are {self._bounds[_LOW]} and {self._bounds[_HIGH]}.")
+                    self.bounds[side, dimension] = with_infinities(float_array(name, bound))
+        overridden = (self.bounds[_LOW] != observations.low) | (self.bounds[_HIGH] != observations.high)
+        if not (self.bounds[_LOW] < self.bounds[_HIGH])[overridden].all():
+            raise ValueError(f"low must be below high, but they are {self.bounds[_LOW]} and {self.bounds[_HIGH]}.")
 
     def to_units(self, points: np.ndarray) -> np.ndarray:
         units = np.empty(points.shape)
-        bad_row = _scale(self._bounds, points, units)
+        bad_row = _scale(self.bounds, points, units)
         if bad_row >= 0:
             raise self.observations.refuse(points[bad_row])
         return units
@@ -108,7 +133,7 @@ class Grid(Scaling):
         super().__init__(observations, low, high)
         if bins is not None and observations.finite:
             raise ValueError(f"bins applies to a Box, and {observations.space} has none. Remove it.")
-        spans = self._bounds[_HIGH] - self._bounds[_LOW]
+        spans = self.bounds[_HIGH] - self.bounds[_LOW]
         counted = observations.whole & np.isfinite(spans)
         sizes = [int(span) + 1 if each else DEFAULT_BINS for span, each in zip(spans, counted, strict=True)]
         boxed = np.flatnonzero(~observations.discrete)
@@ -121,10 +146,25 @@ class Grid(Scaling):
 
     def locate(self, points: np.ndarray) -> np.ndarray:
         cells = np.empty(len(points), dtype=np.int64)
-        bad_row = _locate(self._bounds, self._sizes, points, cells)
+        bad_row = _locate(self.bounds, self._sizes, points, cells)
         if bad_row >= 0:
             raise self.observations.refuse(points[bad_row])
         return cells
+
+    def encoder(self) -> Encoder:
+        return Encoder.of(_encode_cell, self.bounds, self._sizes)
+
+    def edges_of(self, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """``[n, n_dimensions]`` lower and upper edges of some cells. The outermost reach to infinity."""
+        places, (low, high, _) = np.stack(np.unravel_index(states, self._sizes), axis=-1), self.bounds
+        edges = []
+        for unit in (places / self._sizes, (places + 1) / self._sizes):
+            with np.errstate(all="ignore"):  # The inverse of _to_unit.
+                by_bounds = [low + unit * (high - low), low + unit / (1 - unit), high + 1 - 1 / unit]
+                squashed = (2 * unit - 1) / (1 - np.abs(2 * unit - 1))
+            edge = np.select([np.isfinite(high - low), np.isfinite(low), np.isfinite(high)], by_bounds, squashed)
+            edges.append(np.where(unit == 0, -np.inf, np.where(unit == 1, np.inf, edge)))
+        return edges[0], edges[1]
 
     def points_of(self, states: np.ndarray) -> np.ndarray:
         """The points of states of a finite space."""

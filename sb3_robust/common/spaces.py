@@ -12,7 +12,12 @@ from stable_baselines3.common.preprocessing import is_image_space, maybe_transpo
 _UNBOUNDED_FROM = 1e38
 
 
-def _bounds(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
+def refuse_old_gym(space: Any) -> None:
+    if type(space).__module__.startswith("gym."):
+        raise ValueError(f"{space} is a space of the old gym package. Build it with gymnasium.spaces.")
+
+
+def _bounds(space: spaces.Space, key: Any = None) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(space, spaces.Discrete):
         low, high = np.array(space.start), np.array(int(space.start) + int(space.n) - 1)
     elif isinstance(space, spaces.MultiDiscrete):
@@ -22,9 +27,11 @@ def _bounds(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
     elif isinstance(space, spaces.Box):
         low, high = space.low, space.high
     else:
+        refuse_old_gym(space)
+        part = "" if key is None else f", as in the part {key!r},"
         raise ValueError(
-            f"Observations of {space} are not supported. "
-            "Use Discrete, MultiDiscrete, MultiBinary, Box, or a flat Tuple or Dict of those."
+            f"Observations of {type(space).__name__}{part} are not supported. Use Discrete, MultiDiscrete, "
+            "MultiBinary, Box, or a flat Tuple or Dict of those. gymnasium.wrappers.FilterObservation drops a part."
         )
     return low.astype(np.float64).ravel(), high.astype(np.float64).ravel()
 
@@ -43,7 +50,7 @@ class Observations:
             self._parts = dict(space.spaces)
         elif isinstance(space, spaces.Tuple):
             self._parts = dict(enumerate(space.spaces))
-        lows, highs = zip(*map(_bounds, self._parts.values()), strict=True)
+        lows, highs = zip(*map(_bounds, self._parts.values(), self._parts), strict=True)
         self._widths = [len(low) for low in lows]
         self.low, self.high = with_infinities(np.concatenate(lows)), with_infinities(np.concatenate(highs))
         self.discrete = np.repeat([not isinstance(part, spaces.Box) for part in self._parts.values()], self._widths)
@@ -119,24 +126,29 @@ class Actions:
 
     def __init__(self, space: spaces.Space) -> None:
         if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            refuse_old_gym(space)
             raise ValueError(
                 f"Actions must be Discrete or MultiDiscrete, not {space}. "
                 "Discretize continuous actions first, for example with gymnasium.wrappers.DiscretizeAction."
             )
         self.space: Any = space
         low, high = _bounds(space)
-        self._starts, self._sizes = low.astype(np.int64), (high - low + 1).astype(np.int64)
-        self.n = math.prod(self._sizes.tolist())
+        self._starts, self.sizes = low.astype(np.int64), (high - low + 1).astype(np.int64)
+        self.n = math.prod(self.sizes.tolist())
         self._are_indices = isinstance(space, spaces.Discrete) and space.start == 0 and space.dtype == np.int64
 
     def from_indices(self, indices: np.ndarray) -> np.ndarray:
         if self._are_indices:
             return indices.copy()
-        components = np.stack(np.unravel_index(indices, self._sizes), axis=-1) + self._starts
+        components = np.stack(np.unravel_index(indices, self.sizes), axis=-1) + self._starts
         return components.reshape(-1, *self.space.shape).astype(self.space.dtype)
 
+    def holds(self, components: np.ndarray) -> bool:
+        places = components - self._starts
+        return components.shape == self.sizes.shape and bool(((places >= 0) & (places < self.sizes)).all())
+
     def to_indices(self, actions: Any) -> np.ndarray:
-        components = np.asarray(actions, np.int64).reshape(-1, len(self._sizes)) - self._starts
-        if ((components < 0) | (components >= self._sizes)).any():
+        components = np.asarray(actions, np.int64).reshape(-1, len(self.sizes)) - self._starts
+        if ((components < 0) | (components >= self.sizes)).any():
             raise ValueError(f"The policy gave an action outside {self.space}. Was it trained on this environment?")
-        return np.ravel_multi_index(tuple(components.T), self._sizes)
+        return np.ravel_multi_index(tuple(components.T), self.sizes)

@@ -27,6 +27,8 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
         if isinstance(value, bool):
             raise TypeError
         result = float(value)
+    except OverflowError:
+        result = math.inf
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name} must be a number, written like 0.1 or 1e-2, not {value!r}.") from None
     if not (math.isfinite(result) and low <= result <= high):
@@ -48,11 +50,17 @@ def positive_or_none(name: str, value: Any) -> float | None:
     return result
 
 
-def whole_number(name: str, value: Any, low: int = 1) -> int:
-    result = number(name, value, low)
+def whole_number(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
+    result = number(name, value, low, high)
     if not result.is_integer():
         raise ValueError(f"{name} must be a whole number, not {value!r}.")
     return int(value) if isinstance(value, int | np.integer) else int(result)
+
+
+def flag_or_none(name: str, value: Any) -> bool | None:
+    if value is not None and not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True, False or None, not {value!r}.")
+    return None if value is None else bool(value)
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:
@@ -103,8 +111,8 @@ def reject_unknown(owner: str, given: Iterable[str], known: Collection[str]) -> 
     for name in given:
         if name in known:
             continue
-        if name in _DQN_ONLY:
-            cure = f"That is one of DQN's. Remove it: {_DQN_ONLY[name]}."
+        if name in _DQN_ONLY and "buffer_size" not in known:
+            cure = f"That is one of DQN's. Remove it: {_DQN_ONLY[name]}. RobustDQN takes it."
         elif close := difflib.get_close_matches(str(name), known, n=1):
             cure = f"Did you mean {close[0]!r}?"
         else:

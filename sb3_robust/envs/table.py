@@ -1,15 +1,19 @@
-"""The transition table of a finite environment, as flat arrays."""
+"""The transition table of a finite environment, as flat arrays. The planner and the compiled rollout share it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_robust.common.validation import PROBABILITY_SLACK
 from sb3_robust.kernels.jit import inline, kernel
 
 
 class Table(NamedTuple):
-    """The outcomes of the pair ``(s, a)`` are the entries ``offsets[s * n_actions + a]`` up to the next offset."""
+    """
+    The outcomes of the pair ``(s, a)`` are the entries ``offsets[s * n_actions + a]`` up to the next offset.
+
+    An action with no outcomes is illegal.
+    """
 
     n_actions: int
     offsets: np.ndarray
@@ -23,6 +27,9 @@ class Table(NamedTuple):
     def n_states(self) -> int:
         return len(self.start_distribution)
 
+    def legal(self) -> np.ndarray:
+        return (np.diff(self.offsets) > 0).reshape(-1, self.n_actions)
+
     def pairs(self) -> np.ndarray:
         """``s * n_actions + a`` for each entry."""
         return np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
@@ -30,48 +37,77 @@ class Table(NamedTuple):
     def sum_by_pair(self, weights: np.ndarray) -> np.ndarray:
         return np.bincount(self.pairs(), weights, minlength=len(self.offsets) - 1)
 
+    def entries(self) -> "Entries":
+        return Entries(self.pairs(), self.probabilities, self.next_states, self.rewards, self.terminated)
 
-def check_table(table: Table) -> Table:
-    """Make sure that the table is a Markov decision process, and that kernels can index with it."""
-    if table.n_states < 1 or table.n_actions < 1:
-        raise ValueError("An MDP needs at least one state and one action.")
-    if not ((table.next_states >= 0) & (table.next_states < table.n_states)).all():
-        raise ValueError(f"The table leads to a state outside 0 to {table.n_states - 1}.")
-    if not (np.abs(table.rewards) <= np.finfo(np.float32).max).all():
-        raise ValueError("The table's rewards must be finite, also as float32, but hold NaN or infinity.")
-    if not (table.probabilities >= 0).all():
-        raise ValueError("The table's transition probabilities must not be negative or NaN.")
-    totals = table.sum_by_pair(table.probabilities)
-    if (wrong := np.flatnonzero(np.abs(totals - 1) > PROBABILITY_SLACK)).size:
-        state, action = divmod(int(wrong[0]), table.n_actions)
-        raise ValueError(
-            f"The transition probabilities of state {state} and action {action} sum to {totals[wrong[0]]:g}, not to 1."
+
+class Entries(NamedTuple):
+    """A table's outcomes in any order, each with its pair."""
+
+    pairs: Any
+    probabilities: Any
+    next_states: Any
+    rewards: Any
+    terminated: Any
+
+    def where(self, chosen: np.ndarray) -> "Entries":
+        return Entries(*(column[chosen] for column in self))
+
+    @staticmethod
+    def joined(*groups: "Entries") -> "Entries":
+        """Within each group, the columns are broadcast."""
+        flat = ([column.ravel() for column in np.broadcast_arrays(*group)] for group in groups)
+        return Entries(*map(np.concatenate, zip(*flat, strict=True)))
+
+    def to_table(self, n_actions: int, start_distribution: np.ndarray) -> Table:
+        """The outcomes of a pair keep their order."""
+        ordered = self if (np.diff(self.pairs) >= 0).all() else self.where(np.argsort(self.pairs, kind="stable"))
+        offsets = np.searchsorted(ordered.pairs, np.arange(len(start_distribution) * n_actions + 1))
+        kinds = (np.float64, np.int64, np.float64, bool)
+        probabilities, next_states, rewards, terminated = map(np.array, ordered[1:], kinds)
+        return Table(n_actions, offsets, probabilities, next_states, rewards, terminated, start_distribution)
+
+
+class Labels(NamedTuple):
+    """The user's names for the states and the actions. None stands for the numbers from 0."""
+
+    states: Sequence[Any] | None = None
+    actions: Sequence[Any] | None = None
+
+    def state(self, index: int) -> Any:
+        return int(index) if self.states is None else self.states[index]
+
+    def action(self, index: int) -> Any:
+        return int(index) if self.actions is None else self.actions[index]
+
+    def pair(self, pair: int, n_actions: int) -> str:
+        return f"state {self.state(pair // n_actions)!r} and action {self.action(pair % n_actions)!r}"
+
+    def positions(self, n_states: int) -> np.ndarray | None:
+        """The states as places on a line, or None if their labels are not whole numbers."""
+        if self.states is None:
+            return np.arange(n_states, dtype=np.float64)
+        return np.array(self.states, np.float64) if all(isinstance(each, int) for each in self.states) else None
+
+
+def merged(table: Table, keep_rewards_apart: bool) -> Table:
+    """With each outcome listed once, and none of probability 0. Rewards that are not kept apart give their mean."""
+    entries = table.entries()
+    if not table.probabilities.all():
+        entries = entries.where(table.probabilities > 0)
+    elif ((np.diff(entries.pairs) > 0) | (np.diff(entries.next_states) > 0)).all():
+        return table
+    keys = [entries.rewards] * keep_rewards_apart + [entries.terminated, entries.next_states, entries.pairs]
+    order = np.lexsort(keys)
+    is_first = np.append(True, np.any([key[order][1:] != key[order][:-1] for key in keys], axis=0))
+    entries, firsts = entries.where(order), np.flatnonzero(is_first)
+    distinct = entries.where(firsts)._replace(probabilities=np.add.reduceat(entries.probabilities, firsts))
+    if not keep_rewards_apart:
+        excess = entries.probabilities * (entries.rewards - distinct.rewards[np.cumsum(is_first) - 1])
+        distinct = distinct._replace(
+            rewards=distinct.rewards + np.add.reduceat(excess, firsts) / distinct.probabilities
         )
-    start = table.start_distribution
-    if start.ndim != 1 or not (start >= 0).all() or abs(start.sum() - 1) > PROBABILITY_SLACK:
-        raise ValueError("The start distribution must hold one probability for each state, summing to 1.")
-    return table
-
-
-def parse_toy_text(transitions: Any, start_distribution: Any) -> Table:
-    """Read Gymnasium's ``P[s][a] = [(probability, next_state, reward, terminated), ...]``, keeping its order."""
-    start = np.array(start_distribution, dtype=np.float64)
-    try:
-        n_actions = len(transitions[0])
-        rows = [transitions[state][action] for state in range(len(transitions)) for action in range(n_actions)]
-        columns = np.array([outcome for row in rows for outcome in row], dtype=np.float64).T
-        probabilities, next_states, rewards, terminated = np.ascontiguousarray(columns)
-    except (LookupError, TypeError, ValueError):
-        raise ValueError(
-            "The table must be P[state][action] = [(probability, next_state, reward, terminated), ...], "
-            "with states and actions numbered from 0."
-        ) from None
-    if start.shape != (len(transitions),):
-        raise ValueError(f"The start distribution must have shape ({len(transitions)},), not {start.shape}.")
-    offsets = np.cumsum([0, *map(len, rows)])
-    return check_table(
-        Table(n_actions, offsets, probabilities, next_states.astype(np.int64), rewards, terminated != 0, start)
-    )
+    return distinct.to_table(table.n_actions, table.start_distribution)
 
 
 @kernel

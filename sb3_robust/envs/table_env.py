@@ -1,5 +1,8 @@
 """Environments that are a table: our own, and Gymnasium's toy-text ones."""
 
+from collections.abc import Iterator, Mapping
+from operator import index
+from types import MappingProxyType
 from typing import Any
 
 import gymnasium as gym
@@ -8,19 +11,29 @@ from gymnasium import spaces
 from gymnasium.envs.toy_text import CliffWalkingEnv, FrozenLakeEnv, TaxiEnv
 from gymnasium.envs.toy_text.utils import categorical_sample
 
-from sb3_robust.envs.table import Table, parse_toy_text
+from sb3_robust.envs.table import Labels, Table
+from sb3_robust.envs.toy_text import parse_toy_text
 
 
-class _OutcomesByState:
-    """Reads like the toy-text ``P[state][action]``, without a Python object for every outcome."""
+class TableView(Mapping[int, Any]):
+    """Reads like the toy-text ``P[state][action]``, without a Python object for every outcome. It cannot be edited."""
 
-    def __init__(self, env: "TableEnv", state: int | None = None) -> None:
-        self._env, self._state = env, state
+    def __init__(self, table: Table) -> None:
+        self.table = table
 
-    def __getitem__(self, index: int) -> Any:
-        if self._state is None:
-            return _OutcomesByState(self._env, index)
-        table, pair = self._env.table, self._state * self._env.table.n_actions + int(index)
+    def __len__(self) -> int:
+        return self.table.n_states
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(len(self)))
+
+    def __getitem__(self, state: int) -> Any:
+        if not 0 <= index(state) < len(self):
+            raise KeyError(state)
+        return MappingProxyType({action: self.outcomes(state, action) for action in range(self.table.n_actions)})
+
+    def outcomes(self, state: int, action: int) -> list[Any]:
+        table, pair = self.table, state * self.table.n_actions + action
         entries = slice(table.offsets[pair], table.offsets[pair + 1])
         columns = (table.probabilities, table.next_states, table.rewards, table.terminated)
         return list(zip(*(column[entries].tolist() for column in columns), strict=True))
@@ -29,25 +42,39 @@ class _OutcomesByState:
 class TableEnv(gym.Env):
     """Steps through a table as the toy-text environments do: one uniform draw a step, and one a reset."""
 
-    def __init__(self, table: Table) -> None:
-        self.table = table
-        self.P = _OutcomesByState(self)
+    def __init__(self, table: Table, labels: Labels) -> None:
+        self.labels = labels
+        self.P: Any = TableView(table)
         self.observation_space = spaces.Discrete(table.n_states)
         self.action_space = spaces.Discrete(table.n_actions)
+        self.initial_state_distrib = table.start_distribution.copy()
+        self.initial_state_distrib.flags.writeable = False
+        self._legal = table.legal()
+        self.has_illegal_actions = not self._legal.all()
         self._cumulative_start = np.cumsum(table.start_distribution)
         self.s = 0
         self.lastaction = None
 
+    def action_masks(self) -> np.ndarray:
+        """The legal actions now, as sb3-contrib asks for them."""
+        return self._legal[self.s].copy()
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
         super().reset(seed=seed)
-        self.s = int(np.searchsorted(self._cumulative_start, self.np_random.random(), "right")) % self.table.n_states
+        self.s = int(np.searchsorted(self._cumulative_start, self.np_random.random(), "right")) % len(self._legal)
         self.lastaction = None
         return self.s, {}
 
     def step(self, action: Any) -> tuple[int, float, bool, bool, dict[str, Any]]:
-        if not 0 <= action < self.table.n_actions:
+        if not 0 <= action < self._legal.shape[1]:
             raise ValueError(f"The action {action} lies outside {self.action_space}.")
-        outcomes = self.P[self.s][action]
+        if not self._legal[self.s, int(action)]:
+            raise ValueError(
+                f"The action {self.labels.action(int(action))!r} is illegal in state {self.labels.state(self.s)!r}. "
+                "Use an agent that reads action_masks()."
+            )
+        is_view = isinstance(self.P, TableView)
+        outcomes = self.P.outcomes(self.s, int(action)) if is_view else self.P[self.s][int(action)]
         _, self.s, reward, terminated = outcomes[categorical_sample([each[0] for each in outcomes], self.np_random)]
         self.lastaction = action
         return self.s, reward, terminated, False, {}
@@ -71,4 +98,8 @@ def why_no_table(env: Any) -> str | None:
 
 def read_table(env: Any) -> Table:
     """The table of an unwrapped environment that :func:`why_no_table` lets pass."""
-    return env.table if isinstance(env, TableEnv) else parse_toy_text(env.P, env.initial_state_distrib)
+    return env.P.table if isinstance(env.P, TableView) else parse_toy_text(env.P, env.initial_state_distrib)
+
+
+def labels_of(env: Any) -> Labels:
+    return env.labels if isinstance(env, TableEnv) else Labels()

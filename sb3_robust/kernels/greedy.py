@@ -1,4 +1,10 @@
-"""Ranks the actions of a state, and chooses among them."""
+"""
+Ranks the legal actions of a state, and chooses among them.
+
+``legal`` is a table of masks with the rows of ``scores``, or None. With None, the tests are compiled away.
+"""
+
+from typing import Any
 
 import numpy as np
 
@@ -9,33 +15,82 @@ TIED = -1
 
 
 @inline
-def rank(scores: np.ndarray, row: int | np.uint64) -> tuple[float, float, int]:
+def is_legal(legal: Any, row: int | np.uint64, action: int) -> bool:
+    if legal is None:
+        return True
+    return legal[row, action]
+
+
+@inline
+def count_legal(legal: Any, row: int | np.uint64, n_actions: int) -> int:
+    if legal is None:
+        return n_actions
+    count = 0
+    for action in range(n_actions):
+        count += legal[row, action]
+    return count
+
+
+@inline
+def nth_legal(legal: Any, row: int | np.uint64, n_to_pass: int) -> int:
+    if legal is None:
+        return n_to_pass
+    for action in range(legal.shape[1]):
+        n_to_pass -= legal[row, action]
+        if n_to_pass < 0:
+            return action
+    return 0
+
+
+@inline
+def copy_mask(masks: np.ndarray, env: int, legal: np.ndarray, row: int) -> bool:
+    """Write an environment's mask into a row. Return whether that changed it."""
+    changed = False
+    for action in range(legal.shape[1]):
+        changed |= legal[row, action] != masks[env, action]
+        legal[row, action] = masks[env, action]
+    return changed
+
+
+@inline
+def rank(scores: np.ndarray, row: int | np.uint64, legal: Any, mask_row: int | np.uint64) -> tuple[float, float, int]:
     """The best and the worst score of a row, and the leading action or ``TIED``."""
     best = worst = scores[row, 0]
+    if not is_legal(legal, mask_row, 0):
+        best, worst = -np.inf, np.inf
     runner_up, leader = -np.inf, 0
     for action in range(1, scores.shape[1]):
-        score = scores[row, action]
-        leader = action if score > best else leader
-        best, runner_up, worst = max(best, score), max(runner_up, min(best, score)), min(worst, score)
+        if is_legal(legal, mask_row, action):
+            score = scores[row, action]
+            leader = action if score > best else leader
+            best, runner_up, worst = max(best, score), max(runner_up, min(best, score)), min(worst, score)
     return best, worst, TIED if runner_up == best else leader
 
 
 @inline
-def epsilon_greedy(scores: np.ndarray, row: int | np.uint64, leader: int, epsilon: float, stream: np.ndarray) -> int:
-    """A uniform action with probability ``epsilon``, and otherwise one of the best at random."""
+def epsilon_greedy(
+    scores: np.ndarray,
+    row: int | np.uint64,
+    legal: Any,
+    mask_row: int | np.uint64,
+    leader: int,
+    epsilon: float,
+    stream: np.ndarray,
+) -> int:
+    """A uniform legal action with probability ``epsilon``, and otherwise one of the best at random."""
     word = next_word(stream)
     coin, pick = np.int64(word >> np.uint64(32)), np.int64(word & np.uint64(0xFFFFFFFF))
     n_actions = scores.shape[1]
     if coin < epsilon * 2.0**32:
-        return (pick * n_actions) >> 32
+        return nth_legal(legal, mask_row, (pick * count_legal(legal, mask_row, n_actions)) >> 32)
     if leader != TIED:
         return leader
-    best, n_tied = rank(scores, row)[0], 0
+    best, n_tied = rank(scores, row, legal, mask_row)[0], 0
     for action in range(n_actions):
-        n_tied += scores[row, action] == best
+        n_tied += is_legal(legal, mask_row, action) & (scores[row, action] == best)
     n_to_pass = (pick * n_tied) >> 32
     for action in range(n_actions):
-        n_to_pass -= scores[row, action] == best
+        n_to_pass -= is_legal(legal, mask_row, action) & (scores[row, action] == best)
         if n_to_pass < 0:
             return action
-    return 0  # Only scores of NaN come here, and the update reports those.
+    return nth_legal(legal, mask_row, 0)  # Only scores of NaN come here, and the update reports those.

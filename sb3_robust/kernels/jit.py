@@ -1,37 +1,66 @@
 """How this package uses numba."""
 
 import hashlib
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from llvmlite import ir
-from numba import njit, typeof, types
-from numba.extending import intrinsic, overload
+from numba import config, njit, typeof, types
+from numba.core import event
+from numba.extending import intrinsic, overload, register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+if config.DISABLE_JIT:  # type: ignore[attr-defined]
+    raise ImportError("sb3_robust cannot run with NUMBA_DISABLE_JIT=1: parts of it exist only compiled. Unset it.")
+
 # Kernels never allocate, so they can do without reference counting, which would cost more than an update does.
-_OPTIONS: Any = {"_nrt": False, "error_model": "numpy"}
+_OPTIONS: Any = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_INLINE_OPTIONS = _OPTIONS | {"forceinline": True}
 _IMPLEMENTATIONS: dict[Callable[..., Any], dict[type, Callable[..., Any]]] = {}
 
 
-def _digest_of_compiled_sources() -> str:
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.parent.rglob("*.py")))
-    return hashlib.sha256(b"".join(source for source in sources if b"kernels.jit import" in source)).hexdigest()[:12]
+def digest_of_sources(package: Path) -> str:
+    """numba's cache watches only a kernel's own file, and would miss a change in what it calls or in its options."""
+    sources = b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))
+    return hashlib.sha256(sources + repr(config.BOUNDSCHECK).encode()).hexdigest()[:12]  # type: ignore[attr-defined]
 
 
-_DIGEST = _digest_of_compiled_sources()
+_DIGEST = digest_of_sources(Path(__file__).parent.parent)
+
+
+class _Announcer(event.Listener):
+    """Explains the one long wait, to someone who is watching."""
+
+    has_spoken = False
+
+    def on_start(self, started: Any) -> None:
+        is_ours = started.data["dispatcher"].py_func.__qualname__.endswith(_DIGEST)
+        if is_ours and not self.has_spoken and sys.stderr is not None and sys.stderr.isatty():
+            self.has_spoken = True
+            print("sb3_robust is compiling its kernels. That takes some seconds, once.", file=sys.stderr, flush=True)
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Announcer())
+
+
+def cached(function: Function, **options: Any) -> Function:
+    """Compile on first use with numba's ``options``, and keep the result on disk."""
+    function.__qualname__ = f"{function.__name__}_{_DIGEST}"
+    try:
+        return njit(cache=True, **options)(function)
+    except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
+        return njit(**options)(function)
 
 
 def kernel(function: Function) -> Function:
-    """Compile a function that Python calls, and cache it on disk."""
-    # numba's cache watches only the function's own file, and would miss a change in what it calls.
-    function.__qualname__ += f"_{_DIGEST}"
-    try:
-        return njit(cache=True, nogil=True, **_OPTIONS)(function)
-    except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
-        return njit(nogil=True, **_OPTIONS)(function)
+    """Compile a function that Python calls, or that another kernel calls by its address."""
+    return cached(function, nogil=True, **_OPTIONS)
 
 
 def for_types_of(compiled: Any, *arguments: Any) -> Callable[..., Any]:
@@ -40,8 +69,8 @@ def for_types_of(compiled: Any, *arguments: Any) -> Callable[..., Any]:
 
 
 def inline(function: Function) -> Function:
-    """Compile a function into the kernels that call it."""
-    return njit(forceinline=True, **_OPTIONS)(function)
+    """Compile a function into the kernels that call it. Called from Python, it stays the plain function."""
+    return register_jitable(**_INLINE_OPTIONS)(function)
 
 
 def generic(default: Function) -> Function:
@@ -52,18 +81,18 @@ def generic(default: Function) -> Function:
     """
     implementations = _IMPLEMENTATIONS[default] = {}
 
-    @overload(default, strict=False, jit_options=_OPTIONS | {"forceinline": True})
+    @overload(default, strict=False, jit_options=_INLINE_OPTIONS)
     def choose(*arguments: Any) -> Callable[..., Any]:
         return implementations.get(arguments[0].instance_class, default)
 
     return default
 
 
-def implements(declared: Callable[..., Any], owner: type) -> Callable[[Function], Function]:
-    """Give the body of a :func:`generic` function for one class."""
+def implements(declared: Callable[..., Any], *owners: type) -> Callable[[Function], Function]:
+    """Give the body of a :func:`generic` function for some classes."""
 
     def register(function: Function) -> Function:
-        _IMPLEMENTATIONS[declared][owner] = function
+        _IMPLEMENTATIONS[declared].update(dict.fromkeys(owners, function))
         return function
 
     return register

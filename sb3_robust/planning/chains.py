@@ -1,17 +1,17 @@
-"""The Markov chain that a fixed policy makes of an MDP."""
+"""The Markov chain that a fixed policy makes of a table."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import breadth_first_order
 from scipy.sparse.linalg import spsolve
 
-if TYPE_CHECKING:
-    from sb3_robust.planning.mdp import FiniteMDP
+from sb3_robust.envs.table import Table
 
 # Discounted visits tend to the long-run shares, also in a periodic chain or one with several classes.
 _NEARLY_ONE = 1 - 1e-11
+MAX_HORIZON = 1_000_000
 
 
 class Chain(NamedTuple):
@@ -21,11 +21,20 @@ class Chain(NamedTuple):
     ending: np.ndarray
 
 
-def chain_of(mdp: "FiniteMDP", policy: np.ndarray) -> Chain:
-    mixing = sparse.csr_array((policy.ravel(), np.arange(policy.size), np.arange(0, policy.size + 1, mdp.n_actions)))
-    moves = mixing @ mdp._continuing
+def _moves(table: Table, weights: np.ndarray) -> sparse.csr_array:
+    parts = (weights * ~table.terminated, table.next_states, table.offsets[:: table.n_actions])
+    moves = sparse.csr_array(parts, shape=(table.n_states, table.n_states), copy=True)
     moves.eliminate_zeros()
-    return Chain(moves, (policy * mdp._mean_rewards).sum(axis=1), (policy * mdp._ending).sum(axis=1))
+    return moves
+
+
+def chain_of(table: Table, policy: np.ndarray) -> Chain:
+    pairs = table.pairs()
+    weights, states = policy.ravel()[pairs] * table.probabilities, pairs // table.n_actions
+    moves = _moves(table, weights)
+    moves.sum_duplicates()
+    sums = (np.bincount(states, weights * each, table.n_states) for each in (table.rewards, table.terminated))
+    return Chain(moves, *sums)
 
 
 def reachable(moves: sparse.csr_array, start_distribution: np.ndarray) -> np.ndarray:
@@ -40,13 +49,25 @@ def reachable(moves: sparse.csr_array, start_distribution: np.ndarray) -> np.nda
     return found[:-1]
 
 
+def live_states(table: Table) -> np.ndarray:
+    if table.start_distribution.all():
+        return np.ones(table.n_states, dtype=bool)
+    return reachable(_moves(table, table.probabilities), table.start_distribution)
+
+
 def expected_visits(chain: Chain, start_distribution: np.ndarray, n_steps: int, gamma: float = 1.0) -> np.ndarray:
     """How often each state is acted from in an episode of at most ``n_steps``, discounted."""
     backward = chain.moves.T.tocsr()
     visits, present = np.zeros(len(start_distribution)), start_distribution
-    for _ in range(n_steps):
+    for step in range(n_steps):
         visits += present
         present = gamma * (backward @ present)
+        if step % 256 == 255 and present.sum() * (n_steps - step) < 1e-18:
+            break
+        if step == MAX_HORIZON:
+            raise ValueError(
+                f"Episodes still go on after the limit of {MAX_HORIZON:,} steps. Use a shorter time limit."
+            )
     return visits
 
 

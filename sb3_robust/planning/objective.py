@@ -11,6 +11,8 @@ from sb3_robust.common.policy_table import check_coverage
 from sb3_robust.kernels.soft_minimum import soft_minimum
 from sb3_robust.planning.chains import chain_of, reachable, stationary_distribution
 from sb3_robust.planning.mdp import FiniteMDP
+from sb3_robust.planning.policies import probabilities_of
+from sb3_robust.sets.global_ import GlobalSet, jump_target
 
 _MAX_FEATURES = 5000
 
@@ -46,24 +48,24 @@ class TDCObjective:
         policy: Any,
         features: Any,
         gamma: float = 0.99,
-        contamination: float = 0.01,
+        contamination: float | None = None,
         *,
         smoothing: float | None = None,
         behavior_policy: Any = None,
     ) -> None:
         self._gamma = validation.fraction("gamma", gamma)
-        self._contamination = validation.fraction("contamination", contamination)
+        self._contamination = GlobalSet(contamination).size
         self._smoothing = validation.positive_or_none("smoothing", smoothing)
         if np.shape(features)[1:] > (_MAX_FEATURES,):
             raise ValueError(f"The exact objective inverts a d by d matrix. Use at most {_MAX_FEATURES} features.")
         features = validation.feature_matrix(
             features.toarray() if sparse.issparse(features) else features, mdp.n_states
         )
-        target = mdp._policy_table(policy)
-        behavior = target if behavior_policy is None else mdp._policy_table(behavior_policy, "behavior_policy")
+        target = probabilities_of(policy, mdp)
+        behavior = target if behavior_policy is None else probabilities_of(behavior_policy, mdp, "behavior_policy")
         check_coverage(target, behavior)
 
-        acting, self._chain = chain_of(mdp, behavior), chain_of(mdp, target)
+        acting, self._chain = chain_of(mdp._table, behavior), chain_of(mdp._table, target)
         self._anchors = reachable(acting.moves, mdp.start_distribution)
         self._can_end = bool(acting.ending[self._anchors].any())
         shares = stationary_distribution(acting, mdp.start_distribution, mdp.max_episode_steps)
@@ -76,13 +78,9 @@ class TDCObjective:
         theta = validation.finite_array("weights", np.asarray(weights), features.shape[1:])
         values = features @ theta
         worst, shares = soft_minimum(values[self._anchors], self._can_end, self._smoothing)
-        targets = self._chain.rewards + gamma * (
-            (1 - contamination) * self._next_features @ theta + contamination * worst
-        )
+        targets = jump_target(gamma, contamination, self._chain.rewards, self._next_features @ theta, worst)
         mean_update = self._weighted.T @ (targets - values)
         omega = self._inverse @ mean_update
         worst_gradient = shares @ features[self._anchors]
-        error_gradients = (
-            gamma * ((1 - contamination) * self._next_features + contamination * worst_gradient) - features
-        )
+        error_gradients = jump_target(gamma, contamination, 0.0, self._next_features, worst_gradient) - features
         return Objective(float(mean_update @ omega), 2 * (self._weighted @ omega) @ error_gradients, omega)

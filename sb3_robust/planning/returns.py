@@ -2,9 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from sb3_robust.common import validation
 from sb3_robust.planning.chains import chain_of, expected_visits
-from sb3_robust.planning.mdp import FiniteMDP
+from sb3_robust.planning.mdp import FiniteMDP, checked_mdp
+from sb3_robust.planning.policies import probabilities_of, steps_of
+from sb3_robust.planning.solution import Solution, clipped_steps
+from sb3_robust.planning.solvers import evaluate
 
 
 def episode_return(mdp: FiniteMDP, policy: Any, max_episode_steps: int | None = None, gamma: float = 1.0) -> float:
@@ -12,12 +17,19 @@ def episode_return(mdp: FiniteMDP, policy: Any, max_episode_steps: int | None = 
     The exact mean return of an episode, with no adversary.
 
     :param policy: As for :func:`evaluate`.
-    :param max_episode_steps: By default, the MDP's own time limit.
+    :param max_episode_steps: By default, the MDP's own time limit, or else the policy's horizon.
     :param gamma: By default 1, as ``evaluate_policy`` scores.
     """
+    steps = steps_of(policy, checked_mdp(mdp))
     limit = mdp.max_episode_steps if max_episode_steps is None else max_episode_steps
-    if limit is None:
+    if limit is None and steps is None:
         raise ValueError("This MDP has no time limit. Pass max_episode_steps, or use evaluate for a discounted value.")
-    chain = chain_of(mdp, mdp._policy_table(policy))
-    n_steps, gamma = validation.whole_number("max_episode_steps", limit), validation.fraction("gamma", gamma)
-    return float(expected_visits(chain, mdp.start_distribution, n_steps, gamma) @ chain.rewards)
+    n_steps = len(steps) if limit is None and steps is not None else validation.whole_number("max_episode_steps", limit)
+    gamma = validation.fraction("gamma", gamma)
+    if steps is None:
+        chain, start = chain_of(mdp._table, probabilities_of(policy, mdp)), mdp.start_distribution
+        return float(expected_visits(chain, start, n_steps, gamma) @ chain.rewards)
+    validation.check_size("The policy by step", n_steps * mdp.n_states, "Use a shorter max_episode_steps.")
+    followed = steps[clipped_steps(np.arange(n_steps), len(steps))]
+    longer = Solution(policy.q_values, policy.values, policy.actions, 0.0, 0.0, actions_by_step=followed)
+    return evaluate(mdp, longer, gamma, 0.0).start_value

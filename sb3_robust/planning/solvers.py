@@ -1,132 +1,220 @@
-"""Robust value iteration and policy evaluation."""
+"""The best policy, or a given one's values, under any set and objective."""
 
-import itertools
-import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
+from tqdm.auto import tqdm
 
 from sb3_robust.common import validation
-from sb3_robust.kernels.soft_minimum import soft_minimum
-from sb3_robust.planning.mdp import FiniteMDP
-from sb3_robust.planning.sweeps import extrapolate, means_of, note_outcomes, sweep
-from sb3_robust.sets import SETS
-from sb3_robust.sets.interface import note_live_values
-from sb3_robust.sets.outcomes import Outcomes
+from sb3_robust.planning.average import average_gain
+from sb3_robust.planning.chains import MAX_HORIZON
+from sb3_robust.planning.discounted import discounted_values
+from sb3_robust.planning.episodic import UnsettledError, ending_actions, episodic_values
+from sb3_robust.planning.game import Game
+from sb3_robust.planning.mdp import FiniteMDP, checked_mdp
+from sb3_robust.planning.policies import probabilities_of, steps_of
+from sb3_robust.planning.solution import AverageSolution, Solution
+from sb3_robust.planning.worst_case import Adversary
+from sb3_robust.sets import check_smoothing, make_set
+from sb3_robust.sets.interface import UncertaintySet, model_of
 
-# Changes this small beside the largest value are rounding, and further sweeps would not remove them.
-_ROUNDING = 4 * float(np.finfo(np.float64).eps)
-_SWEEPS_PER_ITERATE, _ITERATES_PER_LEAP = 2, 5
-_GREEDY = np.zeros((0, 0))
-
-
-@dataclass(frozen=True)
-class Solution:
-    """
-    Worst-case discounted values.
-
-    Under ``global`` the adversary moves the state and leaves the mean reward of ``(s, a)`` alone. Where the reward
-    depends on the next state, a shift that also takes the reward away can score below these values.
-
-    :ivar q_values: ``[S, A]``.
-    :ivar values: ``[S]``.
-    :ivar actions: ``[S]``: the best action or, from :func:`evaluate`, the policy's most likely one.
-    :ivar start_value: The mean value of the start states.
-    :ivar error_bound: No value is further than this from the exact one.
-    """
-
-    q_values: np.ndarray
-    values: np.ndarray
-    actions: np.ndarray
-    start_value: float
-    error_bound: float
+Result = TypeVar("Result")
 
 
 def solve(
     mdp: FiniteMDP,
     gamma: float = 0.99,
-    contamination: float = 0.01,
-    uncertainty_set: str = "global",
+    contamination: float | None = None,
+    uncertainty_set: str | Callable[..., Any] = "global",
     *,
     tolerance: float = 1e-10,
+    radius: Any = None,
+    set_kwargs: dict[str, Any] | None = None,
+    horizon: int | None = None,
+    progress_bar: bool = False,
 ) -> Solution:
     """
     The best worst-case values, and a policy that has them.
 
+    :param gamma: The discount. With no horizon, 1 needs episodes that end.
+    :param contamination: R, for "global", "adjacent" and "action". None is 0.01.
     :param tolerance: The error to reach. Where float64 cannot, ``error_bound`` says what was reached.
+    :param radius: For a ball: a number, or ``[S, A]`` of them.
+    :param set_kwargs: For "wasserstein", ``{"distance": [S, S]}``.
+    :param horizon: The number of steps, if there is a last one.
     """
-    return _iterate(mdp, _GREEDY, gamma, contamination, uncertainty_set, None, tolerance)
+    uncertainty = make_set(uncertainty_set, contamination, radius, set_kwargs)
+    return _solution(checked_mdp(mdp), uncertainty, gamma, horizon, tolerance, progress_bar)
 
 
 def evaluate(
     mdp: FiniteMDP,
     policy: Any,
     gamma: float = 0.99,
-    contamination: float = 0.01,
-    uncertainty_set: str = "global",
+    contamination: float | None = None,
+    uncertainty_set: str | Callable[..., Any] = "global",
     *,
     smoothing: float | None = None,
     tolerance: float = 1e-10,
+    radius: Any = None,
+    set_kwargs: dict[str, Any] | None = None,
+    horizon: int | None = None,
+    progress_bar: bool = False,
 ) -> Solution:
     """
-    A policy's worst-case values. See :class:`Solution` for what they certify.
+    A policy's worst-case values. See :class:`Solution` for what they certify, and :func:`solve` for the arguments.
 
-    :param policy: ``[S]`` actions, ``[S, A]`` probabilities, "uniform", or an SB3 model (its deterministic actions).
+    :param policy: ``[S]`` actions, ``[S, A]`` probabilities, "uniform", a dict of labels, a Solution, or an SB3 model
+        (its deterministic actions). A Solution with a horizon is followed step by step, by default to its end.
     :param smoothing: For ``global``, the rho of RobustTDC's soft minimum, taken over the live states.
-    :param tolerance: As for :func:`solve`.
     """
-    smoothing = validation.positive_or_none("smoothing", smoothing)
-    if smoothing is not None and uncertainty_set != "global":
-        raise ValueError('smoothing softens the minimum of uncertainty_set="global" only. Set it to None.')
-    return _iterate(mdp, mdp._policy_table(policy), gamma, contamination, uncertainty_set, smoothing, tolerance)
+    uncertainty = make_set(uncertainty_set, contamination, radius, set_kwargs)
+    smoothing, steps = check_smoothing(smoothing, uncertainty), steps_of(policy, checked_mdp(mdp))
+    if steps is None:
+        probabilities = probabilities_of(policy, mdp)
+        return _solution(mdp, uncertainty, gamma, horizon, tolerance, progress_bar, probabilities, smoothing)
+    horizon = len(steps) if horizon is None else validation.whole_number("horizon", horizon)
+    if horizon > len(steps):
+        raise ValueError(f"policy has actions for {len(steps)} steps, so the horizon cannot be {horizon}.")
+    return _solution(mdp, uncertainty, gamma, horizon, tolerance, progress_bar, None, smoothing, steps)
 
 
-def _iterate(
+def solve_average(
     mdp: FiniteMDP,
-    policy: np.ndarray,
-    gamma: float,
-    contamination: float,
-    uncertainty_set: str,
-    smoothing: float | None,
-    tolerance: float,
-) -> Solution:
-    if not isinstance(mdp, FiniteMDP):
-        raise TypeError(f"mdp must be a FiniteMDP, not {type(mdp).__name__}. Use FiniteMDP.from_env(env).")
-    gamma, contamination = validation.fraction("gamma", gamma), validation.fraction("contamination", contamination)
-    tolerance = validation.number("tolerance", tolerance, 0.0)
-    if gamma == 1:
-        raise ValueError("gamma must be below 1 for an error bound. episode_return gives undiscounted returns.")
-    set_class = SETS[validation.one_of("uncertainty_set", uncertainty_set, SETS)]
-    rule = set_class.create(gamma, contamination, mdp.n_states, Outcomes.spare(len(mdp._table.rewards)))
-    note_outcomes(rule, mdp._table)
-    means = means_of(mdp)
-    q_values, values = np.zeros((mdp.n_states, mdp.n_actions)), np.zeros(mdp.n_states)
-    # A soft minimum is given to the set as the value of its only live state.
-    tracked = mdp.live if smoothing is None else np.zeros(mdp.n_states, dtype=bool)
-    note_live_values(rule, values, tracked, smoothing is None and mdp._can_end)
-    # What the contraction guarantees of the change, since the last leap and since the start. The first ends the loop
-    # even if rounding never settles, and the second ends the leaps if they do not help.
-    guaranteed = without_leaps = math.inf
-    iterates = []
+    contamination: float | None = None,
+    uncertainty_set: str | Callable[..., Any] = "global",
+    radius: Any = None,
+    set_kwargs: dict[str, Any] | None = None,
+    *,
+    tolerance: float = 1e-10,
+    progress_bar: bool = False,
+) -> AverageSolution:
+    """The best worst-case reward a step, in an MDP that never ends. The arguments are those of :func:`solve`."""
+    uncertainty = make_set(uncertainty_set, contamination, radius, set_kwargs)
+    return _average_solution(checked_mdp(mdp), uncertainty, tolerance, progress_bar, None)
 
-    for count in itertools.count():
-        if smoothing is not None:
-            worst, _ = soft_minimum(values[mdp.live], mdp._can_end, smoothing)
-            note_live_values(rule, np.array([worst]), np.ones(1, dtype=bool), False)
-        change = sweep(rule, means, policy, tracked, count % 2 == 0, q_values, values)
-        guaranteed, without_leaps = (
-            min(each, 2 * change / (1 - gamma)) * gamma for each in (guaranteed, without_leaps)
-        )
-        rounding = _ROUNDING * max(values.max(), -values.min())
-        # Each sweep is a gamma-contraction, so the values before it were within change / (1 - gamma).
-        error_bound = (gamma * change + rounding) / (1 - gamma)
-        if error_bound <= tolerance or min(change, guaranteed) <= rounding:
-            break
-        if count % _SWEEPS_PER_ITERATE == 0 and change < without_leaps:
-            iterates.append(values.copy())
-        if len(iterates) == _ITERATES_PER_LEAP:
-            values, iterates, guaranteed = extrapolate(iterates), [], math.inf
-            note_live_values(rule, values, tracked, False)
-    actions = (q_values if policy is _GREEDY else policy).argmax(axis=1)
-    return Solution(q_values, values, actions, float(mdp.start_distribution @ values), float(error_bound))
+
+def evaluate_average(
+    mdp: FiniteMDP,
+    policy: Any,
+    contamination: float | None = None,
+    uncertainty_set: str | Callable[..., Any] = "global",
+    radius: Any = None,
+    set_kwargs: dict[str, Any] | None = None,
+    *,
+    tolerance: float = 1e-10,
+    progress_bar: bool = False,
+) -> AverageSolution:
+    """A policy's worst-case reward a step. The arguments are those of :func:`evaluate`."""
+    uncertainty = make_set(uncertainty_set, contamination, radius, set_kwargs)
+    return _average_solution(mdp, uncertainty, tolerance, progress_bar, probabilities_of(policy, mdp))
+
+
+def make_game(
+    mdp: FiniteMDP, uncertainty: UncertaintySet, gamma: float, policy: Any, smoothing: Any = None, bar: Any = None
+) -> Game:
+    plan = uncertainty.for_planner(gamma, mdp._problem, mdp._table)
+    # The end comes first, so that it wins a tie for the worst state.
+    slots = [[mdp.n_states] * mdp._can_end, np.flatnonzero(mdp._live)] if uncertainty.jump else [[]]
+    model = mdp._model if plan.table is mdp._table else model_of(plan.table)
+    return Game(plan, model, gamma, np.concatenate(slots).astype(np.int64), policy, smoothing, bar)
+
+
+def best_actions(game: Game, error_bound: float) -> np.ndarray:
+    """The lowest of the actions that only the solver's error tells apart."""
+    if not game.chooses:
+        return game.choices.policy.argmax(axis=1)
+    q_values = game.choices.q_values
+    best = np.take_along_axis(q_values, game.choices.actions[:, np.newaxis], axis=1)
+    return (q_values >= best - np.minimum(2 * error_bound, 1e-9 * np.abs(best))).argmax(axis=1)
+
+
+def _where_it_settles(mdp: FiniteMDP, work: Callable[[np.ndarray], Result]) -> tuple[Result, np.ndarray]:
+    """Try all states, and then the live ones alone: a trap that cannot be reached must not stop the rest."""
+    if not mdp._live.all():
+        try:
+            return work(np.arange(mdp.n_states + 2) < mdp.n_states), np.ones(mdp.n_states, dtype=bool)
+        except UnsettledError:
+            pass
+    return work(np.append(mdp._live, [False, False])), mdp._live
+
+
+def _by_step(game: Game, horizon: int, steps: np.ndarray | None) -> tuple[np.ndarray, float]:
+    """Backward induction. Gives the actions of each step, and a bound on the error."""
+    validation.check_size("The policy by step", horizon * game.n_states, "Use a shorter horizon, or none.")
+    if horizon > MAX_HORIZON:
+        raise ValueError(f"horizon is past the limit of {MAX_HORIZON:,}. Use none, or solve_average.")
+    values, error_bound = game.zeros(), 0.0
+    actions = np.empty((horizon, game.n_states), dtype=np.int64)
+    game.choices.held[0] = steps is not None
+    for step in reversed(range(horizon)):
+        if steps is not None:
+            game.choices.actions[:] = steps[step]
+        game.residual(values)
+        error_bound = game.gamma * error_bound + game.rounding(values)
+        actions[step], values = game.choices.actions, game.updated.copy()
+    if not game.chooses:
+        actions[:] = game.choices.policy.argmax(axis=1)
+    return actions, error_bound
+
+
+def _solution(
+    mdp: FiniteMDP,
+    uncertainty: UncertaintySet,
+    gamma: float,
+    horizon: int | None,
+    tolerance: float,
+    progress_bar: bool,
+    policy: np.ndarray | None = None,
+    smoothing: float | None = None,
+    steps: np.ndarray | None = None,
+) -> Solution:
+    gamma, tolerance = validation.fraction("gamma", gamma), validation.number("tolerance", tolerance, 0.0)
+    horizon = None if horizon is None else validation.whole_number("horizon", horizon)
+    by_step, settled = None, np.ones(mdp.n_states, dtype=bool)
+    with tqdm(total=horizon, unit=" sweeps", disable=not progress_bar) as bar:
+        game = make_game(mdp, uncertainty, gamma, policy, smoothing, bar)
+        if horizon is not None:
+            by_step, error_bound = _by_step(game, horizon, steps)
+            actions = by_step[0].copy()
+        elif gamma < 1:
+            error_bound = discounted_values(game, tolerance)
+            actions = best_actions(game, error_bound)
+        else:
+
+            def undiscounted(active: np.ndarray) -> tuple[float, np.ndarray]:
+                bound = episodic_values(game, active, mdp._labels)
+                return bound, ending_actions(game, active, bound, mdp._labels) if game.chooses else best_actions(
+                    game, 0
+                )
+
+            (error_bound, actions), settled = _where_it_settles(mdp, undiscounted)
+    q_values, values = _settled_values(game, settled)
+    adversary = Adversary.of(game) if horizon is None and smoothing is None else None
+    start_value = float(mdp._table.start_distribution[settled] @ values[settled])
+    return Solution(
+        q_values, values, actions, start_value, error_bound, actions_by_step=by_step, _mdp=mdp, _adversary=adversary
+    )
+
+
+def _settled_values(game: Game, settled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    q_values, values = game.choices.q_values, game.updated[: game.n_states]
+    q_values[~settled], values[~settled] = np.nan, np.nan
+    return q_values, values
+
+
+def _average_solution(
+    mdp: FiniteMDP, uncertainty: UncertaintySet, tolerance: float, progress_bar: bool, policy: np.ndarray | None
+) -> AverageSolution:
+    tolerance = validation.number("tolerance", tolerance, 0.0)
+    if mdp._can_end:
+        raise ValueError("This MDP can terminate, so it has no average reward. Use solve or evaluate with gamma=1.")
+    with tqdm(unit=" sweeps", disable=not progress_bar) as bar:
+        game = make_game(mdp, uncertainty, 1.0, policy, None, bar)
+        (gain, error_bound), settled = _where_it_settles(mdp, lambda active: average_gain(game, active, tolerance))
+    actions, (q_values, values) = best_actions(game, error_bound), _settled_values(game, settled)
+    level = mdp._table.start_distribution[settled] @ values[settled]
+    return AverageSolution(
+        q_values - level, values - level, actions, 0.0, error_bound, gain=gain, _mdp=mdp, _adversary=Adversary.of(game)
+    )

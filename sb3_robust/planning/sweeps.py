@@ -1,76 +1,144 @@
-"""Gauss-Seidel sweeps of the robust Bellman operator: the learner's target, with the mean in place of a sample."""
+"""
+The robust Bellman operator, and its derivative.
 
+Values have two more slots than there are states: the end of an episode, always 0, and W, the value of the worst state.
+"""
+
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_robust.envs.table import Table
-from sb3_robust.kernels.jit import kernel
-from sb3_robust.planning.mdp import FiniteMDP
+from sb3_robust.kernels.jit import inline, kernel
 from sb3_robust.sets import interface as sets
+from sb3_robust.sets.interface import TO_WORST_STATE, Model, Response
+
+FORWARD, BACKWARD = range(2)
 
 
-class Means(NamedTuple):
-    """The mean rewards, and the moves that do not terminate as a CSR matrix with unsigned indices."""
+class Choices(NamedTuple):
+    """The agent's side of a sweep."""
 
-    rewards: np.ndarray
-    offsets: np.ndarray
-    next_states: np.ndarray
-    probabilities: np.ndarray
-
-
-def means_of(mdp: FiniteMDP) -> Means:
-    moves = mdp._continuing
-    return Means(mdp._mean_rewards, moves.indptr.astype(np.uint64), moves.indices.astype(np.uint32), moves.data)
+    policy: np.ndarray
+    """``[S, A]`` probabilities, or empty to choose actions."""
+    held: np.ndarray
+    """One flag: whether ``actions`` stay as they are, in place of the best."""
+    q_values: np.ndarray
+    actions: np.ndarray
+    worst_actions: np.ndarray
 
 
-def extrapolate(iterates: list[np.ndarray]) -> np.ndarray:
-    """Where a sequence is heading: the mix of its members whose steps cancel best (reduced rank extrapolation)."""
-    steps = np.diff(iterates, axis=0)
-    amounts, *_ = np.linalg.lstsq(np.diff(steps, axis=0).T, steps[-1], rcond=1e-8)
-    return iterates[-1] - amounts @ steps[1:]
+class WorstStates(NamedTuple):
+    candidates: np.ndarray
+    """The slots over which W is taken. Empty if the set does not need W."""
+    smoothing: float
+    """Infinite for the hard minimum."""
+    shares: np.ndarray
+    """The derivative of W in each candidate's value."""
 
 
-@kernel
-def note_outcomes(rule: Any, table: Table) -> None:
-    for pair in range(len(table.offsets) - 1):
-        state, action = divmod(pair, table.n_actions)
-        for entry in range(table.offsets[pair], table.offsets[pair + 1]):
-            weight, reached, ended = table.probabilities[entry], table.next_states[entry], table.terminated[entry]
-            if weight > 0:
-                sets.note_outcome(rule, state, action, table.rewards[entry], reached, ended, weight)
+@inline
+def _set_worst_value(worst: WorstStates, values: np.ndarray) -> None:
+    if len(worst.candidates) == 0:
+        return
+    first = 0
+    for place in range(len(worst.candidates)):
+        worst.shares[place] = 0.0
+        first = place if values[worst.candidates[place]] < values[worst.candidates[first]] else first
+    values[-1], worst.shares[first] = values[worst.candidates[first]], 1.0
+    if worst.smoothing < np.inf:
+        total = 0.0
+        for place in range(len(worst.candidates)):
+            worst.shares[place] = math.exp(worst.smoothing * (values[-1] - values[worst.candidates[place]]))
+            total += worst.shares[place]
+        for place in range(len(worst.candidates)):
+            worst.shares[place] /= total
+        values[-1] -= math.log(total) / worst.smoothing
 
 
 @kernel
 def sweep(
-    rule: Any,
-    means: Means,
-    policy: np.ndarray,
-    live: np.ndarray,
-    backward: bool,
-    q_values: np.ndarray,
+    uncertainty: Any,
+    model: Model,
+    choices: Choices,
+    worst: WorstStates,
     values: np.ndarray,
+    updated: np.ndarray,
+    direction: int,
+    n_sweeps: int,
+    step: float,
 ) -> float:
-    """Update every state in place, greedily if ``policy`` is empty. Return the largest change in V."""
-    n_states, n_actions = q_values.shape
-    change = 0.0
-    for position in range(n_states):
-        state = n_states - 1 - position if backward else position
-        row = np.uint64(state)
-        adversary = sets.adversary_value(rule, values, state)
-        best, worst, expected = -np.inf, np.inf, 0.0
+    """
+    Write the operator's image of ``values`` into ``updated``. If they are one array, this is a Gauss-Seidel sweep.
+
+    Between sweeps, ``values`` move the share ``step`` of the way there. Returns the error of the last sweep's searches.
+    """
+    n_states, n_actions = choices.q_values.shape
+    offsets, error = model.table.offsets, 0.0
+    for count in range(n_sweeps):
+        if count:
+            for state in range(n_states):
+                values[state] = updated[state] if step == 1 else values[state] + step * (updated[state] - values[state])
+        _set_worst_value(worst, values)
+        updated[-1] = values[-1]
+        for position in range(n_states):
+            state = n_states - 1 - position if direction == BACKWARD else position
+            row = np.uint64(state)
+            diverted = sets.diverted_value(uncertainty, model, values, state)
+            highest, lowest, expected, best_action, worst_action = -np.inf, np.inf, 0.0, 0, 0
+            for action in range(n_actions):
+                pair, q_value = np.uint64(state * n_actions + action), -np.inf
+                if offsets[pair] < offsets[pair + np.uint64(1)]:
+                    q_value = sets.backup(uncertainty, model, values, pair, diverted)
+                    best_action = action if q_value > highest else best_action
+                    worst_action = action if q_value < lowest else worst_action
+                    highest, lowest = max(highest, q_value), min(lowest, q_value)
+                    if len(choices.policy):
+                        expected += choices.policy[row, action] * q_value
+                choices.q_values[row, action] = q_value
+            if choices.held[0]:
+                highest = choices.q_values[row, choices.actions[row]]
+            else:
+                choices.actions[row] = best_action
+            choices.worst_actions[row] = worst_action
+            updated[row] = sets.state_value(uncertainty, expected if len(choices.policy) else highest, lowest)
+        error = sets.take_search_error(uncertainty)
+    return error
+
+
+@kernel
+def fill_system(
+    model: Model,
+    response: Response,
+    choices: Choices,
+    worst: WorstStates,
+    gamma: float,
+    offsets: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+) -> None:
+    """Write I - M as a CSR matrix, where M is the operator's derivative at the last sweep: both players' chain."""
+    (n_states, n_actions), table = choices.q_values.shape, model.table
+    used = 0
+    for state in range(n_states + 2):
+        offsets[state], columns[used], weights[used] = used, state, 1.0
+        used += 1
+        if state >= n_states:
+            continue
         for action in range(n_actions):
-            pair = np.uint64(state * n_actions + action)
-            next_value = 0.0
-            for entry in range(means.offsets[pair], means.offsets[pair + np.uint64(1)]):
-                next_value += means.probabilities[entry] * values[means.next_states[entry]]
-            q_value = q_values[row, action] = sets.target(rule, means.rewards[row, action], next_value, adversary)
-            best, worst = max(best, q_value), min(worst, q_value)
-            if len(policy):
-                expected += policy[row, action] * q_value
-        value = sets.state_value(rule, expected if len(policy) else best, worst)
-        change = max(change, abs(value - values[row]))
-        values[row] = value
-        if live[row]:
-            sets.note_live_value(rule, state, value)
-    return change
+            chosen = choices.policy[state, action] if len(choices.policy) else 1.0 * (action == choices.actions[state])
+            share = (1 - response.slip) * chosen + response.slip * (action == choices.worst_actions[state])
+            share *= gamma * (1 - response.diverted)
+            pair = state * n_actions + action
+            for entry in range(table.offsets[pair], table.offsets[pair + 1] if share > 0 else 0):
+                columns[used], weights[used] = model.successors[entry], -share * response.probabilities[entry]
+                used += (model.successors[entry] != n_states) & (response.probabilities[entry] > 0)
+        if response.diverted > 0:
+            entry = response.diversions[state]
+            columns[used] = n_states + 1 if entry == TO_WORST_STATE else model.successors[entry]
+            weights[used] = -gamma * response.diverted
+            used += 1
+    for place in range(len(worst.candidates)):
+        columns[used], weights[used] = worst.candidates[place], -worst.shares[place]
+        used += worst.shares[place] > 0
+    offsets[n_states + 2] = used

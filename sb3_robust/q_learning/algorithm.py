@@ -1,24 +1,25 @@
 """Robust Q-learning."""
 
+import os
+from collections.abc import Callable
 from typing import Any, ClassVar
 
-import numpy as np
+import gymnasium as gym
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_robust.common import validation
 from sb3_robust.common.schedules import Rate, step_size
+from sb3_robust.q_learning.export import write_policy
 from sb3_robust.q_learning.kernel import summarise
 from sb3_robust.q_learning.learner import TableLearner
 from sb3_robust.q_learning.policy import TabularPolicy
-from sb3_robust.rollout.algorithm import RobustAlgorithm
-from sb3_robust.sets import SETS
-from sb3_robust.sets.interface import fill_greedy_values
-from sb3_robust.sets.outcomes import Outcomes
+from sb3_robust.rollout.algorithm import OnlineAlgorithm
+from sb3_robust.sets.interface import Problem
 
 
-class RobustQLearning(RobustAlgorithm):
+class RobustQLearning(OnlineAlgorithm):
     """
     Tabular Q-learning that plans for a world in which an adversary decides with probability R.
 
@@ -30,13 +31,13 @@ class RobustQLearning(RobustAlgorithm):
         given.
     :param visit_decay: See ``learning_rate``. Above 0.5, the table converges.
     :param gamma: The discount.
-    :param contamination: R, in [0, 1]. At 0 this is ordinary Q-learning.
+    :param contamination: R, in [0, 1]. None is 0.01, unless the set is a ball. At 0 this is ordinary Q-learning.
     :param uncertainty_set: What the adversary picks: any state ("global"), any outcome of the current state
-        ("adjacent") or the next action ("action").
+        ("adjacent") or the next action ("action"). Or a ball, by its name or as a function: see docs/sets.md.
     :param exploration_fraction: The share of the run over which epsilon falls.
     :param exploration_initial_eps: The first probability of a random action.
     :param exploration_final_eps: The last one.
-    :param rollout: "stepwise" calls ``env.step``; "compiled" replays a known table, with the same result; "auto" is
+    :param rollout: "stepwise" calls ``env.step``; "compiled" runs a compiled copy, with the same result; "auto" is
         compiled where it can be.
     :param policy_kwargs: See :class:`TabularPolicy`.
     :param stats_window_size: The number of episodes that logged means cover.
@@ -44,12 +45,17 @@ class RobustQLearning(RobustAlgorithm):
     :param verbose: 1 prints the logs, and which rollout runs.
     :param seed: Seeds the agent and the environment.
     :param device: Accepted for SB3's sake. Everything runs on the CPU.
+    :param radius: The size of a ball: a number, or ``[S, A]`` of them.
+    :param set_kwargs: For "wasserstein", ``{"distance": [S, S]}``.
+    :param use_masking: None reads ``env.action_masks()`` if there is one. True also reads ``info["action_mask"]``, and
+        False reads neither.
     """
 
     algorithm_name = "RobustQLearning"
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"TabularPolicy": TabularPolicy}
-    hyperparameters = (*RobustAlgorithm.hyperparameters, "visit_decay")
+    hyperparameters = (*OnlineAlgorithm.hyperparameters, "visit_decay", "radius")
     policy: TabularPolicy
+    visit_decay: float
 
     def __init__(
         self,
@@ -58,8 +64,8 @@ class RobustQLearning(RobustAlgorithm):
         learning_rate: float | Schedule | None = None,
         visit_decay: float = 0.6,
         gamma: float = 0.99,
-        contamination: float = 0.01,
-        uncertainty_set: str = "global",
+        contamination: float | None = None,
+        uncertainty_set: str | Callable[..., Any] = "global",
         exploration_fraction: float = 0.5,
         exploration_initial_eps: float = 1.0,
         exploration_final_eps: float = 0.1,
@@ -71,62 +77,66 @@ class RobustQLearning(RobustAlgorithm):
         seed: int | None = None,
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
+        *,
+        radius: Any = None,
+        set_kwargs: dict[str, Any] | None = None,
+        use_masking: bool | None = None,
         **unknown: Any,
     ) -> None:
+        settings = {
+            "visit_decay": visit_decay,
+            "gamma": gamma,
+            "contamination": contamination,
+            "uncertainty_set": uncertainty_set,
+            "radius": radius,
+            "set_kwargs": set_kwargs,
+            "exploration_fraction": exploration_fraction,
+            "exploration_initial_eps": exploration_initial_eps,
+            "exploration_final_eps": exploration_final_eps,
+            "rollout": rollout,
+            "use_masking": use_masking,
+        }
+        logging = {"stats_window_size": stats_window_size, "tensorboard_log": tensorboard_log, "verbose": verbose}
         super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            gamma=gamma,
-            contamination=contamination,
-            uncertainty_set=uncertainty_set,
-            exploration_fraction=exploration_fraction,
-            exploration_initial_eps=exploration_initial_eps,
-            exploration_final_eps=exploration_final_eps,
-            rollout=rollout,
-            policy_kwargs=policy_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            unknown=unknown,
+            policy, env, learning_rate, settings, unknown, device, policy_kwargs=policy_kwargs, seed=seed, **logging
         )
-        self.visit_decay = visit_decay
         if _init_setup_model:
             self._setup_model()
 
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self.uncertainty.check_fits(self._problem())
+
     def _check_settings(self) -> None:
         super()._check_settings()
-        validation.one_of("uncertainty_set", self.uncertainty_set, SETS)
         self.visit_decay = validation.fraction("visit_decay", self.visit_decay)
         if self.learning_rate is not None:
             self.learning_rate = step_size("learning_rate", self.learning_rate, limit=1.0)
 
-    def _make_policy(self) -> TabularPolicy:
+    def _make_policy(self, observation_space: gym.Space) -> TabularPolicy:
         policy_class: Any = self.policy_class
         validation.reject_unknown("policy_kwargs", self.policy_kwargs, validation.keywords_of(policy_class))
-        return policy_class(self.observation_space, self.action_space, **self.policy_kwargs)
+        return policy_class(observation_space, self.action_space, **self.policy_kwargs)
 
-    def _make_learner(self) -> TableLearner:
+    def _problem(self) -> Problem:
+        n_states, observations = self.policy.grid.n_states, self.policy.observations
+        is_a_line = observations.finite and observations.n_dimensions == 1
+        return Problem(n_states, self.policy.actions.n, self.labels.positions(n_states) if is_a_line else None)
+
+    def _make_learner(self, is_masked: bool) -> TableLearner:
         visit_decay = self.visit_decay if self.learning_rate is None else None
-        return TableLearner(self.policy, SETS[self.uncertainty_set], self.gamma, self.contamination, visit_decay)
+        return TableLearner(self.policy, is_masked, self.uncertainty, self.gamma, self._problem(), visit_decay)
 
-    def _step_sizes(self) -> tuple[Rate, Rate]:
-        return Rate("learning_rate", self.learning_rate or 0.0, limit=1.0), Rate("unused", 0.0)
+    def _step_sizes(self) -> tuple[Rate]:
+        return (Rate("learning_rate", self.learning_rate or 0.0, limit=1.0),)
 
-    def _rule_for_values(self) -> Any:
-        """The set with no memory, which is enough to turn Q into V."""
-        return SETS[self.uncertainty_set].create(float(self.gamma), float(self.contamination), 0, Outcomes.spare(0))
-
-    def _values(self, points: np.ndarray) -> np.ndarray:
-        values = np.empty(len(points))
-        fill_greedy_values(self._rule_for_values(), self.policy.q_values(points), values)
-        return values
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write the best action and the value of each state that has been acted from, in the MDP's labels if any."""
+        write_policy(path, self.policy, self.labels, self.uncertainty.slip)
 
     def _record_diagnostics(self) -> None:
-        visits = self.policy.view("visits")
-        worst, n_tried = summarise(self._rule_for_values(), self.policy.view("q_table"), visits)
+        visits, legal = self.policy.view("visits"), self.policy.view("action_masks") if self.policy.is_masked else None
+        worst, n_tried = summarise(self.uncertainty.slip, self.policy.view("q_table"), visits, legal)
         if n_tried:
             self.logger.record("robust/worst_value", min(worst, 0.0) if self.policy.view("any_terminated") else worst)
         self.logger.record("train/pairs_tried", n_tried / visits.size)

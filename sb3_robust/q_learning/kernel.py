@@ -8,6 +8,7 @@ from sb3_robust.kernels.greedy import epsilon_greedy, rank
 from sb3_robust.kernels.jit import implements, inline, kernel, prefetch
 from sb3_robust.rollout import learner
 from sb3_robust.sets import interface as sets
+from sb3_robust.sets.action import slip_value
 
 
 class TableArrays(NamedTuple):
@@ -18,7 +19,10 @@ class TableArrays(NamedTuple):
     """V of every state, kept in step with the table."""
     leaders: np.ndarray
     """Likewise each state's best action, so that acting need not wait for the last update."""
-    rule: Any
+    legal: Any
+    """Each state's latest mask, or None."""
+    mask_memory: Any
+    uncertainty: Any
     visit_decay: float
     """NaN if the step size is given."""
     early_steps: np.ndarray
@@ -38,31 +42,48 @@ def fill_early_steps(visit_decay: float, steps: np.ndarray) -> None:
 
 @inline
 def _refresh_state(arrays: TableArrays, row: np.uint64) -> None:
-    best, worst, leader = rank(arrays.q_table, row)
-    arrays.values[row] = sets.state_value(arrays.rule, best, worst)
+    best, worst, leader = rank(arrays.q_table, row, arrays.legal, row)
+    arrays.values[row] = sets.state_value(arrays.uncertainty, best, worst)
     if leader != arrays.leaders[row]:  # It seldom changes, so the processor can run ahead.
         arrays.leaders[row] = leader
 
 
+@inline
+def _is_live(visits: np.ndarray, state: int) -> bool:
+    n_visits = 0
+    for action in range(visits.shape[1]):
+        n_visits += visits[state, action]
+    return n_visits > 0
+
+
 @kernel
 def refresh_states(arrays: TableArrays) -> None:
+    """Work out all that follows from the table."""
     for state in range(len(arrays.values)):
         _refresh_state(arrays, np.uint64(state))
+        if _is_live(arrays.visits, state):
+            sets.record_live_value(arrays.uncertainty, state, arrays.values[state])
+    if arrays.any_terminated[0]:
+        sets.record_live_value(arrays.uncertainty, len(arrays.values), 0.0)
+
+
+@implements(learner.set_mask, TableArrays)
+def _set_mask(arrays: TableArrays, state: int, masks: np.ndarray, env: int) -> None:
+    if learner.remember_mask(arrays.legal, arrays.mask_memory, state, masks, env):
+        _refresh_state(arrays, np.uint64(state))
+        if _is_live(arrays.visits, state):
+            sets.record_live_value(arrays.uncertainty, state, arrays.values[state])
 
 
 @implements(learner.act, TableArrays)
 def _act(arrays: TableArrays, state: int, epsilon: float, stream: np.ndarray) -> int:
-    return epsilon_greedy(arrays.q_table, np.uint64(state), arrays.leaders[np.uint64(state)], epsilon, stream)
+    row = np.uint64(state)
+    return epsilon_greedy(arrays.q_table, row, arrays.legal, row, arrays.leaders[row], epsilon, stream)
 
 
 @implements(learner.has_room, TableArrays)
 def _has_room(arrays: TableArrays, n_transitions: int) -> bool:
-    return sets.room_left(arrays.rule) >= n_transitions
-
-
-@kernel
-def has_room(arrays: TableArrays, n_transitions: int) -> bool:
-    return learner.has_room(arrays, n_transitions)
+    return sets.room_left(arrays.uncertainty) >= n_transitions
 
 
 @implements(learner.update, TableArrays)
@@ -78,20 +99,21 @@ def _update(
     stream: np.ndarray,
 ) -> tuple[float, float]:
     """Q(s, a) += step * (target - Q(s, a))"""
-    rule, values = arrays.rule, arrays.values
+    uncertainty, values = arrays.uncertainty, arrays.values
     row, column = np.uint64(state), np.uint64(action)  # Unsigned indices skip the test for negative ones.
     n_earlier_visits = arrays.visits[row, column]
 
     # The adversary's choices include what this transition shows.
     if n_earlier_visits == 0:
-        sets.note_live_value(rule, state, values[row])
+        sets.record_live_value(uncertainty, state, values[row])
     if terminated and not arrays.any_terminated[0]:
         arrays.any_terminated[0] = True
-        sets.note_live_value(rule, len(values), 0.0)
-    sets.note_outcome(rule, state, action, reward, reached, terminated, 1.0)
+        sets.record_live_value(uncertainty, len(values), 0.0)
+    sets.record_outcome(uncertainty, state, action, reward, reached, terminated)
 
     next_value = 0.0 if terminated else values[np.uint64(reached)]
-    target = sets.target(rule, reward, next_value, sets.adversary_value(rule, values, state))
+    adversary = sets.adversary_value(uncertainty, values, arrays.legal, state, action)
+    target = sets.target(uncertainty, reward, next_value, adversary)
     error = target - arrays.q_table[row, column]
     if not np.isfinite(error):
         return np.nan, alpha
@@ -104,12 +126,12 @@ def _update(
     arrays.visits[row, column] = n_earlier_visits + 1
 
     _refresh_state(arrays, row)
-    sets.note_live_value(rule, state, values[row])
+    sets.record_live_value(uncertainty, state, values[row])
     return error, alpha
 
 
 @kernel
-def summarise(rule: Any, q_table: np.ndarray, visits: np.ndarray) -> tuple[float, int]:
+def summarise(slip: float, q_table: np.ndarray, visits: np.ndarray, legal: Any) -> tuple[float, int]:
     """The lowest value of a live state, and the number of pairs tried."""
     worst, n_tried = np.inf, 0
     for state in range(len(q_table)):
@@ -117,5 +139,6 @@ def summarise(rule: Any, q_table: np.ndarray, visits: np.ndarray) -> tuple[float
         for action in range(q_table.shape[1]):
             n_tried += visits[state, action] > 0
         if n_tried > n_tried_before:
-            worst = min(worst, sets.greedy_value(rule, q_table, state))
+            best_q, worst_q, _ = rank(q_table, state, legal, state)
+            worst = min(worst, slip_value(slip, best_q, worst_q))
     return worst, n_tried

@@ -1,15 +1,16 @@
 """Connects a ``TabularPolicy`` to the kernel."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
+from sb3_robust.kernels.encoders import Locator
 from sb3_robust.kernels.interrupts import interrupt_deferred
-from sb3_robust.q_learning.kernel import TableArrays, fill_early_steps, has_room, refresh_states
+from sb3_robust.q_learning.kernel import TableArrays, fill_early_steps, refresh_states
 from sb3_robust.q_learning.policy import TabularPolicy
 from sb3_robust.rollout.learner import Learner
-from sb3_robust.sets.interface import note_live_values
+from sb3_robust.sets.interface import Problem, UncertaintySet
+from sb3_robust.sets.outcomes import COUNT, Outcomes
 
 _N_EARLY_STEPS = 1 << 20
 
@@ -27,28 +28,39 @@ class TableLearner(Learner):
     """
 
     def __init__(
-        self, policy: TabularPolicy, set_class: Any, gamma: float, contamination: float, visit_decay: float | None
+        self,
+        policy: TabularPolicy,
+        is_masked: bool,
+        uncertainty: UncertaintySet,
+        gamma: float,
+        problem: Problem,
+        visit_decay: float | None,
     ) -> None:
-        self._policy = policy
-        self._create_rule = functools.partial(set_class.create, gamma, contamination, policy.grid.n_states)
-        self._visit_decay = visit_decay
+        super().__init__(policy, is_masked)
+        self._policy, self._memory, self._visit_decay = policy, uncertainty.memory, visit_decay
+        self._make_uncertainty = functools.partial(uncertainty.for_learner, gamma, problem)
         self._connect()
 
     def _connect(self) -> None:
         policy, decay = self._policy, self._visit_decay
+        self._outcomes = policy.outcomes(self._memory) if self._memory else Outcomes.spare(0)
         q_table, visits, any_terminated = map(policy.view, ("q_table", "visits", "any_terminated"))
-        rule, values = self._create_rule(policy.outcomes()), np.empty(len(q_table))
-        leaders = np.zeros(len(q_table), dtype=np.int32)
+        derived = np.empty(len(q_table)), np.zeros(len(q_table), dtype=np.int32)
+        masks = None if self._mask_memory is None else policy.view("action_masks"), self._mask_memory
         steps = (np.nan, np.empty(0)) if decay is None else (decay, _early_steps(decay))
-        self.arrays = TableArrays(q_table, visits, any_terminated, values, leaders, rule, *steps)
+        uncertainty = self._make_uncertainty(self._outcomes)
+        self.arrays = TableArrays(q_table, visits, any_terminated, *derived, *masks, uncertainty, *steps)
         refresh_states(self.arrays)
-        note_live_values(rule, values, visits.max(axis=1) > 0, bool(any_terminated[0]))
 
-    def locate(self, points: np.ndarray) -> np.ndarray:
+    def locate(self, points: np.ndarray, masks: np.ndarray | None = None) -> np.ndarray:
         return self._policy.grid.locate(points)
 
+    def locator(self) -> Locator:
+        return Locator.of_cells(self._policy.grid.encoder())
+
     def make_room(self, n_transitions: int) -> None:
-        if not has_room(self.arrays, n_transitions):
+        counts = self._outcomes.rewards[:, COUNT]  # Spare rows come last.
+        if self._memory and (len(counts) < n_transitions or counts[-n_transitions] > 0):
             with interrupt_deferred():
-                self._policy.grow_outcomes(n_transitions)
+                self._policy.grow_outcomes(n_transitions, self._memory)
             self._connect()

@@ -8,7 +8,12 @@ from gymnasium import spaces
 from sb3_robust.common.policy import ArrayPolicy
 from sb3_robust.common.scaling import Grid
 from sb3_robust.common.validation import check_size, number
-from sb3_robust.sets.outcomes import WEIGHT, Outcomes
+from sb3_robust.kernels.encoders import Locator
+from sb3_robust.rollout.playing import Greedy, ScoreTable
+from sb3_robust.sets.outcomes import COUNT, Outcomes
+
+# The sets of outcomes: by their mean rewards, and with their rewards kept apart.
+_MEMORIES = ("outcome", "ball")
 
 
 class TabularPolicy(ArrayPolicy):
@@ -22,7 +27,8 @@ class TabularPolicy(ArrayPolicy):
     :param high: The same for the upper bounds.
     """
 
-    growing = ("outcome_keys", "outcome_rewards")
+    growing = (*ArrayPolicy.growing, *(f"{memory}_{part}" for memory in _MEMORIES for part in Outcomes._fields))
+    grid: Grid
 
     def __init__(
         self,
@@ -40,28 +46,42 @@ class TabularPolicy(ArrayPolicy):
         self._add_values("q_table", np.full(shape, number("initial_value", initial_value)))
         self._add_record("visits", np.zeros(shape, dtype=np.int64))
         self._add_record("any_terminated", np.zeros(1, dtype=bool))
-        self._set_outcomes(Outcomes.spare(0))
+        for memory in _MEMORIES:
+            self._set_outcomes(memory, Outcomes.spare(0))
+
+    @property
+    def n_mask_rows(self) -> int:
+        return self.grid.n_states
 
     def q_values(self, points: np.ndarray) -> np.ndarray:
         return self.view("q_table")[self.grid.locate(points)]
 
-    def outcomes(self) -> Outcomes:
-        return Outcomes(self.view("outcome_keys"), self.view("outcome_rewards"))
+    def greedy(self) -> Greedy:
+        return Greedy(ScoreTable(self.view("q_table")), Locator.of_cells(self.grid.encoder()))
 
-    def _set_outcomes(self, outcomes: Outcomes) -> None:
-        self._add_record("outcome_keys", outcomes.keys)
-        self._add_record("outcome_rewards", outcomes.rewards)
+    def outcomes(self, memory: str = _MEMORIES[0]) -> Outcomes:
+        return Outcomes(self.view(f"{memory}_keys"), self.view(f"{memory}_rewards"))
 
-    def grow_outcomes(self, at_least: int) -> None:
-        outcomes = self.outcomes()
+    def _set_outcomes(self, memory: str, outcomes: Outcomes) -> None:
+        self._add_record(f"{memory}_keys", outcomes.keys)
+        self._add_record(f"{memory}_rewards", outcomes.rewards)
+
+    def grow_outcomes(self, at_least: int, memory: str = _MEMORIES[0]) -> None:
+        outcomes = self.outcomes(memory)
         spare = Outcomes.spare(max(at_least, len(outcomes.keys), 64))
-        self._set_outcomes(Outcomes(*map(np.vstack, zip(outcomes, spare, strict=True))))
+        self._set_outcomes(memory, Outcomes(*map(np.vstack, zip(outcomes, spare, strict=True))))
 
     def _check_indices(self, state: dict[str, np.ndarray]) -> None:
-        if (state["visits"] < 0).any():
+        super()._check_indices(state)
+        if state["visits"].min() < 0:
             raise ValueError("The parameter visits must not be negative.")
-        keys, weights = state["outcome_keys"], state["outcome_rewards"][:, WEIGHT]
         limits = (self.grid.n_states, self.actions.n, self.grid.n_states, 2)
-        used_rows_lead = (weights[: np.count_nonzero(weights)] > 0).all()
-        if len(keys) != len(weights) or ((keys < 0) | (keys >= limits)).any() or not used_rows_lead:
-            raise ValueError("The parameters outcome_keys and outcome_rewards do not describe outcomes of this table.")
+        for memory in _MEMORIES:
+            keys, rewards = state[f"{memory}_keys"], state[f"{memory}_rewards"]
+            is_valid = (
+                (keys.shape, rewards.shape) == ((len(keys), 4), (len(keys), 2))
+                and ((keys >= 0) & (keys < limits)).all()
+                and (rewards[: np.count_nonzero(rewards[:, COUNT]), COUNT] > 0).all()
+            )
+            if not is_valid:
+                raise ValueError(f"The parameters {memory}_keys and {memory}_rewards are not outcomes of this table.")

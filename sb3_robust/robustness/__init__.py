@@ -1,23 +1,29 @@
 """Measure how any SB3 model does when the world shifts."""
 
+from sb3_robust.robustness.actions import ActionSlip, DelayedAction, StuckAction
 from sb3_robust.robustness.callbacks import RobustnessCallback
+from sb3_robust.robustness.choosing import Choice, choose
 from sb3_robust.robustness.curves import RobustnessCurve, robustness_curve
 from sb3_robust.robustness.exact_callback import ExactErrorCallback
 from sb3_robust.robustness.jumps import RandomJump, WorstJump
 from sb3_robust.robustness.maps import plot_maps
-from sb3_robust.robustness.noise import ActionSlip, ObservationNoise
+from sb3_robust.robustness.noise import ObservationNoise
 from sb3_robust.robustness.parameters import ParameterShift
 from sb3_robust.robustness.plots import plot_curves
 
 __all__ = [
     "ActionSlip",
+    "Choice",
+    "DelayedAction",
     "ExactErrorCallback",
     "ObservationNoise",
     "ParameterShift",
     "RandomJump",
     "RobustnessCallback",
     "RobustnessCurve",
+    "StuckAction",
     "WorstJump",
+    "choose",
     "plot_curves",
     "plot_maps",
     "robustness_curve",

@@ -10,7 +10,9 @@ from stable_baselines3.common import logger
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_robust.common import validation
+from sb3_robust.robustness.actions import ActionSlip
 from sb3_robust.robustness.curves import (
+    MAX_EPISODES,
     EnvSource,
     Perturb,
     RobustnessCurve,
@@ -18,7 +20,6 @@ from sb3_robust.robustness.curves import (
     make_env,
     robustness_curve,
 )
-from sb3_robust.robustness.noise import ActionSlip
 from sb3_robust.rollout.callbacks import fires_every_eval_freq
 
 
@@ -52,7 +53,7 @@ class RobustnessCallback(BaseCallback):
         self.env = env
         self.perturbation = perturbation
         self.levels = checked_levels(levels).tolist()
-        self.n_eval_episodes = validation.whole_number("n_eval_episodes", n_eval_episodes)
+        self.n_eval_episodes = validation.whole_number("n_eval_episodes", n_eval_episodes, 1, MAX_EPISODES)
         self.eval_freq = validation.whole_number("eval_freq", eval_freq)
         self.best_model_save_path = best_model_save_path
         self.max_episode_steps = max_episode_steps

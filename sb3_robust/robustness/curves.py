@@ -6,21 +6,24 @@ import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector.utils import concatenate, create_empty_array
 from scipy import stats
 from tqdm.auto import tqdm
 
 from sb3_robust.common import validation
+from sb3_robust.envs.table_env import TABLE_ENVS
+from sb3_robust.envs.wrappers import layers_of, time_limit_of
+from sb3_robust.robustness.episodes import Episode, play_episodes
+from sb3_robust.robustness.parameters import ParameterShift
 from sb3_robust.robustness.plots import plot_curves
-from sb3_robust.rollout.evaluation_warning import TIME_LIMIT_ATTRIBUTE
+from sb3_robust.robustness.viewing import warn_of_hidden_wrappers
 
 DEFAULT_CAP = 1000
-# Episodes played side by side, since a prediction costs the same for a small batch as for one observation.
-_LANES = 20
+MAX_EPISODES = 10_000_000
 
 EnvSource = str | Callable[[], gym.Env]
 Perturb = Callable[[gym.Env, Any], gym.Env]
@@ -104,64 +107,59 @@ def robustness_curve(
     """
     Play the same seeded episodes at every level of a perturbation.
 
-    :param model: Any SB3 model. If it is attached to a VecNormalize, observations are normalised by it.
+    :param model: Any SB3 model. It sees observations through the VecNormalize and the frame stack that it is
+        attached to, and is given the masks if it takes any.
     :param env: An id, or a function that makes a new environment.
     :param perturbation: Any ``(env, level) -> env``, such as :class:`ActionSlip`.
     :param max_episode_steps: The cap on an episode. By default the environment's time limit or, without one, 1000.
         Episodes that it cuts short are counted in ``n_capped``, with a warning.
     """
     checked = checked_levels(levels)
-    n_episodes = validation.whole_number("n_eval_episodes", n_eval_episodes)
+    n_episodes = validation.whole_number("n_eval_episodes", n_eval_episodes, 1, MAX_EPISODES)
     confidence = validation.fraction("confidence", confidence)
     if max_episode_steps is not None:
         max_episode_steps = validation.whole_number("max_episode_steps", max_episode_steps)
     seeds = np.random.SeedSequence(validation.whole_number("seed", seed, 0)).generate_state(n_episodes).tolist()
-    for level in checked.tolist():  # A bad level is reported before any episode is played.
-        perturbation(make_env(env), level).close()
-
-    returns, n_capped = np.zeros((len(checked), n_episodes)), np.zeros(len(checked), dtype=np.int64)
-    with tqdm(total=returns.size, unit="episode", disable=not progress_bar) as bar:
-        for row, level in enumerate(checked.tolist()):
-            with ExitStack() as stack:
-                envs = [stack.enter_context(perturbation(make_env(env), level)) for _ in seeds[:_LANES]]
-                if len({id(each.unwrapped) for each in envs}) < len(envs):
-                    raise ValueError("env must make a new environment on each call, but returns the same one.")
-                cap = max_episode_steps or (np.inf if envs[0].has_wrapper_attr(TIME_LIMIT_ATTRIBUTE) else DEFAULT_CAP)
-                for first in range(0, n_episodes, _LANES):
-                    wave = slice(first, first + _LANES)
-                    returns[row, wave], cut_short = _play(model, envs, seeds[wave], cap, deterministic)
-                    n_capped[row] += cut_short
-                    bar.update(len(seeds[wave]))
+    with ExitStack() as stack:  # A bad level is reported before any episode is played.
+        first = stack.enter_context(make_env(env))
+        envs = [stack.enter_context(perturbation(make_env(env), level)) for level in checked.tolist()]
+        if envs[0].unwrapped is first.unwrapped:
+            raise ValueError("env must make a new environment on each call, but returns the same one.")
+        warn_of_hidden_wrappers(model)
+        cap = max_episode_steps or (np.inf if time_limit_of(envs[0]) else DEFAULT_CAP)
+        bar = stack.enter_context(tqdm(total=len(envs) * n_episodes, unit="episode", disable=not progress_bar))
+        played = []
+        for level, shifted in zip(checked.tolist(), envs, strict=True):
+            make_more = partial(_shifted_env, env, perturbation, level)
+            played.append(play_episodes(model, shifted, make_more, seeds, cap, deterministic, bar.update))
+    returns = np.array([[episode.total for episode in row] for row in played])
+    n_capped = np.array([sum(episode.was_capped for episode in row) for row in played])
     if n_capped.any():
         warnings.warn(
             f"{n_capped.sum()} of {returns.size} episodes were cut short at the cap of {cap} steps, and count with "
             "their return so far. See n_capped, and max_episode_steps.",
             stacklevel=2,
         )
-    name = getattr(getattr(perturbation, "func", perturbation), "__name__", "<")
-    return RobustnessCurve(checked, returns, n_capped, confidence, "perturbation" if "<" in name else name)
-
-
-def _play(model: Any, envs: list[gym.Env], seeds: list[int], cap: float, deterministic: bool) -> tuple[Any, int]:
-    """The return of one episode for each seed, and how many reached the cap."""
-    normalizer = model.get_vec_normalize_env() if hasattr(model, "get_vec_normalize_env") else None
-    space = envs[0].observation_space
-    observations = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=False)]
-    returns, playing = np.zeros(len(seeds)), set(range(len(seeds)))
-    buffer: Any = create_empty_array(space, len(seeds))
-    memory, n_steps = None, 0
-    while playing and n_steps < cap:
-        batch = concatenate(space, observations, buffer)
-        actions, memory = model.predict(
-            normalizer.normalize_obs(batch) if normalizer else batch,
-            state=memory,
-            episode_start=np.full(len(seeds), n_steps == 0),
-            deterministic=deterministic,
+    if np.ptp(checked) > 0 and _is_idle(envs[0], played):
+        warnings.warn(
+            "The shift changes nothing: every episode ended alike at every level. Does the environment use this "
+            "parameter, and is any switch that it depends on set?",
+            stacklevel=2,
         )
-        for lane in sorted(playing):
-            observations[lane], reward, terminated, truncated, _ = envs[lane].step(actions[lane])
-            returns[lane] += float(reward)
-            if terminated or truncated:
-                playing.remove(lane)
-        n_steps += 1
-    return returns, len(playing)
+    return RobustnessCurve(checked, returns, n_capped, confidence, name_of_perturbation(perturbation))
+
+
+def name_of_perturbation(perturbation: Perturb) -> str:
+    name = getattr(getattr(perturbation, "func", perturbation), "__name__", "<")
+    return "perturbation" if "<" in name else name
+
+
+def _shifted_env(env: EnvSource, perturbation: Perturb, level: float) -> gym.Env:
+    return perturbation(make_env(env), level)
+
+
+def _is_idle(env: gym.Env, played: list[list[Episode]]) -> bool:
+    """On a table, equal episodes are too common to show anything."""
+    if isinstance(env.unwrapped, TABLE_ENVS) or not any(isinstance(each, ParameterShift) for each in layers_of(env)):
+        return False
+    return all(row == played[0] for row in played[1:])

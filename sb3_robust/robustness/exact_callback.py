@@ -1,5 +1,6 @@
 """The distance from the exact answer, during training."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -7,15 +8,16 @@ from scipy import sparse
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_robust.common import validation
+from sb3_robust.common.contract import RobustModel
 from sb3_robust.planning import FiniteMDP, TDCObjective, evaluate, solve
-from sb3_robust.rollout.algorithm import RobustAlgorithm
+from sb3_robust.robustness.scoring import policy_to_score
 from sb3_robust.rollout.callbacks import fires_every_eval_freq
 
 
 @fires_every_eval_freq
 class ExactErrorCallback(BaseCallback):
     """
-    Logs how far a RobustQLearning or a RobustTDC is from the exact answer, under ``exact/`` (docs/logging.md).
+    Logs how far one of this package's models is from the exact answer, under ``exact/`` (docs/logging.md).
 
     :param eval_freq: The number of calls between measurements. A call is one step of all environments.
     :param mdp: By default, the table of the training environment.
@@ -30,12 +32,10 @@ class ExactErrorCallback(BaseCallback):
         self.history: dict[str, list[float]] = {}
 
     def _on_training_start(self) -> None:
-        if not isinstance(self.model, RobustAlgorithm):
-            raise TypeError(
-                f"ExactErrorCallback is for RobustQLearning and RobustTDC, not {type(self.model).__name__}."
-            )
-        self._mdp = self.mdp or FiniteMDP.from_env(self.training_env)
-        self._settings: Any = None
+        if not isinstance(self.model, RobustModel):
+            raise TypeError(f"ExactErrorCallback is for this package's algorithms, not {type(self.model).__name__}.")
+        self._mdp = self.mdp or FiniteMDP.from_env(self.training_env, use_masking=self.model.use_masking)
+        self._key: Any = (None,)
         self._measure()
 
     def _on_step(self) -> bool:
@@ -46,10 +46,12 @@ class ExactErrorCallback(BaseCallback):
     def _measure(self) -> None:
         model: Any = self.model
         evaluates = getattr(model, "target_policy", None) is not None
-        settings = (model.gamma, model.contamination, model.smoothing if evaluates else model.uncertainty_set)
-        if settings != self._settings:
-            self._exact: Any = self._objective(model) if evaluates else solve(self._mdp, *settings)
-            self._settings = settings
+        settings = {"gamma": model.gamma, **model.set_settings}
+        # By identity, since a radius may be an array.
+        key = (*settings.values(), getattr(model, "smoothing", None))
+        if any(map(operator.is_not, key, self._key)):
+            self._exact: Any = self._objective(model) if evaluates else solve(self._mdp, **settings)
+            self._key, self._settings = key, settings
         measures = self._of_evaluation(model) if evaluates else self._of_control(model)
         self.history.setdefault("timesteps", []).append(self.num_timesteps)
         for key, value in measures.items():
@@ -63,7 +65,7 @@ class ExactErrorCallback(BaseCallback):
         shape = (len(indices), model.policy.features.size)
         return TDCObjective(
             self._mdp,
-            model.target_policy,
+            policy_to_score(model),
             sparse.csr_array((values.ravel(), indices.ravel(), offsets), shape=shape),
             model.gamma,
             model.contamination,
@@ -82,10 +84,12 @@ class ExactErrorCallback(BaseCallback):
         }
 
     def _of_control(self, model: Any) -> dict[str, Any]:
-        certified = evaluate(self._mdp, model, *self._settings).start_value
-        errors = model.predict_q_values(np.arange(self._mdp.n_states)) - self._exact.q_values
+        certified = evaluate(self._mdp, model, **self._settings).start_value
+        legal = self._mdp.action_mask
+        q_values, counted = model.predict_q_values(np.arange(len(legal)), action_masks=legal), legal.copy()
+        counted[~self._mdp.live] = False
         return {
-            "q_error": np.abs(errors[self._mdp.live]).max(),
+            "q_error": np.abs(q_values[counted] - self._exact.q_values[counted]).max(),
             "certified_value": certified,
             "optimal_value": self._exact.start_value,
         }

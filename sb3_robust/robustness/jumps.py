@@ -6,8 +6,11 @@ import gymnasium as gym
 import numpy as np
 
 from sb3_robust.common import validation
+from sb3_robust.envs.perturbation import Perturbation
+from sb3_robust.envs.table import Entries, Table
 from sb3_robust.planning import FiniteMDP, evaluate, solve
-from sb3_robust.robustness.perturbation import Perturbation, check_table_size, with_outcomes
+from sb3_robust.planning.mdp import can_end, table_of, with_table
+from sb3_robust.robustness.actions import check_table_size
 
 
 def _step_redirected(env: gym.Env, action: Any, state: int, ends: bool, also_endings: bool) -> Any:
@@ -37,32 +40,38 @@ class RandomJump(Perturbation):
         self._destinations = np.flatnonzero(FiniteMDP.from_env(env.unwrapped).live)
 
     def step(self, action: Any) -> Any:
-        if self._generator.random() < self.probability:
-            return _step_redirected(self.env, action, int(self._generator.choice(self._destinations)), False, False)
+        if self.generator.random() < self.probability:
+            return _step_redirected(self.env, action, int(self.generator.choice(self._destinations)), False, False)
         return self.env.step(action)
 
     @staticmethod
     def on_mdp(mdp: FiniteMDP, probability: float) -> FiniteMDP:
         """The same perturbation, as a table. It has an outcome for every pair and live state."""
-        return _jump_to_any(mdp, validation.fraction("probability", probability), np.flatnonzero(mdp.live))
+        probability = validation.fraction("probability", probability)
+        return with_table(mdp, _jump_to_any(table_of(mdp), probability, np.flatnonzero(mdp.live)))
 
-    def _perturb_mdp(self, mdp: FiniteMDP) -> FiniteMDP:
-        return _jump_to_any(mdp, self.probability, self._destinations)
+    def perturb_table(self, table: Table) -> Table:
+        return _jump_to_any(table, self.probability, self._destinations)
 
 
-def _jump_to_any(mdp: FiniteMDP, probability: float, destinations: np.ndarray) -> FiniteMDP:
+def _with_outcomes(table: Table, *groups: Entries) -> Table:
+    entries = Entries.joined(*groups)
+    return entries.where(entries.probabilities > 0).to_table(table.n_actions, table.start_distribution)
+
+
+def _jump_to_any(table: Table, probability: float, destinations: np.ndarray) -> Table:
     if probability == 0:
-        return mdp
-    table, pairs = mdp._table, mdp._table.pairs()
+        return table
+    pairs = table.pairs()
     jumping = probability * table.probabilities * ~table.terminated
     # Outcomes of a pair that earn the same become one, which keeps the table small.
     (merged_pairs, rewards), group = np.unique([pairs, table.rewards], axis=1, return_inverse=True)
     check_table_size(len(rewards) * len(destinations))
     shares = np.bincount(group.ravel(), jumping) / len(destinations)
-    return with_outcomes(
-        mdp,
-        (pairs, table.probabilities - jumping, table.next_states, table.rewards, table.terminated),
-        (merged_pairs.astype(np.int64), shares, destinations[:, np.newaxis], rewards, False),
+    return _with_outcomes(
+        table,
+        table.entries()._replace(probabilities=table.probabilities - jumping),
+        Entries(merged_pairs.astype(np.int64), shares, destinations[:, np.newaxis], rewards, False),
     )
 
 
@@ -83,7 +92,7 @@ class WorstJump(Perturbation):
         self._destination = _worst_state(FiniteMDP.from_env(env.unwrapped), self.probability, policy, gamma)
 
     def step(self, action: Any) -> Any:
-        if self._generator.random() < self.probability:
+        if self.generator.random() < self.probability:
             return _step_redirected(self.env, action, *self._destination, True)
         return self.env.step(action)
 
@@ -91,23 +100,23 @@ class WorstJump(Perturbation):
     def on_mdp(mdp: FiniteMDP, probability: float, policy: Any = None, gamma: float = 0.99) -> FiniteMDP:
         """The same perturbation, as a table."""
         probability = validation.fraction("probability", probability)
-        return _jump_to_one(mdp, probability, *_worst_state(mdp, probability, policy, gamma))
+        return with_table(mdp, _jump_to_one(table_of(mdp), probability, *_worst_state(mdp, probability, policy, gamma)))
 
-    def _perturb_mdp(self, mdp: FiniteMDP) -> FiniteMDP:
-        return _jump_to_one(mdp, self.probability, *self._destination)
+    def perturb_table(self, table: Table) -> Table:
+        return _jump_to_one(table, self.probability, *self._destination)
 
 
 def _worst_state(mdp: FiniteMDP, probability: float, policy: Any, gamma: float) -> tuple[int, bool]:
     """The state, and whether the episode ends there."""
     values = (solve(mdp, gamma, probability) if policy is None else evaluate(mdp, policy, gamma, probability)).values
     state = int(np.where(mdp.live, values, np.inf).argmin())
-    return state, mdp._can_end and bool(values[state] > 0)
+    return state, can_end(mdp) and bool(values[state] > 0)
 
 
-def _jump_to_one(mdp: FiniteMDP, probability: float, state: int, ends: bool) -> FiniteMDP:
-    table, pairs = mdp._table, mdp._table.pairs()
-    return with_outcomes(
-        mdp,
-        (pairs, (1 - probability) * table.probabilities, table.next_states, table.rewards, table.terminated),
-        (pairs, probability * table.probabilities, state, table.rewards, ends),
+def _jump_to_one(table: Table, probability: float, state: int, ends: bool) -> Table:
+    own = table.entries()
+    return _with_outcomes(
+        table,
+        own._replace(probabilities=(1 - probability) * table.probabilities),
+        own._replace(probabilities=probability * table.probabilities, next_states=state, terminated=ends),
     )

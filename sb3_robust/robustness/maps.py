@@ -9,7 +9,9 @@ from gymnasium.envs.toy_text import CliffWalkingEnv, FrozenLakeEnv, TaxiEnv
 from matplotlib import patheffects
 from matplotlib.figure import Figure
 
+from sb3_robust.common.policy_table import needs_masks
 from sb3_robust.planning import FiniteMDP, Solution, evaluate
+from sb3_robust.planning.policies import probabilities_of
 
 GRID_WORLDS = (FrozenLakeEnv, CliffWalkingEnv, TaxiEnv)
 
@@ -45,14 +47,23 @@ def _layout(core: Any, passenger: int, destination: int) -> _Layout:
     raise ValueError(f"Maps are drawn for FrozenLake, CliffWalking and Taxi, not for {type(core).__name__}.")
 
 
+def _mdp_for(agent: Any, env: gym.Env) -> FiniteMDP:
+    """The bare table, with the legal actions that this agent is told of."""
+    use_masking = getattr(agent, "use_masking", None) or (needs_masks(agent) and isinstance(env.unwrapped, TaxiEnv))
+    if env.has_wrapper_attr("action_masks") and getattr(agent, "use_masking", None) is not False:
+        return FiniteMDP.from_env(env)
+    return FiniteMDP.from_env(env.unwrapped, use_masking=bool(use_masking))
+
+
 def _values_and_actions(agent: Any, mdp: FiniteMDP) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(agent, Solution):
         if agent.q_values.shape != (mdp.n_states, mdp.n_actions):
             raise ValueError(f"A solution of shape {agent.q_values.shape} does not belong to {mdp}.")
         return agent.values, agent.actions
-    actions = mdp._policy_table(agent).argmax(axis=1)
+    actions = probabilities_of(agent, mdp).argmax(axis=1)
     if hasattr(agent, "predict_values"):
-        return agent.predict_values(np.arange(mdp.n_states)), actions
+        masks = {} if mdp.action_mask.all() else {"action_masks": mdp.action_mask}
+        return agent.predict_values(np.arange(mdp.n_states), **masks), actions
     return evaluate(mdp, agent, getattr(agent, "gamma", 0.99), 0.0).values, actions
 
 
@@ -68,11 +79,12 @@ def plot_maps(agents: Mapping[str, Any], env: str | gym.Env, *, passenger: int =
     """
     if not agents:
         raise ValueError("There is nothing to plot. Pass a dict from titles to models.")
-    core = (gym.make(env) if isinstance(env, str) else env).unwrapped
-    layout, mdp = _layout(core, passenger, destination), FiniteMDP.from_env(core)
+    env = gym.make(env) if isinstance(env, str) else env
+    layout = _layout(env.unwrapped, passenger, destination)
     n_rows, n_columns = layout.states.shape
     figure = Figure(figsize=(5.6 * len(agents), 4.5 * n_rows / n_columns + 0.6), layout="compressed")
     for ax, (title, agent) in zip(figure.subplots(1, len(agents), squeeze=False)[0], agents.items(), strict=True):
+        mdp = _mdp_for(agent, env)
         _draw(ax, layout, mdp.live, *_values_and_actions(agent, mdp))
         ax.set_title(str(title), parse_math=False)
     return figure

@@ -1,20 +1,17 @@
 """Draws robustness curves."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from sb3_robust.robustness.curves import RobustnessCurve
 
 # So that curves which coincide can still be told apart.
 _MARKERS = "os^Dv<>"
 
 
-def plot_curves(curves: Mapping[str, "RobustnessCurve"], ax: Any = None) -> Any:
+def plot_curves(curves: Mapping[str, Any], ax: Any = None) -> Any:
     """
-    Draw each curve with its confidence band, under its name. Return the Matplotlib axes.
+    Draw each ``RobustnessCurve`` with its confidence band, under its name. Return the Matplotlib axes.
 
     :param ax: By default, those of a new pyplot figure.
     """

@@ -12,6 +12,7 @@ _SB3 = "stable_baselines3.common.callbacks"
 _PERIOD_ATTRIBUTES = {
     f"{_SB3}.EvalCallback": "eval_freq",
     f"{_SB3}.CheckpointCallback": "save_freq",
+    "sb3_contrib.common.maskable.callbacks.MaskableEvalCallback": "eval_freq",
     "rl_zoo3.callbacks.TrialEvalCallback": "eval_freq",
 }
 _EVERY_N_TIMESTEPS = (sb3.EveryNTimesteps, sb3.LogEveryNTimesteps)

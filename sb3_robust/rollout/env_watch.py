@@ -1,37 +1,44 @@
 """Notices when something else has moved the training environment, as an evaluation on it does."""
 
-from collections.abc import Iterator
-from numbers import Integral
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import gymnasium as gym
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
-# Monitor's and TimeLimit's counts of steps, and the state of a table.
-_TRACES = ("total_steps", "_elapsed_steps", "s")
+from sb3_robust.envs.table_env import TABLE_ENVS
+from sb3_robust.envs.wrappers import is_time_limit, layers_of, local_envs, read_clock
 
 
-def _layers(env: gym.Env) -> Iterator[gym.Env]:
-    yield env
-    if isinstance(env, gym.Wrapper):
-        yield from _layers(env.env)
+def _trace_of(layer: Any) -> Callable[[], Any] | None:
+    """Reads what a step changes, in a layer whose class is known. Other people's attributes could mean anything."""
+    if isinstance(layer, Monitor):
+        return layer.get_total_steps
+    if is_time_limit(layer):
+        return lambda: read_clock(layer)[0]
+    return partial(getattr, layer, "s", None) if isinstance(layer, TABLE_ENVS) else None
 
 
 class EnvWatch:
     def __init__(self, env: VecEnv) -> None:
         self.env, self._inner = env, env.unwrapped
-        layers = [layer for each in getattr(self._inner, "envs", ()) for layer in _layers(each)]
-        self._traces = [
-            (layer, name) for layer in layers for name in _TRACES if isinstance(vars(layer).get(name), Integral)
-        ]
+        layers = [layer for each in local_envs(env) for layer in layers_of(each)]
+        self._traces = [trace for layer in layers if (trace := _trace_of(layer))]
         self.remember()
 
+    def __reduce__(self) -> Any:
+        return EnvWatch, (self.env,)
+
     def _read(self) -> list[Any]:
-        return [getattr(layer, name) for layer, name in self._traces]
+        return [trace() for trace in self._traces]
+
+    def _first_reset_info(self) -> Any:
+        return getattr(self._inner, "reset_infos", [None])[0]
 
     def remember(self) -> None:
         # A VecEnv replaces this object when it resets, which shows even where the layers are in other processes.
-        self._reset_info, self._values = self._inner.reset_infos[0], self._read()
+        self._reset_info, self._values = self._first_reset_info(), self._read()
 
     def has_moved(self) -> bool:
-        return self._inner.reset_infos[0] is not self._reset_info or self._read() != self._values
+        return self._first_reset_info() is not self._reset_info or self._read() != self._values

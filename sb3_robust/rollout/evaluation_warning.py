@@ -6,12 +6,11 @@ from typing import Any
 from stable_baselines3.common.callbacks import CallbackList, EvalCallback, EventCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-# Known by an attribute: rl_zoo3 rebinds the name TimeLimit, after which the class cannot be sent to a subprocess.
-TIME_LIMIT_ATTRIBUTE = "_max_episode_steps"
+from sb3_robust.envs.wrappers import has_time_limit
 
 
 def _may_never_end(env: VecEnv) -> bool:
-    if env.has_attr(TIME_LIMIT_ATTRIBUTE):
+    if has_time_limit(env):
         return False
     # Every hand of Blackjack ends, whatever the policy.
     return not (env.has_attr("spec") and getattr(env.get_attr("spec")[0], "name", None) == "Blackjack")

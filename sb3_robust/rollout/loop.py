@@ -1,116 +1,113 @@
 """The compiled loop: what ``DummyVecEnv.step`` and the learn loop do, step after step."""
 
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_robust.envs.table import pick
+from sb3_robust.envs.worlds import interface as worlds
+from sb3_robust.envs.worlds.interface import ELAPSED, TIME_LIMIT, Wrapping
+from sb3_robust.kernels.encoders import Locator
 from sb3_robust.kernels.jit import inline, kernel
-from sb3_robust.kernels.streams import next_uniform
-from sb3_robust.rollout.learner import act, add_to_tally, has_room, update
+from sb3_robust.rollout.learner import act, add_to_tally, has_room, see_mask, update
 
-# Columns of Envs.status.
-STATE, ELAPSED, TIME_LIMIT, FIRST_PAIR, FIRST_START, END_START, ACTION = range(7)
-# Columns of Envs.endings.
-ENDING_STEP, ENDING_ENV, NEXT_START = range(3)
-# Monitor adds rewards with sum(), which compensates for rounding from Python 3.12 on.
-_SUM_COMPENSATES = sys.version_info >= (3, 12)
+# Entries of Record.counts.
+N_STEPS, N_EPISODES, HAS_DIVERGED = range(3)
 
 
-class Tables(NamedTuple):
-    """The environments' tables, end to end."""
+class Record(NamedTuple):
+    """What the loop has done. It is kept in arrays, so that it survives an error in a user's function."""
 
-    n_actions: int
-    offsets: np.ndarray
-    cumulative: np.ndarray
-    next_states: np.ndarray
-    rewards: np.ndarray
-    terminated: np.ndarray
-    start_cumulative: np.ndarray
-    start_states: np.ndarray
-
-
-class Envs(NamedTuple):
-    status: np.ndarray
-    streams: np.ndarray
+    counts: np.ndarray
+    """Of the vector steps that are complete."""
+    states: np.ndarray
+    """What the learner knows each environment's observation by."""
+    actions: np.ndarray
     rewards: np.ndarray
     """``[step, env]``, as Monitor sees them."""
     endings: np.ndarray
+    """The step and the environment of each episode that has ended."""
+    starts: np.ndarray
+    """A ring of the latest first observations, each followed by its mask."""
+
+
+class Schedule(NamedTuple):
+    rates: np.ndarray
+    """Epsilon, alpha and beta, for each step."""
+    n_steps: int
+    max_episodes: int
+
+
+@inline
+def _append_mask(masks: Any, env: int, start: np.ndarray) -> None:
+    if masks is not None:
+        for action in range(masks.shape[1]):
+            start[len(start) - masks.shape[1] + action] = masks[env, action]
 
 
 @inline
 def _run_steps(
     arrays: Any,
-    tables: Tables,
-    envs: Envs,
-    n_envs: int,
-    rates: np.ndarray,
-    n_steps: int,
-    max_episodes: int,
+    world: Any,
+    wrapping: Wrapping,
+    masks: Any,
+    locator: Locator,
+    record: Record,
+    schedule: Schedule,
     stream: np.ndarray,
     tally: np.ndarray,
-) -> tuple[int, int, bool]:
-    status = envs.status
-    step = n_episodes = 0
-    diverged = False
-    while step < n_steps and n_episodes < max_episodes and not diverged and has_room(arrays, n_envs):
+    n_envs: int,
+) -> None:
+    states, clocks, rates = record.states, wrapping.clocks, schedule.rates
+    step = n_episodes = ring = 0
+    while step < schedule.n_steps and n_episodes < schedule.max_episodes and has_room(arrays, n_envs):
         epsilon, alpha, beta = rates[0, step], rates[1, step], rates[2, step]
         for env in range(n_envs):
-            status[env, ACTION] = act(arrays, status[env, STATE], epsilon, stream)
+            see_mask(arrays, states[env], masks, env)
+            record.actions[env] = act(arrays, states[env], epsilon, stream)
         for env in range(n_envs):
-            state, action = status[env, STATE], status[env, ACTION]
-            pair = np.uint64(status[env, FIRST_PAIR] + state * tables.n_actions + action)
-            first, end = tables.offsets[pair], tables.offsets[pair + np.uint64(1)]
-            draw = next_uniform(envs.streams[env])
-            entry = np.uint64(first if end - first == 1 else pick(tables.cumulative, first, end, draw))
-            reached, terminated = tables.next_states[entry], tables.terminated[entry]
-            envs.rewards[step, env] = tables.rewards[entry]
-            if not diverged:
-                reward = np.float64(np.float32(tables.rewards[entry]))  # As DummyVecEnv rounds it.
-                error, step_size = update(arrays, state, action, reward, reached, terminated, alpha, beta, stream)
-                diverged = np.isnan(error)
-                if not diverged:
-                    add_to_tally(tally, error, step_size)
-            status[env, ELAPSED] += 1
-            if terminated or status[env, ELAPSED] >= status[env, TIME_LIMIT]:
-                draw = next_uniform(envs.streams[env])
-                start = pick(tables.start_cumulative, status[env, FIRST_START], status[env, END_START], draw)
-                reached, status[env, ELAPSED] = tables.start_states[start], 0
-                ending = envs.endings[n_episodes]
-                ending[ENDING_STEP], ending[ENDING_ENV], ending[NEXT_START] = step, env, reached
-                n_episodes += 1
-            status[env, STATE] = reached
+            state, action = states[env], record.actions[env]
+            reward, terminated = worlds.step(world, env, worlds.slipped(wrapping, env, action, masks))
+            record.rewards[step, env] = reward
+            reached = worlds.observe(world, env, locator, state)
+            if not terminated:
+                worlds.read_mask(world, env, masks)
+                see_mask(arrays, reached, masks, env)
+            reward = np.float64(np.float32(reward))  # As DummyVecEnv rounds it.
+            error, step_size = update(arrays, state, action, reward, reached, terminated, alpha, beta, stream)
+            if np.isnan(error):
+                record.counts[HAS_DIVERGED] = True
+                return
+            add_to_tally(tally, error, step_size)
+            clocks[env, ELAPSED] += 1
+            if terminated or clocks[env, ELAPSED] >= clocks[env, TIME_LIMIT]:
+                worlds.reset(world, env)
+                reached, clocks[env, ELAPSED] = worlds.observe(world, env, locator, reached), 0
+                worlds.read_mask(world, env, masks)
+                worlds.copy_point(world, env, record.starts[ring])
+                _append_mask(masks, env, record.starts[ring])
+                record.endings[n_episodes, 0], record.endings[n_episodes, 1] = step, env
+                n_episodes, ring = n_episodes + 1, ring + 1 if ring + 1 < len(record.starts) else 0
+            states[env] = reached
         step += 1
-    return step, n_episodes, diverged
+        record.counts[N_STEPS], record.counts[N_EPISODES] = step, n_episodes
 
 
 @kernel
 def run_steps(
     arrays: Any,
-    tables: Tables,
-    envs: Envs,
-    rates: np.ndarray,
-    n_steps: int,
-    max_episodes: int,
+    world: Any,
+    wrapping: Wrapping,
+    masks: Any,
+    locator: Locator,
+    record: Record,
+    schedule: Schedule,
     stream: np.ndarray,
     tally: np.ndarray,
-) -> tuple[int, int, bool]:
-    """Return the number of vector steps made, that of episodes ended, and whether learning diverged."""
-    if len(envs.status) == 1:  # A copy of the loop for a constant count is markedly faster.
-        return _run_steps(arrays, tables, envs, 1, rates, n_steps, max_episodes, stream, tally)
-    return _run_steps(arrays, tables, envs, len(envs.status), rates, n_steps, max_episodes, stream, tally)
-
-
-@kernel
-def sum_episodes(rewards: np.ndarray, env: int, last_steps: np.ndarray, returns: np.ndarray) -> None:
-    """The returns of the episodes between consecutive ``last_steps``, as Python's ``sum`` rounds them."""
-    for episode in range(1, len(last_steps)):
-        total = lost = 0.0
-        for step in range(last_steps[episode - 1] + 1, last_steps[episode] + 1):
-            reward = rewards[step, env]
-            rounded = total + reward
-            if _SUM_COMPENSATES:
-                lost += (total - rounded) + reward if abs(total) >= abs(reward) else (reward - rounded) + total
-            total = rounded
-        returns[episode] = total + lost
+) -> None:
+    n_envs = len(record.states)
+    for env in range(n_envs):
+        worlds.read_mask(world, env, masks)
+    if worlds.is_quick(world) and n_envs == 1:  # A copy of the loop for a constant count is markedly faster.
+        _run_steps(arrays, world, wrapping, masks, locator, record, schedule, stream, tally, 1)
+    else:
+        _run_steps(arrays, world, wrapping, masks, locator, record, schedule, stream, tally, n_envs)

@@ -1,50 +1,100 @@
-"""``adjacent``: the adversary picks any outcome that some action can produce from the current state."""
+"""
+``adjacent``: the adversary picks any outcome that some legal action can produce from the current state.
 
-from typing import NamedTuple
+Adjacent R-contamination: Hwang and Hong, "On Practical Robust Reinforcement Learning: Adjacent Uncertainty Set and
+Double-Agent Algorithm" (2025).
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_robust.envs.table import Table, merged
+from sb3_robust.kernels.greedy import is_legal
 from sb3_robust.kernels.jit import implements
 from sb3_robust.sets import interface
-from sb3_robust.sets.outcomes import ENDED, MEAN_REWARD, REACHED, OutcomeIndex, Outcomes, index_outcomes, record
+from sb3_robust.sets.interface import ContaminationSet, Model, Plan, Problem, Response
+from sb3_robust.sets.outcomes import (
+    ACTION,
+    ENDED,
+    REACHED,
+    STATE,
+    OutcomeIndex,
+    Outcomes,
+    add_row,
+    count_reward,
+    index_outcomes,
+    n_spare,
+    return_of,
+)
 
 
-class AdjacentSet(NamedTuple):
+class WorstSeenOutcome(NamedTuple):
     gamma: float
     contamination: float
     seen: OutcomeIndex
 
-    @staticmethod
-    def create(gamma: float, contamination: float, n_states: int, outcomes: Outcomes) -> "AdjacentSet":
-        return AdjacentSet(gamma, contamination, index_outcomes(outcomes, n_states))
+
+class WorstOutcome(NamedTuple):
+    gamma: float
+    contamination: float
+    diversions: np.ndarray
 
 
-@implements(interface.note_outcome, AdjacentSet)
-def _note_outcome(
-    rule: AdjacentSet, state: int, action: int, reward: float, reached: int, ended: bool, weight: float
+class AdjacentSet(ContaminationSet):
+    name = "adjacent"
+    algorithms = ("RobustQLearning",)
+    memory = "outcome"
+
+    def for_learner(self, gamma: float, problem: Problem, outcomes: Outcomes) -> WorstSeenOutcome:
+        return WorstSeenOutcome(gamma, self.size, index_outcomes(outcomes, outcomes.keys[:, STATE], problem.n_states))
+
+    def for_planner(self, gamma: float, problem: Problem, table: Table) -> Plan:
+        table, diversions = merged(table, keep_rewards_apart=False), np.zeros(table.n_states, dtype=np.int64)
+        response = Response(table.probabilities, self.size, diversions, 0.0)
+        return Plan(table, WorstOutcome(gamma, self.size, diversions), response)
+
+
+@implements(interface.target, WorstSeenOutcome, WorstOutcome)
+def _target(uncertainty: WorstOutcome, reward: float, next_value: float, adversary: float) -> float:
+    """(1 - R) * (r + gamma * V(s')) + R * min over the outcomes of s of (m + gamma * V(outcome's s'))"""
+    contamination = uncertainty.contamination
+    return (1 - contamination) * (reward + uncertainty.gamma * next_value) + contamination * adversary
+
+
+@implements(interface.record_outcome, WorstSeenOutcome)
+def _record_outcome(
+    uncertainty: WorstSeenOutcome, state: int, action: int, reward: float, reached: int, ended: bool
 ) -> None:
-    record(rule.seen, state, action, reward, reached, ended, weight)
+    seen = uncertainty.seen
+    keys, row = seen.keys, seen.latest[state]
+    while row >= 0 and (keys[row, ACTION] != action) | (keys[row, REACHED] != reached) | (keys[row, ENDED] != ended):
+        row = seen.earlier[row]
+    count_reward(seen, row if row >= 0 else add_row(seen, state, state, action, reached, ended), reward)
 
 
-@implements(interface.room_left, AdjacentSet)
-def _room_left(rule: AdjacentSet) -> int:
-    return len(rule.seen.keys) - rule.seen.n_used[0]
+@implements(interface.room_left, WorstSeenOutcome)
+def _room_left(uncertainty: WorstSeenOutcome) -> int:
+    return n_spare(uncertainty.seen)
 
 
-@implements(interface.adversary_value, AdjacentSet)
-def _adversary_value(rule: AdjacentSet, values: np.ndarray, state: int) -> float:
-    """min over the outcomes of s of (m + gamma * V(outcome's s'))"""
-    seen = rule.seen
-    worst = np.inf
+@implements(interface.adversary_value, WorstSeenOutcome)
+def _adversary_value(uncertainty: WorstSeenOutcome, values: np.ndarray, legal: Any, state: int, action: int) -> float:
+    seen, worst = uncertainty.seen, np.inf
     row = seen.latest[state]
     while row >= 0:
-        future = 0.0 if seen.keys[row, ENDED] else values[seen.keys[row, REACHED]]
-        worst = min(worst, seen.rewards[row, MEAN_REWARD] + rule.gamma * future)
+        # Within a bin the mask may have changed since the action was taken.
+        if is_legal(legal, state, seen.keys[row, ACTION]) or seen.keys[row, ACTION] == action:
+            worst = min(worst, return_of(seen, row, uncertainty.gamma, values))
         row = seen.earlier[row]
     return worst
 
 
-@implements(interface.target, AdjacentSet)
-def _target(rule: AdjacentSet, reward: float, next_value: float, adversary: float) -> float:
-    """(1 - R) * (r + gamma * V(s')) + R * the worst outcome"""
-    return (1 - rule.contamination) * (reward + rule.gamma * next_value) + rule.contamination * adversary
+@implements(interface.diverted_value, WorstOutcome)
+def _diverted_value(uncertainty: WorstOutcome, model: Model, values: np.ndarray, state: int) -> float:
+    table, worst = model.table, np.inf
+    for entry in range(table.offsets[state * table.n_actions], table.offsets[(state + 1) * table.n_actions]):
+        value = table.rewards[entry] + uncertainty.gamma * values[model.successors[entry]]
+        if value < worst:
+            worst, uncertainty.diversions[state] = value, entry
+    return worst

@@ -1,68 +1,182 @@
 """
-What an uncertainty set does. The bodies here are ordinary Q-learning; a set replaces those in which it differs.
+What an uncertainty set is, and what it does.
 
-A set is a NamedTuple with the fields ``gamma`` and ``contamination``, and a static
-``create(gamma, contamination, n_states, outcomes)``.
+A set is an :class:`UncertaintySet`. It makes a NamedTuple for the tabular learner and one for the planner, for which it
+replaces those of the functions below in which it differs from ordinary Q-learning.
 """
 
-from typing import Any
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from sb3_robust.kernels.greedy import rank
-from sb3_robust.kernels.jit import generic, inline, kernel
+from sb3_robust.common import validation
+from sb3_robust.envs.table import Table
+from sb3_robust.kernels.jit import generic
+from sb3_robust.sets.outcomes import Outcomes
+
+DEFAULT_CONTAMINATION = 0.01
+TO_WORST_STATE = -1
+"""In :attr:`Response.diversions`."""
+
+
+class Problem(NamedTuple):
+    """What a set may need to know of a finite problem."""
+
+    n_states: int
+    n_actions: int
+    positions: np.ndarray | None
+    """The states as places on a line, if they are that."""
+    bounds: tuple[np.ndarray, np.ndarray] | None = None
+    """For an interval MDP, the least and the greatest probability of each entry of its table."""
+
+
+class Response(NamedTuple):
+    """How the adversary answered the planner's last sweep."""
+
+    probabilities: np.ndarray
+    """Of the table's entries, when the move is not diverted."""
+    diverted: float
+    diversions: np.ndarray
+    """For each state, the entry that a diverted move follows, or ``TO_WORST_STATE``."""
+    slip: float
+    """The probability that the worst action replaces the agent's."""
+
+
+class Plan(NamedTuple):
+    """A set as the planner uses it."""
+
+    table: Table
+    uncertainty: Any
+    response: Response
+
+
+class UncertaintySet(ABC):
+    """A set with its checked size."""
+
+    name: str
+    algorithms: ClassVar[tuple[str, ...]]
+    """The learners that take it. The planner takes every set."""
+    size_name: ClassVar[str]
+    size: Any
+    jumps: ClassVar[bool] = False
+    """Whether the adversary leads to the worst of all states, whose value is W."""
+    slips: ClassVar[bool] = False
+    """Whether the adversary plays the worst action."""
+    memory: ClassVar[str | None] = None
+    """The name of the learner's :class:`Outcomes` that it fills, if any."""
+
+    @property
+    def jump(self) -> float:
+        """The weight of W in the target."""
+        return self.size if self.jumps else 0.0
+
+    @property
+    def slip(self) -> float:
+        """The weight of the worst action in V."""
+        return self.size if self.slips else 0.0
+
+    @property
+    def size_in_words(self) -> str:
+        return f"R {self.size:g}"
+
+    def check_fits(self, problem: Problem) -> None:  # noqa: B027
+        """Raise a ValueError if its settings do not suit the problem."""
+
+    @abstractmethod
+    def for_learner(self, gamma: float, problem: Problem, outcomes: Outcomes) -> Any: ...
+
+    @abstractmethod
+    def for_planner(self, gamma: float, problem: Problem, table: Table) -> Plan: ...
+
+
+class ContaminationSet(UncertaintySet):
+    """The world behaves as in training with probability 1 - R, and an adversary decides with probability R."""
+
+    size_name = "contamination"
+
+    def __init__(self, contamination: Any) -> None:
+        given = DEFAULT_CONTAMINATION if contamination is None else contamination
+        self.size = validation.fraction("contamination", given)
 
 
 @generic
-def state_value(rule: Any, chosen: float, worst_action: float) -> float:
+def state_value(uncertainty: Any, chosen: float, worst_action: float) -> float:
     """V(s), from the value of the agent's choice and that of the worst action."""
     return chosen
 
 
 @generic
-def adversary_value(rule: Any, values: np.ndarray, state: int) -> float:
-    """The value of the adversary's move from ``state``."""
+def target(uncertainty: Any, reward: float, next_value: float, adversary: float) -> float:
+    """The target for Q(s, a). It must be affine in ``reward`` and ``next_value``: the planner passes their means."""
+    return reward + uncertainty.gamma * next_value
+
+
+# The tabular learner's side.
+
+
+@generic
+def adversary_value(uncertainty: Any, values: np.ndarray, legal: Any, state: int, action: int) -> float:
+    """The value of the adversary's move, from what has been seen."""
     return 0.0
 
 
 @generic
-def target(rule: Any, reward: float, next_value: float, adversary: float) -> float:
-    """The target for Q(s, a). It must be affine in ``reward`` and ``next_value``: the planner passes their means."""
-    return reward + rule.gamma * next_value
+def record_outcome(uncertainty: Any, state: int, action: int, reward: float, reached: int, ended: bool) -> None:
+    """Count a transition."""
 
 
 @generic
-def note_outcome(rule: Any, state: int, action: int, reward: float, reached: int, ended: bool, weight: float) -> None:
-    """Hear of a transition: with weight 1 from a learner, and with its probability from the planner."""
+def record_live_value(uncertainty: Any, state: int, value: float) -> None:
+    """Take a live state's new value. The end of an episode is the state ``n_states``, and is worth 0."""
 
 
 @generic
-def note_live_value(rule: Any, state: int, value: float) -> None:
-    """Hear the new value of a live state. The end of an episode is the state ``n_states``, and is worth 0."""
-
-
-@generic
-def room_left(rule: Any) -> int:
+def room_left(uncertainty: Any) -> int:
     """How many more transitions the set is sure to have memory for."""
     return 1 << 62
 
 
-@inline
-def greedy_value(rule: Any, q_values: np.ndarray, state: int | np.uint64) -> float:
-    best, worst, _ = rank(q_values, state)
-    return state_value(rule, best, worst)
+# The planner's side. Its values have two more slots: the end of an episode, and last W.
 
 
-@kernel
-def fill_greedy_values(rule: Any, q_values: np.ndarray, values: np.ndarray) -> None:
-    for state in range(len(values)):
-        values[state] = greedy_value(rule, q_values, state)
+class Model(NamedTuple):
+    """A table, with what every sweep would otherwise work out again."""
+
+    table: Table
+    successors: np.ndarray
+    """For each entry, its slot in the values."""
+    mean_rewards: np.ndarray
+    most_outcomes: int
+    largest_reward: float
 
 
-@kernel
-def note_live_values(rule: Any, values: np.ndarray, live: np.ndarray, any_ended: bool) -> None:
-    for state in range(len(values)):
-        if live[state]:
-            note_live_value(rule, state, values[state])
-    if any_ended:
-        note_live_value(rule, len(values), 0.0)
+def model_of(table: Table) -> Model:
+    return Model(
+        table,
+        np.where(table.terminated, table.n_states, table.next_states).astype(np.uint32),
+        table.sum_by_pair(table.probabilities * table.rewards),
+        int(np.diff(table.offsets).max()),
+        float(np.abs(table.rewards).max()),
+    )
+
+
+@generic
+def diverted_value(uncertainty: Any, model: Model, values: np.ndarray, state: int) -> float:
+    """The value of the adversary's move from a state, whatever the action."""
+    return 0.0
+
+
+@generic
+def backup(uncertainty: Any, model: Model, values: np.ndarray, pair: np.uint64, diverted: float) -> float:
+    """Q(s, a): the learner's target, with the mean in place of a sample."""
+    table, next_value = model.table, 0.0
+    for entry in range(np.uint64(table.offsets[pair]), np.uint64(table.offsets[pair + np.uint64(1)])):
+        next_value += table.probabilities[entry] * values[model.successors[entry]]
+    return target(uncertainty, model.mean_rewards[pair], next_value, diverted)
+
+
+@generic
+def take_search_error(uncertainty: Any) -> float:
+    """The most by which a backup since the last call may be off, beyond the rounding of a sum."""
+    return 0.0

@@ -1,4 +1,4 @@
-"""The distinct outcomes seen from each state, with their mean rewards, for the sets that need them."""
+"""The distinct outcomes that a learner has seen, for the sets that need them. Unlike a table, they can grow."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,11 @@ import numpy as np
 from sb3_robust.kernels.jit import inline, kernel
 
 STATE, ACTION, REACHED, ENDED = range(4)
-MEAN_REWARD, WEIGHT = range(2)
+MEAN_REWARD, COUNT = range(2)
 
 
 class Outcomes(NamedTuple):
-    """One row an outcome, in the order first seen. Rows of weight 0, at the end, are spare."""
+    """One row an outcome, in the order first seen. Rows with a count of 0, at the end, are spare."""
 
     keys: np.ndarray
     rewards: np.ndarray
@@ -22,7 +22,7 @@ class Outcomes(NamedTuple):
 
 
 class OutcomeIndex(NamedTuple):
-    """:class:`Outcomes`, with a chain of rows for each state. A chain ends at -1."""
+    """:class:`Outcomes`, with a chain of rows for each state or for each pair. A chain ends at -1."""
 
     keys: np.ndarray
     rewards: np.ndarray
@@ -31,38 +31,52 @@ class OutcomeIndex(NamedTuple):
     earlier: np.ndarray
 
 
-def index_outcomes(outcomes: Outcomes, n_states: int) -> OutcomeIndex:
-    index = OutcomeIndex(*outcomes, np.zeros(1, np.int64), np.full(n_states, -1), np.full(len(outcomes.keys), -1))
-    _chain_all(index, int(np.count_nonzero(outcomes.rewards[:, WEIGHT])))
+def index_outcomes(outcomes: Outcomes, chains: np.ndarray, n_chains: int) -> OutcomeIndex:
+    """
+    :param chains: For each row, the chain that it belongs to.
+    """
+    n_used = np.count_nonzero(outcomes.rewards[:, COUNT])
+    index = OutcomeIndex(*outcomes, np.zeros(1, np.int64), np.full(n_chains, -1), np.full(len(chains), -1))
+    if n_used:
+        _link_all(index, chains[:n_used].copy())
     return index
 
 
 @inline
-def _chain_next(index: OutcomeIndex) -> None:
+def _link_next(index: OutcomeIndex, chain: int) -> None:
     row = index.n_used[0]
-    state = index.keys[row, STATE]
-    index.earlier[row], index.latest[state] = index.latest[state], row
+    index.earlier[row], index.latest[chain] = index.latest[chain], row
     index.n_used[0] += 1
 
 
 @kernel
-def _chain_all(index: OutcomeIndex, n_rows: int) -> None:
-    for _ in range(n_rows):
-        _chain_next(index)
+def _link_all(index: OutcomeIndex, chains: np.ndarray) -> None:
+    for row in range(len(chains)):
+        _link_next(index, chains[row])
 
 
 @inline
-def record(
-    index: OutcomeIndex, state: int, action: int, reward: float, reached: int, ended: bool, weight: float
-) -> None:
-    """Add to an outcome's mean reward. The caller has made sure of a spare row."""
-    keys, rewards = index.keys, index.rewards
-    row = index.latest[state]
-    while row >= 0 and (keys[row, ACTION] != action) | (keys[row, REACHED] != reached) | (keys[row, ENDED] != ended):
-        row = index.earlier[row]
-    if row < 0:
-        row = index.n_used[0]
-        keys[row, STATE], keys[row, ACTION], keys[row, REACHED], keys[row, ENDED] = state, action, reached, ended
-        _chain_next(index)
-    rewards[row, WEIGHT] += weight
-    rewards[row, MEAN_REWARD] += (reward - rewards[row, MEAN_REWARD]) * (weight / rewards[row, WEIGHT])
+def add_row(index: OutcomeIndex, chain: int, state: int, action: int, reached: int, ended: bool) -> int:
+    """The caller has made sure of a spare row."""
+    row, keys = index.n_used[0], index.keys
+    keys[row, STATE], keys[row, ACTION], keys[row, REACHED], keys[row, ENDED] = state, action, reached, ended
+    _link_next(index, chain)
+    return row
+
+
+@inline
+def count_reward(index: OutcomeIndex, row: int, reward: float) -> None:
+    rewards = index.rewards
+    rewards[row, COUNT] += 1.0
+    rewards[row, MEAN_REWARD] += (reward - rewards[row, MEAN_REWARD]) * (1.0 / rewards[row, COUNT])
+
+
+@inline
+def return_of(index: OutcomeIndex, row: int, gamma: float, values: np.ndarray) -> float:
+    future = 0.0 if index.keys[row, ENDED] else values[index.keys[row, REACHED]]
+    return index.rewards[row, MEAN_REWARD] + gamma * future
+
+
+@inline
+def n_spare(index: OutcomeIndex) -> int:
+    return len(index.keys) - index.n_used[0]

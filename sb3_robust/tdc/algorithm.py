@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import gymnasium as gym
 import numpy as np
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
@@ -11,10 +12,14 @@ from sb3_robust.common import validation
 from sb3_robust.common.policy_table import check_coverage, policy_table
 from sb3_robust.common.schedules import Rate, step_size
 from sb3_robust.common.spaces import Actions, Observations
+from sb3_robust.envs.mask_sources import mask_source
 from sb3_robust.kernels.soft_minimum import soft_minimum
-from sb3_robust.rollout.algorithm import RobustAlgorithm
+from sb3_robust.rollout.algorithm import OnlineAlgorithm
+from sb3_robust.sets import check_smoothing
+from sb3_robust.sets.action import slip_values
+from sb3_robust.sets.global_ import GlobalSet
 from sb3_robust.tdc.fixed_policy import freeze
-from sb3_robust.tdc.learner import LinearLearner
+from sb3_robust.tdc.learner import LinearLearner, Settings
 from sb3_robust.tdc.policy import LinearPolicy
 
 _CONTROL_DEFAULTS = {"learning_rate": 0.2, "secondary_learning_rate": 0.005, "regularization": 1.0}
@@ -22,7 +27,7 @@ _EVALUATION_DEFAULTS = {"learning_rate": 0.01, "secondary_learning_rate": 0.05, 
 _SET_BY_THE_ALGORITHM = ("target_policy", "n_anchors")
 
 
-class RobustTDC(RobustAlgorithm):
+class RobustTDC(OnlineAlgorithm):
     """
     Linear TD learning with gradient correction and a robust target: control, or the evaluation of a given policy.
 
@@ -35,7 +40,7 @@ class RobustTDC(RobustAlgorithm):
     :param regularization: Pulls the active entries of omega toward 0. By default 1 in control and 0 in evaluation.
     :param projection_radius: If given, theta and omega are each scaled back into a ball of this radius.
     :param gamma: The discount.
-    :param contamination: R, in [0, 1].
+    :param contamination: R, in [0, 1]. None is 0.01.
     :param uncertainty_set: "global" or, in control, "action".
     :param smoothing: Rho, the sharpness of the soft minimum of "global". None is the hard minimum.
     :param n_anchors: The minimum is over a sample of so many visited states. None is all of them in a finite space,
@@ -54,18 +59,24 @@ class RobustTDC(RobustAlgorithm):
     :param verbose: 1 prints the logs, and which rollout runs.
     :param seed: Seeds the agent and the environment.
     :param device: Accepted for SB3's sake. Everything runs on the CPU.
+    :param use_masking: As for :class:`RobustQLearning`.
+    :param radius: Refused, with ``set_kwargs``: balls need a table.
     """
 
     algorithm_name = "RobustTDC"
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"LinearPolicy": LinearPolicy}
     hyperparameters = (
-        *RobustAlgorithm.hyperparameters,
+        *OnlineAlgorithm.hyperparameters,
         "secondary_learning_rate",
         "regularization",
         "projection_radius",
         "smoothing",
     )
     policy: LinearPolicy
+    secondary_learning_rate: Any
+    regularization: Any
+    projection_radius: float | None
+    smoothing: float | None
     n_anchors: Any = validation.FixedOnceBuilt("Make a new model.")
     target_policy: Any = validation.FixedOnceBuilt("Make a new model, or pass it to load().")
     behavior_policy: Any = validation.FixedOnceBuilt("Make a new model, or pass it to load().")
@@ -79,7 +90,7 @@ class RobustTDC(RobustAlgorithm):
         regularization: float | None = None,
         projection_radius: float | None = None,
         gamma: float = 0.99,
-        contamination: float = 0.01,
+        contamination: float | None = None,
         uncertainty_set: str = "global",
         smoothing: float | None = None,
         n_anchors: int | None = None,
@@ -96,34 +107,35 @@ class RobustTDC(RobustAlgorithm):
         seed: int | None = None,
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
+        *,
+        use_masking: bool | None = None,
+        radius: None = None,
+        set_kwargs: None = None,
         **unknown: Any,
     ) -> None:
+        settings = {
+            "secondary_learning_rate": secondary_learning_rate,
+            "regularization": regularization,
+            "projection_radius": projection_radius,
+            "gamma": gamma,
+            "contamination": contamination,
+            "uncertainty_set": uncertainty_set,
+            "smoothing": smoothing,
+            "n_anchors": n_anchors,
+            "target_policy": target_policy,
+            "behavior_policy": behavior_policy,
+            "exploration_fraction": exploration_fraction,
+            "exploration_initial_eps": exploration_initial_eps,
+            "exploration_final_eps": exploration_final_eps,
+            "rollout": rollout,
+            "use_masking": use_masking,
+            "radius": radius,
+            "set_kwargs": set_kwargs,
+        }
+        logging = {"stats_window_size": stats_window_size, "tensorboard_log": tensorboard_log, "verbose": verbose}
         super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            gamma=gamma,
-            contamination=contamination,
-            uncertainty_set=uncertainty_set,
-            exploration_fraction=exploration_fraction,
-            exploration_initial_eps=exploration_initial_eps,
-            exploration_final_eps=exploration_final_eps,
-            rollout=rollout,
-            policy_kwargs=policy_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            unknown=unknown,
+            policy, env, learning_rate, settings, unknown, device, policy_kwargs=policy_kwargs, seed=seed, **logging
         )
-        self.secondary_learning_rate: Any = secondary_learning_rate
-        self.regularization: Any = regularization
-        self.projection_radius = projection_radius
-        self.smoothing = smoothing
-        self.n_anchors = n_anchors
-        self.target_policy = target_policy
-        self.behavior_policy = behavior_policy
         if _init_setup_model:
             self._setup_model()
 
@@ -137,29 +149,33 @@ class RobustTDC(RobustAlgorithm):
         self.secondary_learning_rate = step_size("secondary_learning_rate", self.secondary_learning_rate)
         self.regularization = validation.number("regularization", self.regularization, 0.0)
         self.projection_radius = validation.positive_or_none("projection_radius", self.projection_radius)
-        self.smoothing = validation.positive_or_none("smoothing", self.smoothing)
-        if evaluates:
-            validation.one_of("With a target_policy, uncertainty_set", self.uncertainty_set, ("global",))
-        else:
-            validation.one_of("For RobustTDC, uncertainty_set", self.uncertainty_set, ("global", "action"))
+        self.smoothing = check_smoothing(self.smoothing, self.uncertainty)
+        if evaluates and not self.uncertainty.jumps:
+            raise ValueError(
+                f"With a target_policy, uncertainty_set must be {GlobalSet.name!r}: there are no Q-values."
+            )
         if self.behavior_policy is not None and not evaluates:
             raise ValueError("behavior_policy needs a target_policy to evaluate. Control explores by epsilon instead.")
-        if self.smoothing is not None and self.uncertainty_set != "global":
-            raise ValueError('smoothing softens the minimum of uncertainty_set="global" only. Set it to None.')
 
-    def _make_policy(self) -> LinearPolicy:
+    def _make_policy(self, observation_space: gym.Space) -> LinearPolicy:
         if self.n_anchors is not None:
             self.n_anchors = validation.whole_number("n_anchors", self.n_anchors)
-        spaces = Observations(self.observation_space), Actions(self.action_space)
-        self.target_policy = freeze("target_policy", self.target_policy, *spaces)
-        self.behavior_policy = freeze("behavior_policy", self.behavior_policy, *spaces)
-        if self.behavior_policy is not None and spaces[0].finite:
-            check_coverage(*(policy_table("", each, *spaces) for each in (self.target_policy, self.behavior_policy)))
+        spaces, raw = (
+            (Observations(observation_space), Actions(self.action_space)),
+            Observations(self.observation_space),
+        )
+        self.target_policy = freeze("target_policy", self.target_policy, *spaces, raw)
+        self.behavior_policy = freeze("behavior_policy", self.behavior_policy, *spaces, raw)
+        both = (self.target_policy, self.behavior_policy)
+        # With masks or a network, coverage shows only state by state.
+        is_unmasked = self.env is not None and mask_source(self.env, self.use_masking) is None
+        if is_unmasked and raw.finite and all(isinstance(each, str | np.ndarray) for each in both):
+            check_coverage(*(policy_table("behavior_policy", each, *spaces) for each in both))
         policy_class: Any = self.policy_class
         known = [name for name in validation.keywords_of(policy_class) if name not in _SET_BY_THE_ALGORITHM]
         validation.reject_unknown("policy_kwargs", self.policy_kwargs, known)
         own = {name: getattr(self, name) for name in _SET_BY_THE_ALGORITHM}
-        return policy_class(self.observation_space, self.action_space, **self.policy_kwargs, **own)
+        return policy_class(observation_space, self.action_space, **self.policy_kwargs, **own)
 
     @classmethod
     def _check_overrides(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> None:
@@ -172,28 +188,25 @@ class RobustTDC(RobustAlgorithm):
                 "Make a new RobustTDC."
             )
 
-    def _make_learner(self) -> LinearLearner:
-        return LinearLearner(self)
+    def _make_learner(self, is_masked: bool) -> LinearLearner:
+        settings = Settings(*(getattr(self, name) for name in Settings._fields))
+        return LinearLearner(self.policy, is_masked, self.n_envs, settings)
 
     def _step_sizes(self) -> tuple[Rate, Rate]:
         return Rate("learning_rate", self.learning_rate), Rate("secondary_learning_rate", self.secondary_learning_rate)
 
-    def _values_of_features(self, indices: np.ndarray, values: np.ndarray) -> np.ndarray:
-        products = self.policy.products(indices, values)
-        slip = self.contamination if self.uncertainty_set == "action" else 0.0
-        return (1 - slip) * products.max(axis=1) + slip * products.min(axis=1)
+    def _values(self, points: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
+        products = self.policy.products(*self.policy.features.of(points))
+        return slip_values(self.uncertainty.slip, products, None if self.policy.target else legal)
 
-    def _values(self, points: np.ndarray) -> np.ndarray:
-        return self._values_of_features(*self.policy.features.of(points))
-
-    def _explore(self, points: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    def _explore(self, points: np.ndarray, legal: np.ndarray | None, generator: np.random.Generator) -> np.ndarray:
         if self.policy.target is None:
-            return super()._explore(points, generator)
-        return generator.multinomial(1, self.policy.target.probabilities(points)).argmax(axis=1)
+            return super()._explore(points, legal, generator)
+        return generator.multinomial(1, self.policy.target.probabilities(points, legal)).argmax(axis=1)
 
     def _record_diagnostics(self) -> None:
         record, policy = self.logger.record, self.policy
-        values = self._values_of_features(*policy.anchor_features())
+        values = slip_values(self.uncertainty.slip, policy.products(*policy.anchor_features()), policy.anchor_masks())
         if len(values):
             record(
                 "robust/worst_value", soft_minimum(values, bool(policy.view("any_terminated")[0]), self.smoothing)[0]

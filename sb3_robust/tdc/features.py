@@ -1,5 +1,6 @@
 """Feature maps. Each gives, for a point, a fixed number of weight indices and the features' values there."""
 
+import functools
 import itertools
 import math
 from abc import ABC, abstractmethod
@@ -7,14 +8,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
 from sb3_robust.common import validation
-from sb3_robust.common.scaling import Grid, Scaling, per_dimension
+from sb3_robust.common.scaling import Grid, Scaling, per_dimension, scale_point
 from sb3_robust.common.spaces import Observations
-from sb3_robust.kernels.jit import kernel
+from sb3_robust.kernels.encoders import EXAMPLE, Encoder, encode_all
+from sb3_robust.kernels.jit import for_types_of, kernel
 
 MAX_DENSE_FEATURES = 100_000
+MAX_TILES = 1_000_000_000
+Filler = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
 
 
 class Features(ABC):
@@ -24,40 +27,73 @@ class Features(ABC):
     """How many of them a point touches. No index occurs twice in a row."""
 
     @abstractmethod
-    def fill(self, points: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
-        """Check ``points``, and write their features into rows that :meth:`blank` made."""
+    def filler(self) -> Filler:
+        """A function that checks ``points``, and writes their features into rows that :meth:`blank` made."""
 
     def blank(self, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
         return np.tile(np.arange(self.width), (n_rows, 1)), np.zeros((n_rows, self.width))
 
     def of(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         indices, values = self.blank(len(points))
-        self.fill(points, indices, values)
+        self.filler()(np.require(points, np.float64, ["C", "W"]), indices, values)
         return indices, values
 
 
+class CompiledFeatures(Features):
+    """Those that the compiled rollout can work out too."""
+
+    observations: Observations
+
+    @abstractmethod
+    def encoder(self) -> Encoder: ...
+
+    def filler(self) -> Filler:
+        """The encoder holds an address, so this must not be kept where it could be saved."""
+        encoder, observations = self.encoder(), self.observations
+        encode = _encode_all()
+
+        def fill(points: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
+            if (bad_row := encode(encoder, points, indices, values)) >= 0:
+                raise observations.refuse(points[bad_row])
+
+        return fill
+
+
+@functools.cache
+def _encode_all() -> Callable[..., int]:
+    return for_types_of(encode_all, EXAMPLE, np.zeros((0, 0)), np.zeros((0, 0), dtype=np.int64), np.zeros((0, 0)))
+
+
 @kernel
-def _find_tiles(
-    units: np.ndarray, n_tiles: np.ndarray, per_tiling: int, hashed: bool, indices: np.ndarray, values: np.ndarray
-) -> None:
-    n_tilings = indices.shape[1]
-    for row in range(len(units)):
-        for tiling in range(n_tilings):
-            tile = np.uint64(0)
-            for dimension in range(len(n_tiles)):
-                # Odd multiples keep the tilings off the diagonal, along which equal shifts would generalise.
-                shift = (tiling * (2 * dimension + 1) % n_tilings) / n_tilings
-                place = np.uint64(min(int(units[row, dimension] * n_tiles[dimension] + shift), n_tiles[dimension]))
-                if hashed:
-                    tile = (tile + place + np.uint64(tiling + 1)) * np.uint64(0x9E3779B97F4A7C15)
-                    tile ^= tile >> np.uint64(29)
-                else:
-                    tile = tile * np.uint64(n_tiles[dimension] + 1) + place
-            indices[row, tiling] = tiling * per_tiling + np.int64(tile % np.uint64(per_tiling) if hashed else tile)
-            values[row, tiling] = 1 / math.sqrt(n_tilings)
+def _encode_tiles(encoder: Encoder, point: np.ndarray, indices: np.ndarray, values: np.ndarray) -> int:
+    """The table holds each dimension's shift in each tiling. The scalar is a tiling's size if hashed, and else 0."""
+    if not scale_point(encoder.bounds, point, encoder.units):
+        return -1
+    n_tiles, shifts, hashed_size, size = encoder.counts, encoder.table, np.uint64(encoder.scalar), 1
+    height = 1 / math.sqrt(len(indices))
+    for tiling in range(len(indices)):
+        indices[tiling], values[tiling] = 0, height
+    for dimension in range(len(n_tiles)):
+        count, position = n_tiles[dimension], encoder.units[dimension] * n_tiles[dimension]
+        size *= count + 1
+        if hashed_size:
+            for tiling in range(len(indices)):
+                place = np.uint64(min(int(position + shifts[dimension, tiling]), count))
+                tile = (np.uint64(indices[tiling]) + place + np.uint64(tiling + 1)) * np.uint64(0x9E3779B97F4A7C15)
+                indices[tiling] = tile ^ (tile >> np.uint64(29))
+        else:
+            for tiling in range(len(indices)):
+                place32 = np.int32(min(position + shifts[dimension, tiling], count))  # This width has vector forms.
+                indices[tiling] = indices[tiling] * (count + 1) + place32
+    for tiling in range(len(indices)):
+        if hashed_size:
+            indices[tiling] = np.uint64(tiling) * hashed_size + np.uint64(indices[tiling]) % hashed_size
+        else:
+            indices[tiling] += tiling * size
+    return 0
 
 
-class Tiles(Features):
+class Tiles(CompiledFeatures):
     """Shifted grids, with one active tile in each. Past ``max_size`` tiles in all, they are hashed into that many."""
 
     def __init__(
@@ -69,21 +105,24 @@ class Tiles(Features):
         low: Any = None,
         high: Any = None,
     ) -> None:
-        self._scaling = Scaling(observations, low, high)
-        self.width = validation.whole_number("n_tilings", n_tilings)
+        self.observations, self._bounds = observations, Scaling(observations, low, high).bounds
+        self.width = validation.whole_number("n_tilings", n_tilings, 1, MAX_DENSE_FEATURES)
         counts = _counts("n_tiles", n_tiles, observations)
         self._n_tiles = np.array(counts, dtype=np.int64)
         needed = math.prod(count + 1 for count in counts)
         self._per_tiling = min(needed, validation.whole_number("max_size", max_size, self.width) // self.width)
         self._hashed = needed > self._per_tiling
         self.size = self.width * self._per_tiling
+        # Odd multiples keep the tilings off the diagonal, along which equal shifts would generalise.
+        self._shifts = np.outer(2 * np.arange(len(counts)) + 1, np.arange(self.width)) % self.width / self.width
 
-    def fill(self, points: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
-        _find_tiles(self._scaling.to_units(points), self._n_tiles, self._per_tiling, self._hashed, indices, values)
+    def encoder(self) -> Encoder:
+        return Encoder.of(_encode_tiles, self._bounds, self._n_tiles, self._shifts, self._hashed * self._per_tiling)
 
 
 def _counts(name: str, value: Any, observations: Observations, low: int = 1) -> list[int]:
-    return [validation.whole_number(name, each, low) for each in per_dimension(name, value, observations.n_dimensions)]
+    given = per_dimension(name, value, observations.n_dimensions)
+    return [validation.whole_number(name, each, low, MAX_TILES) for each in given]
 
 
 def _lattice(counts: list[int], cure: str) -> np.ndarray:
@@ -92,7 +131,7 @@ def _lattice(counts: list[int], cure: str) -> np.ndarray:
     return np.array(list(itertools.product(*map(range, counts))), dtype=np.float64)
 
 
-class Fourier(Features):
+class Fourier(CompiledFeatures):
     """
     ``cos(pi * c . x)`` for every integer vector ``c`` up to ``order``.
 
@@ -102,56 +141,74 @@ class Fourier(Features):
     def __init__(
         self, observations: Observations, order: Any = 3, decay: float = 0.5, low: Any = None, high: Any = None
     ) -> None:
-        self._scaling = Scaling(observations, low, high)
+        self.observations, self._bounds = observations, Scaling(observations, low, high).bounds
         waves = _lattice([count + 1 for count in _counts("order", order, observations, 0)], "Lower the order")
-        self._frequencies = np.pi * waves.T
         amplitudes = np.maximum(np.linalg.norm(waves, axis=1), 1) ** -validation.number("decay", decay, 0)
-        self._amplitudes = amplitudes / np.linalg.norm(amplitudes)
+        self._waves = np.column_stack([np.pi * waves, amplitudes / np.linalg.norm(amplitudes)])
         self.size = self.width = len(waves)
 
-    def fill(self, points: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
-        _find_waves(self._scaling.to_units(points), self._frequencies, self._amplitudes, values)
+    def encoder(self) -> Encoder:
+        return Encoder.of(_encode_waves, self._bounds, EXAMPLE.counts, self._waves)
 
 
 @kernel
-def _find_waves(units: np.ndarray, frequencies: np.ndarray, amplitudes: np.ndarray, values: np.ndarray) -> None:
-    for row in range(len(units)):
-        for wave in range(len(amplitudes)):
-            phase = 0.0
-            for dimension in range(len(frequencies)):
-                phase += frequencies[dimension, wave] * units[row, dimension]
-            values[row, wave] = amplitudes[wave] * math.cos(phase)
+def _encode_waves(encoder: Encoder, point: np.ndarray, indices: np.ndarray, values: np.ndarray) -> int:
+    """A row of the table is a wave's frequencies, and then its amplitude."""
+    if not scale_point(encoder.bounds, point, encoder.units):
+        return -1
+    for wave in range(len(values)):
+        phase = 0.0
+        for dimension in range(len(point)):
+            phase += encoder.table[wave, dimension] * encoder.units[dimension]
+        values[wave] = encoder.table[wave, len(point)] * math.cos(phase)
+    return 0
 
 
-class RadialBasis(Features):
+class RadialBasis(CompiledFeatures):
     """Gaussians on a grid, with a standard deviation of ``width`` times their spacing, scaled to norm 1."""
 
     def __init__(
         self, observations: Observations, n_centers: Any = 5, width: float = 0.7, low: Any = None, high: Any = None
     ) -> None:
-        self._scaling = Scaling(observations, low, high)
+        self.observations, self._bounds = observations, Scaling(observations, low, high).bounds
         counts = _counts("n_centers", n_centers, observations, 2)
         self._centers = _lattice(counts, "Lower n_centers")
         self._n_gaps = np.array(counts) - 1
         self._spread = validation.number("width", width, 1e-3)
         self.size = self.width = len(self._centers)
 
-    def fill(self, points: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
-        places = self._scaling.to_units(points) * self._n_gaps
-        distances = cdist(places, self._centers, "sqeuclidean")
-        bumps = np.exp((distances.min(axis=1, keepdims=True) - distances) / (2 * self._spread**2))
-        values[:] = bumps / np.linalg.norm(bumps, axis=1, keepdims=True)
+    def encoder(self) -> Encoder:
+        return Encoder.of(_encode_bumps, self._bounds, self._n_gaps, self._centers, 2 * self._spread**2)
 
 
-class OneHot(Features):
+@kernel
+def _encode_bumps(encoder: Encoder, point: np.ndarray, indices: np.ndarray, values: np.ndarray) -> int:
+    """The table holds the centres, and the scalar is twice the variance."""
+    if not scale_point(encoder.bounds, point, encoder.units):
+        return -1
+    nearest, squares = np.inf, 0.0
+    for center in range(len(values)):
+        distance = 0.0
+        for dimension in range(len(point)):
+            distance += (encoder.units[dimension] * encoder.counts[dimension] - encoder.table[center, dimension]) ** 2
+        values[center], nearest = distance, min(nearest, distance)
+    for center in range(len(values)):
+        values[center] = math.exp((nearest - values[center]) / encoder.scalar)
+        squares += values[center] ** 2
+    for center in range(len(values)):
+        values[center] /= math.sqrt(squares)
+    return 0
+
+
+class OneHot(CompiledFeatures):
     """One feature for each state, or for each cell of a Box."""
 
     def __init__(self, observations: Observations, bins: Any = None, low: Any = None, high: Any = None) -> None:
-        self._grid = Grid(observations, bins, low, high)
+        self.observations, self._grid = observations, Grid(observations, bins, low, high)
         self.size, self.width = self._grid.n_states, 1
 
-    def fill(self, points: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
-        indices[:, 0], values[:] = self._grid.locate(points), 1.0
+    def encoder(self) -> Encoder:
+        return self._grid.encoder()
 
 
 class Matrix(Features):
@@ -164,7 +221,10 @@ class Matrix(Features):
         self._matrix = validation.feature_matrix(matrix, self._grid.n_states)
         self.size = self.width = self._matrix.shape[1]
 
-    def fill(self, points: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
+    def filler(self) -> Filler:
+        return self._fill
+
+    def _fill(self, points: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
         values[:] = self._matrix[self._grid.locate(points)]
 
 
@@ -179,7 +239,10 @@ class Function(Features):
             raise ValueError(f"The features function must return a vector, not an array of shape {sample.shape}.")
         self.size = self.width = len(sample)
 
-    def fill(self, points: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
+    def filler(self) -> Filler:
+        return self._fill
+
+    def _fill(self, points: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
         self._scaling.to_units(points)
         for point, row in zip(points, values, strict=True):
             row[:] = validation.finite_array("The features function's result", self._function(point), (self.size,))

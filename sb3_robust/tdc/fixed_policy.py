@@ -1,40 +1,96 @@
 """The target and the behaviour of policy evaluation."""
 
 import io
+import warnings
 from typing import Any
 
 import cloudpickle
 import numpy as np
 import torch as th
+from stable_baselines3.common.utils import ConstantSchedule
 
 from sb3_robust.common import validation
-from sb3_robust.common.policy_table import check_same_spaces, policy_table
+from sb3_robust.common.policy_table import (
+    best_actions_of,
+    check_memoryless,
+    check_same_spaces,
+    needs_masks,
+    policy_table,
+)
 from sb3_robust.common.scaling import Grid, Scaling
 from sb3_robust.common.spaces import Actions, Observations
 
+_N_PROBES = 256
 
-def freeze(name: str, policy: Any, observations: Observations, actions: Actions) -> Any:
+
+def _recipe(model: Any, network: Any) -> dict[str, bytes]:
+    # What a policy tells of itself leaves some arguments out, such as share_features_extractor.
+    arguments = network._get_constructor_parameters() | dict(getattr(model, "policy_kwargs", {}))
+    if not getattr(network, "share_features_extractor", True):
+        arguments["share_features_extractor"] = False
+    if "lr_schedule" in arguments:
+        arguments["lr_schedule"] = ConstantSchedule(0.0)  # A bound method would bring the whole network along.
+    tensors = io.BytesIO()
+    th.save(network.state_dict(), tensors)
+    return {"recipe": cloudpickle.dumps((type(network), arguments)), "tensors": tensors.getvalue()}
+
+
+def _rebuild(frozen: dict[str, bytes]) -> Any:
+    policy_class, parameters = cloudpickle.loads(frozen["recipe"])
+    with th.random.fork_rng(devices=[]):  # Building a network draws its first weights.
+        network = policy_class(**parameters)
+    network.load_state_dict(th.load(io.BytesIO(frozen["tensors"]), "cpu", weights_only=True))
+    return network
+
+
+def _copy_of(name: str, model: Any, observations: Observations) -> dict[str, bytes]:
+    """A recipe for the model's policy, once the copy that it makes has been seen to act alike."""
+    network = getattr(model, "policy", model)
+    points = np.random.default_rng(0).normal(size=(_N_PROBES, observations.n_dimensions))
+    points *= np.geomspace(0.03, 3, _N_PROBES)[:, np.newaxis]
+    points = np.where(observations.whole, points.round(), points).clip(observations.low, observations.high)
+    try:
+        frozen = _recipe(model, network)
+        copies = (network, _rebuild(frozen))
+        is_alike = np.array_equal(*(best_actions_of(name, each, observations, points, None) for each in copies))
+    except (TypeError, RuntimeError):
+        is_alike = False
+    if not is_alike:
+        raise ValueError(
+            f"{name} cannot be copied: a {type(network).__name__} built from its arguments and weights acts otherwise. "
+            "Pass the model and not its policy, or complete the policy's _get_constructor_parameters."
+        )
+    return frozen
+
+
+def freeze(name: str, policy: Any, observations: Observations, actions: Actions, raw: Observations) -> Any:
     """
     What a user gave, in a form that can be saved and that later training of their model does not change.
 
-    That is None, "uniform", a table or, for a model on a Box, a dict from which its policy can be built again.
+    That is None, "uniform", a table or, for a model on a Box or one that needs masks, a recipe for its policy.
+
+    :param raw: The observations as the environment's space has them, whatever VecNormalize makes of them.
     """
-    if policy is None or isinstance(policy, dict):
+    if policy is None or (isinstance(policy, dict) and "recipe" in policy):
         return policy
     if isinstance(policy, str):
         return validation.one_of(f"As text, {name}", policy, ("uniform",))
-    if observations.finite:
+    if observations.finite and not needs_masks(policy):
         table = policy_table(name, policy, observations, actions)
         # Normalising a table again could move its last bits, and so change training after a load.
         return np.array(policy, dtype=np.float64) if np.shape(policy) == table.shape else table
     network = getattr(policy, "policy", policy)
     if not hasattr(network, "_get_constructor_parameters"):
         raise ValueError(f'With observations from {observations.space}, {name} must be "uniform" or an SB3 model.')
-    check_same_spaces(name, network, observations, actions)
-    tensors = io.BytesIO()
-    th.save(network.state_dict(), tensors)
-    recipe = cloudpickle.dumps((type(network), network._get_constructor_parameters()))
-    return {"recipe": recipe, "tensors": tensors.getvalue()}
+    check_same_spaces(name, policy, raw, actions)
+    check_memoryless(name, policy)
+    if getattr(policy, "get_vec_normalize_env", lambda: None)() is not None and raw.space == observations.space:
+        warnings.warn(
+            f"{name} was trained under VecNormalize, and sees observations as the critic does. Give the critic that "
+            "same VecNormalize, with training=False.",
+            stacklevel=5,
+        )
+    return _copy_of(name, policy, observations)
 
 
 class FixedPolicy:
@@ -44,20 +100,21 @@ class FixedPolicy:
         self._frozen, self._actions = frozen, actions
         self._scaling = Scaling(observations)
         self._grid = Grid(observations) if isinstance(frozen, np.ndarray) else None
-        self._network = None
-        if isinstance(frozen, dict):
-            policy_class, parameters = cloudpickle.loads(frozen["recipe"])
-            with th.random.fork_rng(devices=[]):  # Building a network draws its first weights.
-                self._network = policy_class(**parameters)
-            self._network.load_state_dict(th.load(io.BytesIO(frozen["tensors"]), "cpu", weights_only=True))
+        self.is_network, self.is_uniform = isinstance(frozen, dict), isinstance(frozen, str)
+        self._network = _rebuild(frozen) if self.is_network else None
 
-    def probabilities(self, points: np.ndarray) -> np.ndarray:
-        if self._grid is not None:
-            rows = self._frozen[self._grid.locate(points)]
-            return rows / rows.sum(axis=1, keepdims=True)
+    def probabilities(self, points: np.ndarray, legal: np.ndarray | None = None, is_checked: bool = True) -> np.ndarray:
+        """
+        :param is_checked: Whether an illegal action is an error.
+        """
         self._scaling.to_units(points)
-        n_actions = self._actions.n
-        if self._network is None:
-            return np.full((len(points), n_actions), 1 / n_actions)
-        chosen, _ = self._network.predict(self._scaling.observations.restore(points), deterministic=True)
-        return (self._actions.to_indices(chosen)[:, np.newaxis] == np.arange(n_actions)).astype(np.float64)
+        if self._grid is not None:
+            weights = self._frozen[self._grid.locate(points)]
+        elif self.is_uniform:
+            weights = np.ones((len(points), self._actions.n)) if legal is None else legal
+        else:
+            chosen = best_actions_of("The policy", self._network, self._scaling.observations, points, legal)
+            weights = self._actions.to_indices(chosen)[:, np.newaxis] == np.arange(self._actions.n)
+        if is_checked and legal is not None and weights[~legal].any():
+            raise ValueError("target_policy takes an illegal action here. It must keep to the masks.")
+        return weights / weights.sum(axis=1, keepdims=True)

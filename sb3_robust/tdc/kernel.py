@@ -5,15 +5,17 @@ States are rows of a table of features. Policy evaluation is the case of a singl
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_robust.kernels.greedy import epsilon_greedy, rank
+from sb3_robust.kernels.greedy import copy_mask, count_legal, epsilon_greedy, is_legal, rank
 from sb3_robust.kernels.jit import implements, inline, kernel
 from sb3_robust.kernels.min_tree import lowest_leaf, set_leaf
 from sb3_robust.kernels.streams import next_uniform
-from sb3_robust.rollout import learner
+from sb3_robust.rollout import learner, playing
+from sb3_robust.sets.action import slip_value
+from sb3_robust.sets.global_ import jump_target
 from sb3_robust.tdc.weights import OMEGA, THETA, Weights, add, add_measured, dot, project
 
 N_ANCHORS, N_SEEN = range(2)
@@ -42,17 +44,23 @@ class Anchors(NamedTuple):
 class LinearArrays(NamedTuple):
     weights: Weights
     indices: np.ndarray
-    values: np.ndarray
+    features: np.ndarray
+    """With ``indices``, a sparse row for each state."""
+    legal: Any
+    """A mask for each row, or None."""
+    mask_memory: Any
     anchors: Anchors
     policies: np.ndarray
     """``[target or behaviour, state, action]`` probabilities. Empty in control."""
+    is_uniform: np.ndarray
+    """For the target and the behaviour: whether it spreads evenly over the legal actions."""
     scores: np.ndarray
     """Scratch: ``[1, n_actions]``."""
     gamma: float
-    state_contamination: float
-    """R for the ``global`` set, otherwise 0."""
-    action_contamination: float
-    """R for the ``action`` set, otherwise 0."""
+    jump: float
+    """The set's weight of W."""
+    slip: float
+    """The set's weight of the worst action."""
     smoothing: float
     """Infinite for the hard minimum."""
     regularization: float
@@ -62,14 +70,14 @@ class LinearArrays(NamedTuple):
 def _extremes(arrays: LinearArrays, row: int) -> tuple[float, int, float, int]:
     """The best stored value of a state and its action, then the worst."""
     theta = arrays.weights.theta
-    best = worst = dot(theta, 0, arrays.indices, arrays.values, row)
-    best_action = worst_action = 0
-    for action in range(1, len(theta)):
-        value = dot(theta, action, arrays.indices, arrays.values, row)
-        if value > best:
-            best, best_action = value, action
-        if value < worst:
-            worst, worst_action = value, action
+    best, worst, best_action, worst_action = -np.inf, np.inf, 0, 0
+    for action in range(len(theta)):
+        if len(theta) == 1 or is_legal(arrays.legal, row, action):
+            value = dot(theta, action, arrays.indices, arrays.features, row)
+            if value > best:
+                best, best_action = value, action
+            if value < worst:
+                worst, worst_action = value, action
     return best, best_action, worst, worst_action
 
 
@@ -84,6 +92,18 @@ def refresh_tree(arrays: LinearArrays) -> None:
     if len(arrays.anchors.tree):
         for anchor in range(arrays.anchors.counts[N_ANCHORS]):
             _refresh_leaf(arrays, arrays.anchors.rows[anchor])
+
+
+@implements(learner.set_mask, LinearArrays)
+def _set_mask(arrays: LinearArrays, state: int, masks: np.ndarray, env: int) -> None:
+    if learner.remember_mask(arrays.legal, arrays.mask_memory, state, masks, env) and len(arrays.anchors.tree):
+        _refresh_leaf(arrays, state)
+
+
+@inline
+def _copy_row(legal: Any, source: int, destination: int) -> None:
+    if legal is not None:
+        copy_mask(legal, source, legal, destination)
 
 
 @inline
@@ -106,14 +126,15 @@ def _offer_anchor(arrays: LinearArrays, state: int, stream: np.ndarray) -> None:
     if anchors.own_rows:
         for entry in range(arrays.indices.shape[1]):
             arrays.indices[slot, entry] = arrays.indices[state, entry]
-            arrays.values[slot, entry] = arrays.values[state, entry]
+            arrays.features[slot, entry] = arrays.features[state, entry]
+        _copy_row(arrays.legal, state, slot)
     else:
         anchors.rows[slot] = state
 
 
 @inline
 def _every_state_touches_every_weight(arrays: LinearArrays) -> bool:
-    return arrays.weights.theta.size == arrays.values.shape[1]
+    return arrays.weights.theta.size == arrays.features.shape[1]
 
 
 @inline
@@ -135,8 +156,8 @@ def _worst_value(arrays: LinearArrays) -> tuple[float, int]:
         # The same sums as below, without the search for an action or the look-up of indices.
         for anchor in range(n_anchors):
             value, row = 0.0, np.uint64(anchors.rows[anchor])
-            for entry in range(arrays.values.shape[1]):
-                value += arrays.weights.theta[0, entry] * arrays.values[row, entry]
+            for entry in range(arrays.features.shape[1]):
+                value += arrays.weights.theta[0, entry] * arrays.features[row, entry]
             anchors.shares[anchor] = scale * value
             lowest = min(lowest, scale * value)
     else:
@@ -158,14 +179,14 @@ def _worst_value(arrays: LinearArrays) -> tuple[float, int]:
 
 @inline
 def _move_theta(arrays: LinearArrays, action: int, row: int, amount: float) -> None:
-    weights, indices, values = arrays.weights, arrays.indices, arrays.values
+    weights, indices, features = arrays.weights, arrays.indices, arrays.features
     if amount == 0:
         return
     if weights.radius == np.inf:
-        add(weights.theta, action, indices, values, row, amount)
+        add(weights.theta, action, indices, features, row, amount)
     else:
         amount /= weights.scales[THETA]
-        weights.squared_norms[THETA] += add_measured(weights.theta, action, indices, values, row, amount, 0.0)
+        weights.squared_norms[THETA] += add_measured(weights.theta, action, indices, features, row, amount, 0.0)
     if len(arrays.anchors.tree):
         _refresh_leaf(arrays, row)
 
@@ -179,19 +200,35 @@ def _move_theta_along_soft_minimum(arrays: LinearArrays, amount: float) -> None:
         for entry in range(theta.size):
             slope = 0.0
             for anchor in range(n_anchors):
-                slope += anchors.shares[anchor] * arrays.values[np.uint64(anchors.rows[anchor]), entry]
+                slope += anchors.shares[anchor] * arrays.features[np.uint64(anchors.rows[anchor]), entry]
             theta[0, entry] += amount * slope
     else:
         for anchor in range(n_anchors):
             _move_theta(arrays, anchors.actions[anchor], anchors.rows[anchor], amount * anchors.shares[anchor])
 
 
+@inline
+def _keep_policies_legal(policies: np.ndarray, is_uniform: np.ndarray, legal: Any, state: int) -> None:
+    if legal is not None:
+        share = 1 / count_legal(legal, state, legal.shape[1])
+        for action in range(legal.shape[1]):
+            for which in range(2):
+                if is_uniform[which]:
+                    policies[which, state, action] = share * legal[state, action]
+                elif policies[which, state, action] > 0 and not legal[state, action]:
+                    raise ValueError("target_policy or behavior_policy takes an illegal action. It must keep to masks.")
+            if policies[0, state, action] > 0 and policies[1, state, action] == 0:
+                raise ValueError("behavior_policy must cover target_policy, but never takes one of its legal actions.")
+
+
 @implements(learner.act, LinearArrays)
 def _act(arrays: LinearArrays, state: int, epsilon: float, stream: np.ndarray) -> int:
     if len(arrays.policies) == 0:
         for action in range(arrays.scores.shape[1]):
-            arrays.scores[0, action] = dot(arrays.weights.theta, action, arrays.indices, arrays.values, state)
-        return epsilon_greedy(arrays.scores, 0, rank(arrays.scores, 0)[2], epsilon, stream)
+            arrays.scores[0, action] = dot(arrays.weights.theta, action, arrays.indices, arrays.features, state)
+        leader = rank(arrays.scores, 0, arrays.legal, state)[2]
+        return epsilon_greedy(arrays.scores, 0, arrays.legal, state, leader, epsilon, stream)
+    _keep_policies_legal(arrays.policies, arrays.is_uniform, arrays.legal, state)
     remaining, chosen = next_uniform(stream), 0
     for action in range(arrays.policies.shape[2]):
         chosen = action if (remaining >= 0) & (arrays.policies[1, state, action] > 0) else chosen
@@ -218,8 +255,8 @@ def _update(
 
     With the ``action`` set, R is 0 here and V(s') mixes the best action with the worst.
     """
-    weights, anchors, indices, values = arrays.weights, arrays.anchors, arrays.indices, arrays.values
-    jump, slip = arrays.state_contamination, arrays.action_contamination
+    weights, anchors, indices, features = arrays.weights, arrays.anchors, arrays.indices, arrays.features
+    jump, slip = arrays.jump, arrays.slip
     importance = 1.0
     if len(arrays.policies):
         importance, action = arrays.policies[0, state, action] / arrays.policies[1, state, action], 0
@@ -228,12 +265,12 @@ def _update(
 
     # Everything is read before anything is written.
     best, best_action, worst, worst_action = (0.0, 0, 0.0, 0) if terminated else _extremes(arrays, reached)
-    next_value = weights.scales[THETA] * ((1 - slip) * best + slip * worst)
+    next_value = weights.scales[THETA] * slip_value(slip, best, worst)
     adversary, adversary_row = _worst_value(arrays) if jump > 0 else (0.0, -1)
     adversary_action = _extremes(arrays, adversary_row)[1] if adversary_row >= 0 else 0
-    value = weights.scales[THETA] * dot(weights.theta, action, indices, values, state)
-    error = reward + arrays.gamma * ((1 - jump) * next_value + jump * adversary) - value
-    expected_error = weights.scales[OMEGA] * dot(weights.omega, action, indices, values, state)
+    value = weights.scales[THETA] * dot(weights.theta, action, indices, features, state)
+    error = jump_target(arrays.gamma, jump, reward, next_value, adversary) - value
+    expected_error = weights.scales[OMEGA] * dot(weights.omega, action, indices, features, state)
     step = alpha * importance * error
     correction = -alpha * importance * arrays.gamma * expected_error
     omega_step = beta * (importance * error - expected_error)
@@ -249,10 +286,28 @@ def _update(
     elif jump > 0 and arrays.smoothing < np.inf:
         _move_theta_along_soft_minimum(arrays, correction * jump)
     weights.squared_norms[OMEGA] += add_measured(
-        weights.omega, action, indices, values, state, omega_step / weights.scales[OMEGA], beta * arrays.regularization
+        weights.omega,
+        action,
+        indices,
+        features,
+        state,
+        omega_step / weights.scales[OMEGA],
+        beta * arrays.regularization,
     )
 
     project(weights, OMEGA)
     if project(weights, THETA):
         refresh_tree(arrays)
     return error, alpha
+
+
+class LinearScores(NamedTuple):
+    theta: np.ndarray
+    scale: float
+    indices: np.ndarray
+    features: np.ndarray
+
+
+@implements(playing.score, LinearScores)
+def _score(scores: LinearScores, state: int, action: int) -> float:
+    return scores.scale * dot(scores.theta, action, scores.indices, scores.features, state)

@@ -1,23 +1,32 @@
 """Connects a ``LinearPolicy`` to the kernel."""
 
 import itertools
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sb3_robust.common.policy_table import check_coverage
+from sb3_robust.kernels.encoders import Locator
 from sb3_robust.kernels.min_tree import empty_tree
 from sb3_robust.rollout.learner import Learner
-from sb3_robust.tdc.features import OneHot
+from sb3_robust.sets.interface import UncertaintySet
+from sb3_robust.tdc.features import CompiledFeatures, OneHot
 from sb3_robust.tdc.fixed_policy import FixedPolicy
 from sb3_robust.tdc.kernel import N_ANCHORS, Anchors, LinearArrays, refresh_tree
+from sb3_robust.tdc.policy import LinearPolicy
 from sb3_robust.tdc.weights import OMEGA, THETA, Weights, absorb_scale
-
-if TYPE_CHECKING:
-    from sb3_robust.tdc.algorithm import RobustTDC
 
 # A step needs the states acted from, those reached and, after a reset, those to act from next.
 _N_BLOCKS = 3
+
+
+class Settings(NamedTuple):
+    uncertainty: UncertaintySet
+    gamma: float
+    smoothing: float | None
+    regularization: float
+    projection_radius: float | None
+    behavior_policy: Any
 
 
 class LinearLearner(Learner):
@@ -26,44 +35,52 @@ class LinearLearner(Learner):
     blocks of a row for each environment, which are filled in turn.
     """
 
-    def __init__(self, model: "RobustTDC") -> None:
-        policy = self._policy = model.policy
-        self._behavior = None
-        if model.behavior_policy is not None:
-            self._behavior = FixedPolicy(model.behavior_policy, policy.observations, policy.actions)
-        n_slots = len(policy.view("anchor_states"))
-        n_rows = policy.grid.n_states if policy.grid else n_slots + _N_BLOCKS * model.n_envs
-        indices, values = policy.features.blank(n_rows)
-        policies = np.zeros((2 if policy.target else 0, n_rows, policy.actions.n))
+    def __init__(self, policy: LinearPolicy, is_masked: bool, n_envs: int, settings: Settings) -> None:
+        super().__init__(policy, is_masked)
+        self._policy, self._fill_features, self._n_envs = policy, policy.features.filler(), n_envs
+        self._fixed = [policy.target] * 2 if policy.target else []
+        if settings.behavior_policy is not None:
+            self._fixed[1] = FixedPolicy(settings.behavior_policy, policy.observations, policy.actions)
+        self._asks_a_network = any(each.is_network for each in self._fixed)
+        if self._asks_a_network:
+            self.why_stepwise = "the policy to evaluate is a network"
+        elif not (policy.grid or isinstance(policy.features, CompiledFeatures)):
+            self.why_stepwise = "the features are a Python function"
+
+        n_slots = policy.n_mask_rows
+        n_rows = n_slots if policy.grid else n_slots + _N_BLOCKS * n_envs
+        indices, features = policy.features.blank(n_rows)
+        policies = np.full((len(self._fixed), n_rows, policy.actions.n), 1 / policy.actions.n)
+        legal = policy.view("action_masks") if is_masked else None
         if policy.grid:
-            self._describe(policy.grid.all_points(), indices, values, policies)
+            self._fill_features(points := policy.grid.all_points(), indices, features)
+            self._fill_policies(points, None, policies)
         else:
-            policy.house_anchors(indices[:n_slots], values[:n_slots])
-            blocks = [slice(first, first + model.n_envs) for first in range(n_slots, n_rows, model.n_envs)]
+            legal = np.ones((n_rows, policy.actions.n), dtype=bool) if is_masked else None
+            masks = {} if legal is None else {"action_masks": legal}
+            policy.house_anchors(anchor_indices=indices, anchor_values=features, **masks)
+            blocks = [slice(first, first + n_envs) for first in range(n_slots, n_rows, n_envs)]
             self._blocks = itertools.cycle(
-                [(np.arange(n_rows)[rows], indices[rows], values[rows], policies[:, rows]) for rows in blocks]
+                [(np.arange(n_rows)[rows], indices[rows], features[rows], policies[:, rows]) for rows in blocks]
             )
 
-        state_contamination = model.contamination if model.uncertainty_set == "global" else 0.0
-        weights = Weights(
-            policy.rows_of("weights"),
-            policy.rows_of("secondary_weights"),
-            policy.view("weight_scales"),
-            np.zeros(2),
-            model.projection_radius or np.inf,
-        )
+        uncertainty = settings.uncertainty
+        stored = policy.rows_of("weights"), policy.rows_of("secondary_weights"), policy.view("weight_scales")
         self.arrays = LinearArrays(
-            weights,
-            indices,
-            values,
-            self._make_anchors(needs_minimum=state_contamination > 0 and model.smoothing is None),
-            policies,
-            np.zeros((1, policy.actions.n)),
-            model.gamma,
-            state_contamination,
-            model.contamination - state_contamination,
-            model.smoothing or np.inf,
-            model.regularization,
+            weights=Weights(*stored, np.zeros(2), settings.projection_radius or np.inf),
+            indices=indices,
+            features=features,
+            legal=legal,
+            mask_memory=self._mask_memory,
+            anchors=self._make_anchors(needs_minimum=uncertainty.jump > 0 and settings.smoothing is None),
+            policies=policies,
+            is_uniform=np.array([each.is_uniform for each in self._fixed], dtype=bool),
+            scores=np.zeros((1, policy.actions.n)),
+            gamma=settings.gamma,
+            jump=uncertainty.jump,
+            slip=uncertainty.slip,
+            smoothing=settings.smoothing or np.inf,
+            regularization=settings.regularization,
         )
         self._absorb_scales()
         refresh_tree(self.arrays)
@@ -80,21 +97,36 @@ class LinearLearner(Learner):
         scratch = np.zeros(len(rows)), np.zeros(len(rows), dtype=np.int64)
         return Anchors(rows, counts, policy.view("any_terminated"), live, tree, policy.grid is None, *scratch)
 
-    def _describe(self, points: np.ndarray, indices: np.ndarray, values: np.ndarray, policies: np.ndarray) -> None:
-        policy = self._policy
-        policy.features.fill(points, indices, values)
-        if policy.target:
-            policies[:] = policy.target.probabilities(points)
-        if self._behavior:
-            policies[1] = self._behavior.probabilities(points)
-            check_coverage(*policies)
+    def _fill_policies(self, points: np.ndarray, masks: np.ndarray | None, policies: np.ndarray) -> None:
+        """With masks, the kernel checks the policies as it acts."""
+        if self._fixed:
+            policies[:] = self._fixed[0].probabilities(points, masks, is_checked=False)
+        if self._fixed and self._fixed[1] is not self._fixed[0]:
+            policies[1] = self._fixed[1].probabilities(points, masks, is_checked=False)
+            if self._mask_memory is None:
+                check_coverage(*policies)
 
-    def locate(self, points: np.ndarray) -> np.ndarray:
+    def locate(self, points: np.ndarray, masks: np.ndarray | None = None) -> np.ndarray:
         if self._policy.grid:
-            return self._policy.grid.locate(points)
-        rows, indices, values, policies = next(self._blocks)
-        self._describe(points, indices, values, policies)
+            states = self._policy.grid.locate(points)
+            if self._asks_a_network and masks is not None:
+                rows = self.arrays.policies[:, states]
+                self._fill_policies(points, masks, rows)
+                self.arrays.policies[:, states] = rows
+            return states
+        rows, indices, features, policies = next(self._blocks)
+        self._fill_features(points, indices, features)
+        if self._asks_a_network:
+            self._fill_policies(points, masks, policies)
         return rows
+
+    def locator(self) -> Locator:
+        policy = self._policy
+        if policy.grid:
+            return Locator.of_cells(policy.grid.encoder())
+        assert isinstance(policy.features, CompiledFeatures)
+        rows = self.arrays.indices, self.arrays.features
+        return Locator(policy.features.encoder(), *rows, policy.n_mask_rows, self._n_envs)
 
     def _absorb_scales(self) -> None:
         for which in (THETA, OMEGA):

@@ -10,8 +10,11 @@ from gymnasium import spaces
 from sb3_robust.common import validation
 from sb3_robust.common.policy import ArrayPolicy
 from sb3_robust.common.scaling import Grid
-from sb3_robust.tdc.features import make_features
+from sb3_robust.kernels.encoders import Locator
+from sb3_robust.rollout.playing import Greedy
+from sb3_robust.tdc.features import CompiledFeatures, make_features
 from sb3_robust.tdc.fixed_policy import FixedPolicy
+from sb3_robust.tdc.kernel import LinearScores
 from sb3_robust.tdc.weights import OMEGA, THETA, fill_products
 
 DEFAULT_ANCHORS = 64
@@ -63,6 +66,9 @@ class LinearPolicy(ArrayPolicy):
             max(n_slots, n_described * self.features.width),
             "Use fewer anchors or features, or describe the observations as a Box.",
         )
+        if self.target:
+            cure = "Use fewer states or actions, or describe the observations as a Box."
+            validation.check_size("The table of the target's probabilities", n_described * self.actions.n, cure)
         shape = (size,) if self.target else (n_rows, size)
         initial = validation.finite_array("initial_weights", initial_weights)
         if initial.shape not in ((), (size,), shape):
@@ -103,16 +109,38 @@ class LinearPolicy(ArrayPolicy):
         fill_products(theta, self.view("weight_scales")[THETA], indices, values, result)
         return result
 
-    def house_anchors(self, indices: np.ndarray, values: np.ndarray) -> None:
-        """Keep the anchors' features in the given rows from now on."""
-        for name, rows in (("anchor_indices", indices), ("anchor_values", values)):
+    def house_anchors(self, **homes: np.ndarray) -> None:
+        """Keep the anchors' tensors in the first rows of the given arrays from now on."""
+        for name, home in homes.items():
+            rows = home[: self.n_mask_rows]
             rows[:] = self.view(name)
             self._add_record(name, rows)
+
+    @property
+    def n_mask_rows(self) -> int:
+        return self.grid.n_states if self.grid else len(self.view("anchor_states"))
+
+    def anchor_masks(self) -> np.ndarray | None:
+        anchors = self.view("anchor_states")[: self.view("anchor_counts")[0]]
+        return self.view("action_masks")[anchors] if self.is_masked and not self.target else None
+
+    def greedy(self) -> Greedy | None:
+        if self.target is not None:
+            return None
+        if self.grid:
+            rows, locator = self.features.of(self.grid.all_points()), Locator.of_cells(self.grid.encoder())
+        elif isinstance(self.features, CompiledFeatures):
+            rows = self.features.blank(1)
+            locator = Locator(self.features.encoder(), *rows, 0, 0)
+        else:
+            return None
+        return Greedy(LinearScores(self.rows_of("weights"), self.view("weight_scales")[THETA], *rows), locator)
 
     def anchor_features(self) -> tuple[np.ndarray, np.ndarray]:
         n_anchors = self.view("anchor_counts")[0]
         if self.grid:
             return self.features.of(self.grid.points_of(self.view("anchor_states")[:n_anchors]))
+        self.check_state()
         return self.view("anchor_indices")[:n_anchors], self.view("anchor_values")[:n_anchors]
 
     def q_values(self, points: np.ndarray) -> np.ndarray:
@@ -120,8 +148,10 @@ class LinearPolicy(ArrayPolicy):
             raise ValueError("With a target_policy, RobustTDC learns only V and has no Q-values. Use predict_values.")
         return self.products(*self.features.of(points))
 
-    def best_actions(self, points: np.ndarray) -> np.ndarray:
-        return self.target.probabilities(points).argmax(axis=1) if self.target else super().best_actions(points)
+    def best_actions(self, points: np.ndarray, legal: np.ndarray | None = None) -> np.ndarray:
+        if self.target:
+            return self.target.probabilities(points, legal).argmax(axis=1)
+        return super().best_actions(points, legal)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         result = super().load_state_dict(state_dict, strict, assign)
@@ -132,6 +162,7 @@ class LinearPolicy(ArrayPolicy):
         return result
 
     def _check_indices(self, state: dict[str, np.ndarray]) -> None:
+        super()._check_indices(state)
         states, indices, (n_anchors, n_seen) = state["anchor_states"], state["anchor_indices"], state["anchor_counts"]
         valid = (
             0 <= n_anchors <= min(n_seen, len(states))

@@ -28,28 +28,28 @@ class Weights(NamedTuple):
 
 
 @inline
-def dot(stored: np.ndarray, action: int, indices: np.ndarray, values: np.ndarray, row: int) -> float:
+def dot(stored: np.ndarray, action: int, indices: np.ndarray, features: np.ndarray, row: int) -> float:
     total = 0.0
     for entry in range(indices.shape[1]):
-        total += stored[np.uint64(action), np.uint64(indices[np.uint64(row), entry])] * values[np.uint64(row), entry]
+        total += stored[np.uint64(action), np.uint64(indices[np.uint64(row), entry])] * features[np.uint64(row), entry]
     return total
 
 
 @inline
-def add(stored: np.ndarray, action: int, indices: np.ndarray, values: np.ndarray, row: int, amount: float) -> None:
+def add(stored: np.ndarray, action: int, indices: np.ndarray, features: np.ndarray, row: int, amount: float) -> None:
     """Add ``amount * phi``."""
     for entry in range(indices.shape[1]):
-        stored[np.uint64(action), np.uint64(indices[np.uint64(row), entry])] += amount * values[np.uint64(row), entry]
+        stored[np.uint64(action), np.uint64(indices[np.uint64(row), entry])] += amount * features[np.uint64(row), entry]
 
 
 @inline
 def add_measured(
-    stored: np.ndarray, action: int, indices: np.ndarray, values: np.ndarray, row: int, amount: float, decay: float
+    stored: np.ndarray, action: int, indices: np.ndarray, features: np.ndarray, row: int, amount: float, decay: float
 ) -> float:
     """Add ``amount * phi``, and shrink the active weights by ``decay``. Return the growth of the squared norm."""
     growth = 0.0
     for entry in range(indices.shape[1]):
-        index, value = np.uint64(indices[np.uint64(row), entry]), values[np.uint64(row), entry]
+        index, value = np.uint64(indices[np.uint64(row), entry]), features[np.uint64(row), entry]
         old = stored[np.uint64(action), index]
         new = old + amount * value - (decay * old if value != 0 else 0.0)
         stored[np.uint64(action), index] = new
@@ -81,7 +81,7 @@ def project(weights: Weights, which: int) -> bool:
 
 
 @kernel
-def fill_products(stored: np.ndarray, scale: float, indices: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
+def fill_products(stored: np.ndarray, scale: float, indices: np.ndarray, features: np.ndarray, out: np.ndarray) -> None:
     for row in range(len(out)):
         for action in range(len(stored)):
-            out[row, action] = scale * dot(stored, action, indices, values, row)
+            out[row, action] = scale * dot(stored, action, indices, features, row)

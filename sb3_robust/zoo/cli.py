@@ -12,6 +12,7 @@ from sb3_robust import __version__
 from sb3_robust.zoo import register
 
 _COMMANDS = {
+    "plan": "find a policy for a CSV table or log",
     "train": "train an agent, or tune it with -optimize (rl-zoo's flags)",
     "enjoy": "play a trained agent (rl-zoo's flags)",
     "record_video": "film a trained agent (rl-zoo's flags)",
@@ -23,18 +24,23 @@ _SHOW_TRACEBACK = "SB3_ROBUST_TRACEBACK"
 
 
 def _run(command: str, flags: list[str]) -> None:
-    register()
-    if command in ("report", "sweep"):
+    if command != "plan":
+        register()
+    if command in ("plan", "report", "sweep"):
         import_module(f"sb3_robust.zoo.{command}").main(flags)
         return
     # Later flags win. The zoo's own defaults are PPO, and a folder that it would fill by downloading.
     sys.argv = [f"sb3-robust {command}", "--algo", "robust_q", "-f", "logs", *flags]
-    if command == "record_video":
-        runpy.run_module("rl_zoo3.record_video", run_name="__main__")
-    elif command == "plot_train":
+    if command == "plot_train":
         import_module("rl_zoo3.plots.plot_train").plot_train()
+    elif command == "train":
+        import_module("rl_zoo3.train").train()
     else:
-        getattr(import_module(f"rl_zoo3.{command}"), command)()
+        with import_module("sb3_robust.zoo.masked_play").masks_passed_to_predict():
+            if command == "enjoy":
+                import_module("rl_zoo3.enjoy").enjoy()
+            else:
+                runpy.run_module("rl_zoo3.record_video", run_name="__main__")
 
 
 def _is_bad_input(error: Exception) -> bool:

@@ -34,11 +34,11 @@ def clean_entry(algorithm: Any, entry: dict[str, Any]) -> dict[str, Any]:
     """A checked copy of ``entry`` that the zoo can process."""
     if clash := next((key for key in entry if key in _SET_BY_FLAGS), None):
         raise ValueError(f"The zoo sets {clash} itself. Remove it from the config, and use {_SET_BY_FLAGS[clash]}.")
-    keywords = [key for key in algorithm._keywords() if key not in _SET_BY_FLAGS]
+    keywords = [key for key in algorithm.keywords() if key not in _SET_BY_FLAGS]
     validation.reject_unknown(f"A config for {algorithm.algorithm_name}", entry, [*keywords, *_ZOO_KEYS])
     # The zoo crashes where one of the keys that it reads itself is left empty.
     given = {key: value for key, value in entry.items() if value is not None or key not in _ZOO_KEYS}
-    [policy] = algorithm.policy_aliases
+    policy = next(iter(algorithm.policy_aliases))
     entry = {"policy": policy, **_with_numbers(given)}
     for key in ("n_timesteps", "n_envs"):
         if key in entry:

@@ -1,6 +1,7 @@
 """``sb3-robust report``: the robustness of a finished zoo run."""
 
 import argparse
+import pickle
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -10,22 +11,19 @@ import gymnasium as gym
 import yaml
 from matplotlib.figure import Figure
 from rl_zoo3 import ALGOS, get_saved_hyperparams
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
+from sb3_robust.common.contract import RobustModel
+from sb3_robust.common.policy_table import is_recurrent
 from sb3_robust.planning import FiniteMDP, evaluate, solve
 from sb3_robust.robustness import plot_maps
 from sb3_robust.robustness.maps import GRID_WORLDS
-from sb3_robust.sets import SETS
-from sb3_robust.zoo.shifts import (
-    add_shift_flags,
-    choose_shifts,
-    curve_of,
-    policy_to_score,
-    table_of,
-    unshifted_env_maker,
-)
+from sb3_robust.robustness.scoring import curve_of, mdp_of, policy_to_score
+from sb3_robust.sets import SETS, GlobalSet, make_set, overridden
+from sb3_robust.zoo.shifts import add_shift_flags, as_trained, choose_shifts, unshifted_env_maker
 
-_DEFAULT_CONTAMINATION = 0.1
+# For a model that has none of its own, as ARS has no discount.
+_DEFAULT_GAMMA = 0.99
+_DEFAULT_SET = {"uncertainty_set": GlobalSet.name, "contamination": 0.1}
 
 
 def _parse(flags: list[str]) -> argparse.Namespace:
@@ -35,8 +33,9 @@ def _parse(flags: list[str]) -> argparse.Namespace:
     parser.add_argument("--load-best", action="store_true", help="use best_model.zip")
     add_shift_flags(parser)
     parser.add_argument("--seed", type=int, default=0, help="of the episodes")
-    parser.add_argument("--set", choices=SETS, help="of the certificate (default: the model's, or global)")
+    parser.add_argument("--set", help=f"of the certificate: {', '.join(SETS)} (default: the model's, or global)")
     parser.add_argument("--contamination", type=float, help="R of the certificate (default: the model's, or 0.1)")
+    parser.add_argument("--radius", type=float, help="of the certificate, for a ball (default: the model's)")
     parser.add_argument("-P", "--progress", action="store_true", help="show a progress bar")
     return parser.parse_args(flags)
 
@@ -57,26 +56,22 @@ def _load_run(run: Path, best: bool) -> tuple[Any, Any]:
     path = run / ("best_model.zip" if best else f"{folder.name}.zip")
     if not path.exists():
         raise ValueError(f"{path} does not exist. Has training finished{', with evaluation on' * best}?")
-    normalizer = None
-    if entry["normalize"]:
-        normalizer = VecNormalize.load(str(folder / "vecnormalize.pkl"), DummyVecEnv([make_env]))
-    return ALGOS[arguments["algo"]].load(path, env=normalizer, device="cpu"), make_env
+    normalizer = pickle.loads((folder / "vecnormalize.pkl").read_bytes()) if entry["normalize"] else None
+    return ALGOS[arguments["algo"]].load(path, env=as_trained(make_env, entry, normalizer), device="cpu"), make_env
 
 
-def _certificate(model: Any, mdp: FiniteMDP, arguments: argparse.Namespace) -> list[str]:
-    uncertainty_set = arguments.set or getattr(model, "uncertainty_set", "global")
-    contamination = arguments.contamination
-    if contamination is None:
-        contamination = getattr(model, "contamination", _DEFAULT_CONTAMINATION)
-    settings = (model.gamma, contamination, uncertainty_set)
-    policy = policy_to_score(model)
+def _certificate(model: Any, mdp: FiniteMDP, gamma: float, arguments: argparse.Namespace) -> list[str]:
+    flags = {"uncertainty_set": arguments.set, "contamination": arguments.contamination, "radius": arguments.radius}
+    own = model.set_settings if isinstance(model, RobustModel) else _DEFAULT_SET
+    settings = overridden(own, {name: value for name, value in flags.items() if value is not None})
+    uncertainty, policy = make_set(**settings), policy_to_score(model)
     lines = [
-        f"Discounted start values, exact (gamma {model.gamma:g}, set {uncertainty_set}, R {contamination:g})",
-        f"  certified worst case of this policy: {evaluate(mdp, policy, *settings).start_value:.6g}",
-        f"  best worst case of any policy:       {solve(mdp, *settings).start_value:.6g}",
-        f"  this policy with no adversary:       {evaluate(mdp, policy, model.gamma, 0.0).start_value:.6g}",
+        f"Discounted start values, exact (gamma {gamma:g}, set {uncertainty.name}, {uncertainty.size_in_words})",
+        f"  certified worst case of this policy: {evaluate(mdp, policy, gamma, **settings).start_value:.6g}",
+        f"  best worst case of any policy:       {solve(mdp, gamma, **settings).start_value:.6g}",
+        f"  this policy with no adversary:       {evaluate(mdp, policy, gamma, 0.0).start_value:.6g}",
     ]
-    if uncertainty_set == "global":
+    if uncertainty.jumps:
         lines.append(
             "  The certificate holds mean rewards fixed: a shift that also takes rewards away can score lower."
         )
@@ -84,13 +79,15 @@ def _certificate(model: Any, mdp: FiniteMDP, arguments: argparse.Namespace) -> l
 
 
 def _tables(model: Any, env: gym.Env, arguments: argparse.Namespace, output: Path) -> list[str]:
-    mdp = table_of(env)
-    if mdp is None or model.gamma == 1:
+    mdp, gamma = mdp_of(env, model), getattr(model, "gamma", _DEFAULT_GAMMA)
+    if is_recurrent(model):
+        return ["No certificate: the policy is recurrent, so no table describes it."]
+    if mdp is None or gamma == 1:
         return ["No certificate: that needs an environment with a transition table, and gamma below 1."]
     if isinstance(env.unwrapped, GRID_WORLDS):
-        agents = {"ordinary optimum (exact)": solve(mdp, model.gamma, 0.0), "this model": model}
+        agents = {"ordinary optimum (exact)": solve(mdp, gamma, 0.0), "this model": model}
         plot_maps(agents, env).savefig(output / "maps.png", dpi=120)
-    return _certificate(model, mdp, arguments)
+    return _certificate(model, mdp, gamma, arguments)
 
 
 def main(flags: list[str]) -> None:

@@ -44,3 +44,12 @@ def sample_tdc(trial: optuna.Trial, *_unused: Any) -> dict[str, Any]:
     trial.suggest_float("regularization", 0.1, 3.0, log=True)
     _suggest_exploration(trial)
     return to_hyperparameters(trial.params)
+
+
+def sample_dqn(trial: optuna.Trial, *_unused: Any) -> dict[str, Any]:
+    trial.suggest_categorical("step_rule", ["linear", "constant"])
+    trial.suggest_float("learning_rate", 1e-4, 5e-3, log=True)
+    trial.suggest_categorical("batch_size", [32, 64, 128, 256])
+    trial.suggest_int("target_update_interval", 10, 2000, log=True)
+    _suggest_exploration(trial)
+    return to_hyperparameters(trial.params)

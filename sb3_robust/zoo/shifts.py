@@ -3,41 +3,37 @@
 import argparse
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 from rl_zoo3.utils import get_wrapper_class
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize
 
-from sb3_robust.planning import FiniteMDP
-from sb3_robust.robustness import ActionSlip, ObservationNoise, ParameterShift, RandomJump, WorstJump, robustness_curve
+from sb3_robust import robustness
+from sb3_robust.envs.wrappers import layers_of
 from sb3_robust.robustness.curves import Perturb
 from sb3_robust.robustness.parameters import known_parameters
+from sb3_robust.robustness.scoring import Shift, mdp_of
+from sb3_robust.robustness.viewing import unknown_wrappers
 
 _PERTURBATIONS: dict[str, Perturb] = {
-    "action_slip": ActionSlip,
-    "random_jump": RandomJump,
-    "worst_jump": WorstJump,
-    "observation_noise": ObservationNoise,
+    "action_slip": robustness.ActionSlip,
+    "stuck_action": robustness.StuckAction,
+    "delayed_action": robustness.DelayedAction,
+    "random_jump": robustness.RandomJump,
+    "worst_jump": robustness.WorstJump,
+    "observation_noise": robustness.ObservationNoise,
 }
 
 
-class Shift(NamedTuple):
-    name: str
-    levels: list[float]
-
-    @property
-    def perturbation(self) -> Perturb:
-        return _PERTURBATIONS.get(self.name) or partial(ParameterShift, parameter=self.name)
-
-    @property
-    def label(self) -> str:
-        return self.name if self.name in _PERTURBATIONS else f"{self.name} scale"
+def named_shift(name: str, levels: list[float]) -> Shift:
+    return Shift(name, _PERTURBATIONS.get(name) or partial(robustness.ParameterShift, parameter=name), levels)
 
 
 def _parse_shift(text: str) -> Shift:
     name, _, levels = text.partition("=")
     try:
-        return Shift(name.replace("-", "_"), [float(level) for level in levels.split(",")])
+        return named_shift(name.replace("-", "_"), [float(level) for level in levels.split(",")])
     except ValueError:
         raise argparse.ArgumentTypeError(f"write a shift like action_slip=0,0.1,0.2, not {text!r}") from None
 
@@ -57,13 +53,13 @@ def add_shift_flags(parser: argparse.ArgumentParser) -> None:
 
 def choose_shifts(given: list[Shift] | None, make_env: Callable[[], gym.Env]) -> list[Shift]:
     """The given shifts, once they are seen to apply, or the default ones."""
-    shifts = given or [Shift("action_slip", [0.0, 0.1, 0.2, 0.3, 0.4])]
+    shifts = given or [named_shift("action_slip", [0.0, 0.1, 0.2, 0.3, 0.4])]
     if not given:
         with make_env() as env:
-            if table_of(env):
-                shifts.append(Shift("random_jump", [0.0, 0.05, 0.1, 0.2]))
+            if mdp_of(env):
+                shifts.append(named_shift("random_jump", [0.0, 0.05, 0.1, 0.2]))
             elif parameters := known_parameters(env.unwrapped):
-                shifts.append(Shift(parameters[0], [0.5, 0.75, 1.0, 1.5, 2.0]))
+                shifts.append(named_shift(parameters[0], [0.5, 0.75, 1.0, 1.5, 2.0]))
     if len({shift.name for shift in shifts}) < len(shifts):
         raise ValueError("A shift is named twice. List all its levels once, like action_slip=0,0.1,0.2.")
     for shift in shifts:
@@ -72,17 +68,8 @@ def choose_shifts(given: list[Shift] | None, make_env: Callable[[], gym.Env]) ->
     return shifts
 
 
-def table_of(env: gym.Env) -> FiniteMDP | None:
-    try:
-        return FiniteMDP.from_env(env)
-    except ValueError:
-        return None
-
-
 def unshifted_env_maker(env_id: str, entry: dict[str, Any]) -> Callable[[], gym.Env]:
     """Makes the environment of a config's entry, without the perturbations that it trains under."""
-    if unsupported := [key for key in ("frame_stack", "vec_env_wrapper") if entry.get(key)]:
-        raise ValueError(f"Curves cannot be measured through {unsupported[0]}. Use an env_wrapper in its place.")
     wrappers = entry.get("env_wrapper") or []
     kept = [each for each in (wrappers if isinstance(wrappers, list) else [wrappers]) if not _is_perturbation(each)]
     wrap: Any = get_wrapper_class({"env_wrapper": kept})
@@ -111,16 +98,21 @@ def _with_bare_rewards(env: gym.Env, wrap: Callable[[gym.Env], gym.Env]) -> gym.
     return gym.wrappers.TransformReward(wrap(gym.wrappers.TransformReward(env, note)), pay)
 
 
-def policy_to_score(model: Any) -> Any:
-    """A critic stands for its target, which may act at random. Any other model stands for its best actions."""
-    return model if getattr(model, "target_policy", None) is None else model.target_policy
-
-
-def curve_of(model: Any, make_env: Callable[[], gym.Env], shift: Shift, *episodes: int, **options: Any) -> Any:
-    deterministic = policy_to_score(model) is model
-    return robustness_curve(
-        model, make_env, shift.perturbation, shift.levels, *episodes, deterministic=deterministic, **options
-    )
+def as_trained(make_env: Callable[[], gym.Env], entry: dict[str, Any], normalizer: Any) -> VecEnv:
+    """The environment in the VecEnv wrappers of an entry, for a loaded model to see observations through."""
+    env: VecEnv = DummyVecEnv([make_env])
+    wrap: Any = get_wrapper_class(entry, "vec_env_wrapper")
+    env = wrap(env) if wrap else env
+    if names := unknown_wrappers(env):
+        raise ValueError(
+            f"Curves cannot be measured through the vec_env_wrapper {names[0]}. Use an env_wrapper instead."
+        )
+    if any(isinstance(layer, VecNormalize) for layer in layers_of(env)):
+        raise ValueError("The zoo does not keep the statistics of a VecNormalize under vec_env_wrapper. Use normalize.")
+    if normalizer is not None:
+        normalizer.set_venv(env)
+        env = normalizer
+    return VecFrameStack(env, entry["frame_stack"]) if entry.get("frame_stack") else env
 
 
 def _is_perturbation(wrapper: Any) -> bool:

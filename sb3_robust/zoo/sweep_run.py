@@ -1,41 +1,40 @@
 """One run of a sweep. It may be in another process or on another machine, so it touches no file."""
 
 import argparse
-import copy
 import hashlib
 import io
 import json
+import pickle
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 from rl_zoo3 import ALGOS
-from rl_zoo3.exp_manager import ExperimentManager
 
-from sb3_robust.planning import episode_return
+from sb3_robust.robustness.evidence import Variant
+from sb3_robust.robustness.scoring import Scores, Shift, score
 from sb3_robust.zoo import register
-from sb3_robust.zoo.shifts import Shift, curve_of, policy_to_score, table_of, unshifted_env_maker
+from sb3_robust.zoo.manager import RobustExperimentManager
+from sb3_robust.zoo.shifts import as_trained, named_shift, unshifted_env_maker
+
+MODEL, NORMALIZER = "zip", "vecnormalize.pkl"
+"""The suffixes of a trained run's files."""
 
 
 @dataclass(frozen=True)
 class Run:
+    """All that decides what is learned. How it is scored is not part of it."""
+
     algo: str
     env_id: str
     entry: dict[str, Any]
-    """The zoo config's entry, with this run's set and R."""
+    """The zoo config's entry, with this run's set and size."""
+    variant: Variant
     seed: int
-    shifts: list[Shift]
-    n_eval_episodes: int
     gym_packages: list[str]
-
-    @property
-    def variant(self) -> tuple[str, float]:
-        """The set and R. With R = 0, all sets are the same."""
-        contamination = self.entry.get("contamination", 0.0)
-        return (self.entry["uncertainty_set"] if contamination else "none"), contamination
 
     @cached_property
     def name(self) -> str:
@@ -43,51 +42,39 @@ class Run:
         # A Python config may hold arrays and functions, whose repr is cut short or holds an address.
         settings = json.dumps(vars(self), sort_keys=True, default=lambda value: cloudpickle.dumps(value).hex())
         digest = hashlib.sha256(settings.encode()).hexdigest()
-        uncertainty_set, contamination = self.variant
-        return f"{uncertainty_set}_{contamination:g}_seed{self.seed}_{digest[:10]}"
+        return f"{self.variant.name}_{self.variant.size:g}_seed{self.seed}_{digest[:10]}"
 
+    def _import_packages(self) -> None:
+        register()
+        for package in self.gym_packages:
+            import_module(package)
 
-class Outcome(NamedTuple):
-    name: str
-    error: str | None
-    files: dict[str, bytes]
-    """By suffix. The scores, as "json", come last, since they mark the run as finished."""
+    def build(self) -> tuple[Any, list[Any]]:
+        """The untrained model and its callbacks."""
+        self._import_packages()
+        manager = RobustExperimentManager(argparse.Namespace(), self.algo, self.env_id, "", seed=self.seed, verbose=0)
+        if self.variant.trained_under is None:
+            return manager.untrained_model(self.entry)
+        name, level = self.variant.trained_under
+        return manager.untrained_model(self.entry, lambda env: named_shift(name, []).perturbation(env, level))
 
-
-def build(run: Run) -> tuple[Any, int, list[Any]]:
-    """The untrained model, its number of steps and its callbacks, as ``train`` would make them."""
-    register()
-    for package in run.gym_packages:
-        import_module(package)
-    manager = ExperimentManager(argparse.Namespace(), run.algo, run.env_id, "", seed=run.seed, verbose=0)
-    processed = manager._preprocess_hyperparams(copy.deepcopy(run.entry))
-    hyperparameters, manager.env_wrapper, callbacks, manager.vec_env_wrapper = processed
-    env = manager.create_envs(manager.n_envs, no_log=True)
-    hyperparameters = manager._preprocess_action_noise(hyperparameters, {}, env)
-    return ALGOS[run.algo](env=env, seed=run.seed, device="cpu", **hyperparameters), manager.n_timesteps, callbacks
-
-
-def _score(model: Any, run: Run, shift: Shift) -> dict[str, Any]:
-    make_env = unshifted_env_maker(run.env_id, run.entry)
-    tables = [table_of(shift.perturbation(make_env(), level)) for level in shift.levels]
-    exact = [episode_return(table, policy_to_score(model)) for table in tables if table and table.max_episode_steps]
-    if len(exact) == len(tables):
-        return {"returns": exact, "n_capped": [0] * len(exact)}
-    curve = curve_of(model, make_env, shift, run.n_eval_episodes, run.seed)
-    return {"returns": curve.means.tolist(), "n_capped": curve.n_capped.tolist()}
-
-
-def perform(run: Run) -> Outcome:
-    try:
-        model, n_timesteps, callbacks = build(run)
+    def train(self) -> dict[str, bytes]:
+        model, callbacks = self.build()
         with closing(model.get_env()):
-            model.learn(n_timesteps, callback=callbacks)
-            scores = {shift.name: _score(model, run, shift) for shift in run.shifts}
-        saved = io.BytesIO()
-        model.save(saved)
-        files = {"zip": saved.getvalue()}
-        if normalizer := model.get_vec_normalize_env():
-            files["vecnormalize.pkl"] = cloudpickle.dumps(normalizer)
-    except Exception as error:  # Whatever one run does, the others go on.
-        return Outcome(run.name, f"{type(error).__name__}: {error}", {})
-    return Outcome(run.name, None, {**files, "json": json.dumps(scores).encode()})
+            model.learn(int(self.entry["n_timesteps"]), callback=callbacks)
+        model.save(saved := io.BytesIO())
+        normalizer = model.get_vec_normalize_env()
+        return ({NORMALIZER: cloudpickle.dumps(normalizer)} if normalizer else {}) | {MODEL: saved.getvalue()}
+
+    def perform(self, kept: dict[str, bytes], shifts: list[Shift], n_episodes: int) -> tuple[dict[str, bytes], Scores]:
+        """
+        The files that are new, and the scores.
+
+        :param kept: The files of the trained model, if it has been trained.
+        """
+        self._import_packages()
+        files, make_env = kept or self.train(), unshifted_env_maker(self.env_id, self.entry)
+        normalizer = pickle.loads(files[NORMALIZER]) if NORMALIZER in files else None
+        with closing(as_trained(make_env, self.entry, normalizer)) as env:
+            model = ALGOS[self.algo].load(io.BytesIO(files[MODEL]), env=env, device="cpu")
+            return {} if kept else files, score(model, make_env, shifts, n_episodes, self.seed)

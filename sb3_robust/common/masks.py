@@ -1,0 +1,66 @@
+"""Masks of legal actions, as users and sb3-contrib write them."""
+
+import inspect
+import warnings
+from typing import Any
+
+import numpy as np
+
+from sb3_robust.common.spaces import Actions
+
+
+class UnknownMaskWarning(UserWarning):
+    """A masked model was asked about a state whose legal actions it does not know."""
+
+
+def parse_masks(masks: Any, actions: Actions, n_rows: int) -> np.ndarray:
+    """``[n_rows, n_actions]`` booleans. A MultiDiscrete space may also give its components' masks end to end."""
+    widths = {actions.n, int(actions.sizes.sum())}
+    try:
+        array = np.asarray(masks)
+    except ValueError:
+        array = np.zeros(0)
+    shapes = [shape for width in widths for shape in ((width,), (n_rows, width))]
+    if array.shape not in shapes:
+        raise ValueError(
+            f"An action mask for {actions.space} must have the shape ({min(widths)},), and a batch one for each "
+            f"observation ({n_rows}), but the shape is {array.shape}."
+        )
+    if array.dtype != bool and not ((array == 0) | (array == 1)).all():
+        raise ValueError(f"An action mask must hold True or False for each action, not {masks!r:.80}.")
+    legal = np.empty((n_rows, array.shape[-1]), dtype=bool)
+    legal[:] = array
+    if len(actions.sizes) > 1 and legal.shape[1] == actions.sizes.sum():
+        legal, *others = np.split(legal, np.cumsum(actions.sizes)[:-1], axis=1)
+        for other in others:
+            legal = (legal[:, :, np.newaxis] & other[:, np.newaxis]).reshape(n_rows, -1)
+    if not legal.any(axis=1).all():
+        raise ValueError("An action mask has no legal action. Every state that is not terminal needs at least one.")
+    return legal
+
+
+def draw_legal(legal: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+    """For each row, the legal action that a number in [0, 1) picks."""
+    counts = legal.cumsum(axis=1)
+    return (counts > (uniforms * counts[:, -1])[:, np.newaxis]).argmax(axis=1)
+
+
+def takes_masks(model: Any) -> bool:
+    return "action_masks" in inspect.signature(model.predict).parameters
+
+
+def warn_of_unknown_mask() -> None:
+    warnings.warn(
+        "This model learned with legal actions, but knows no mask for this observation, so it may choose an illegal "
+        "action. Pass action_masks to predict, as sb3-contrib's maskable evaluation does.",
+        UnknownMaskWarning,
+        stacklevel=4,
+    )
+
+
+def warn_of_changed_mask() -> None:
+    warnings.warn(
+        "The action mask of a state has changed, so the observation does not hold all that decides what is legal. "
+        "The model remembers the latest. Put what the mask depends on into the observation.",
+        stacklevel=2,
+    )

@@ -1,0 +1,55 @@
+"""
+Brings what an earlier release saved up to today's format. See docs/saved-models.md.
+
+Each step is frozen once its format is released: it describes files that exist.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch as th
+
+
+class Step(NamedTuple):
+    """What a format added to the one before."""
+
+    settings: dict[str, Any]
+    tensors: dict[str, th.Tensor]
+
+
+_STEPS = {
+    2: Step(
+        # Format 1 read no masks, and scaled by the raw Box even under VecNormalize.
+        {
+            "radius": None,
+            "set_kwargs": None,
+            "use_masking": False,
+            "_last_masks": None,
+            "_labels": (None, None),
+            "_normalized_keys": (),
+        },
+        {
+            "action_masks": th.zeros((0, 0), dtype=th.bool),
+            "masks_known": th.zeros(0, dtype=th.bool),
+            "ball_keys": th.zeros((0, 4), dtype=th.int64),
+            "ball_rewards": th.zeros((0, 2), dtype=th.float64),
+        },
+    )
+}
+FORMAT_VERSION = max(_STEPS)
+
+
+def added_settings(version: int) -> dict[str, Any]:
+    """The attributes that a model saved in this format lacks."""
+    later = [step.settings for number, step in _STEPS.items() if number > version]
+    return {name: value for settings in later for name, value in settings.items()} | {"format_version": FORMAT_VERSION}
+
+
+def with_added_tensors(state: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+    """A state dict names no version, so one that lacks all that a format added is taken to be from before it."""
+    upgraded = dict(state)
+    for step in _STEPS.values():
+        added = {name: tensor for name, tensor in step.tensors.items() if name in wanted}
+        if added.keys().isdisjoint(state):
+            upgraded.update(added)
+    return upgraded

@@ -1,0 +1,37 @@
+"""What an agent sees under VecNormalize: z-scores, though the observation space stays the raw one."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+
+def normalized_keys(normalizer: Any) -> list[str | None]:
+    """The parts of the observations that a VecNormalize, or None, turns into z-scores. None is the whole."""
+    if normalizer is None or not normalizer.norm_obs:
+        return []
+    return list(normalizer.obs_rms) if isinstance(normalizer.obs_rms, dict) else [None]
+
+
+def seen_space(space: spaces.Space, keys: Collection[str | None]) -> spaces.Space:
+    """``space`` with no bounds on the parts that are z-scores, so that those are squashed and never clipped."""
+    if not keys:
+        return space
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, seen_space(part, [None] * (key in keys))) for key, part in space.spaces.items()])
+    return spaces.Box(-np.inf, np.inf, space.shape, np.float32)
+
+
+def was_trained_on_scores(model: Any) -> bool:
+    """As far as a loaded model shows. SB3's own keep a raw observation beside the one that they saw."""
+    if getattr(model, "normalized_keys", None):
+        return True
+    raw, seen = getattr(model, "_last_original_obs", None), getattr(model, "_last_obs", None)
+    space = getattr(model, "observation_space", None)
+    if raw is None or not isinstance(space, spaces.Box | spaces.Dict):
+        return False
+    if not hasattr(model, "replay_buffer"):
+        return True
+    # The off-policy ones always keep it, and then only an observation out of bounds tells.
+    return isinstance(space, spaces.Box) and seen is not None and bool(((seen < space.low) | (seen > space.high)).any())

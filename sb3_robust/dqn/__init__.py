@@ -1,0 +1,5 @@
+"""DQN with a robust target."""
+
+from sb3_robust.dqn.algorithm import RobustDQN
+
+__all__ = ["RobustDQN"]

@@ -1,0 +1,89 @@
+"""Where an environment's legal actions come from."""
+
+from enum import Enum
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_robust.envs.perturbation import ActionPerturbation
+from sb3_robust.envs.table_env import TableEnv
+from sb3_robust.envs.wrappers import layers_of, local_envs
+
+INFO_KEY = "action_mask"
+
+
+class MaskSource(Enum):
+    METHOD, INFO = range(2)
+
+
+def _masks_nothing(env: gym.Env) -> bool:
+    """A table offers masks even if all are true. Leaving those unread gives the same result sooner."""
+    owner = getattr(env.get_wrapper_attr("action_masks"), "__self__", None)
+    return type(owner) is TableEnv and not owner.has_illegal_actions
+
+
+def _check_perturbations_see_masks(env: gym.Env) -> None:
+    for layer in layers_of(env):
+        if isinstance(layer, ActionPerturbation) and layer.use_masking is None:
+            below = layer.env.get_wrapper_attr("action_masks") if layer.env.has_wrapper_attr("action_masks") else None
+            if below != env.get_wrapper_attr("action_masks"):
+                raise ValueError(
+                    f"{type(layer).__name__} lies inside the wrapper that gives action_masks(), so it would play "
+                    "illegal actions. Wrap the other way round."
+                )
+
+
+def mask_source(env: gym.Env | VecEnv, use_masking: bool | None) -> MaskSource | None:
+    """For a model with this setting. If it is the infos, the environment's perturbations are told to read them too."""
+    if use_masking is False:
+        return None
+    is_vector = isinstance(env, VecEnv)
+    has: Any = env.has_attr if isinstance(env, VecEnv) else env.has_wrapper_attr
+    if has("action_masks"):
+        envs = local_envs(env) if isinstance(env, VecEnv) else [env]
+        for each in envs:
+            _check_perturbations_see_masks(each)
+        return None if envs and all(map(_masks_nothing, envs)) else MaskSource.METHOD
+    if not use_masking:
+        return None
+    if has("follow_info_masks"):
+        call: Any = env
+        call.env_method("follow_info_masks") if is_vector else call.get_wrapper_attr("follow_info_masks")()
+    return MaskSource.INFO
+
+
+def tabled_masks(env: VecEnv) -> np.ndarray | None:
+    """Every state's mask, if the environments show one MDP as it is. A model then knows even states it never saw."""
+    envs = local_envs(env)
+    core: Any = envs[0].unwrapped if envs else None
+    if type(core) is not TableEnv or env.observation_space is not core.observation_space:
+        return None
+    owners = [getattr(each.get_wrapper_attr("action_masks"), "__self__", None) for each in envs]
+    is_one_table = all(type(owner) is TableEnv and owner.P.table is core.P.table for owner in owners)
+    return core.P.table.legal() if is_one_table and env.action_space is core.action_space else None
+
+
+def mask_in(info: dict[str, Any]) -> Any:
+    if INFO_KEY not in info:
+        raise ValueError(
+            'use_masking=True needs action_masks(), or info["action_mask"] from every reset and step, and this '
+            "environment gives neither. Leave use_masking at None."
+        )
+    return info[INFO_KEY]
+
+
+class InfoMasks(gym.Wrapper):
+    """Offers ``info["action_mask"]`` as ``action_masks()``, which is all that sb3-contrib's evaluation reads."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, self._info = self.env.reset(seed=seed, options=options)
+        return observation, self._info
+
+    def step(self, action: Any) -> Any:
+        *result, self._info = self.env.step(action)
+        return *result, self._info
+
+    def action_masks(self) -> Any:
+        return mask_in(self._info)

@@ -1,0 +1,92 @@
+"""The base of the wrappers in ``robustness``, and what the planner and the compiled rollout ask of them."""
+
+from enum import Enum
+from typing import Any, ClassVar
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from sb3_robust.common import validation
+from sb3_robust.common.masks import parse_masks
+from sb3_robust.common.spaces import Actions
+from sb3_robust.envs.table import Table
+from sb3_robust.envs.wrappers import has_own_methods, layers_of
+from sb3_robust.kernels.streams import spawn_generator
+
+_PERTURBATION_STREAM = 2
+
+
+class Effect(Enum):
+    """What the compiled rollout does in a wrapper's place."""
+
+    NOTHING, SLIP, NOISE = range(3)
+
+
+class Perturbation(gym.Wrapper, gym.utils.RecordConstructorArgs):
+    """A wrapper whose draws are seeded by ``reset(seed=...)``, and leave the environment's own stream alone."""
+
+    effect: ClassVar[Effect | None] = None
+
+    def __init__(self, env: gym.Env, **arguments: Any) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **arguments)
+        gym.Wrapper.__init__(self, env)
+        # Stacked perturbations must not draw the same numbers.
+        self._depth = sum(isinstance(layer, Perturbation) for layer in layers_of(env))
+        self.generator = np.random.default_rng()
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            self.generator = spawn_generator(seed, _PERTURBATION_STREAM, self._depth)
+        return self.env.reset(seed=seed, options=options)
+
+    def is_as_written(self) -> bool:
+        """Whether it steps as this package's class does, and not as a user's subclass."""
+        own = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("sb3_robust."))
+        same = all(getattr(type(self), name) is getattr(own, name) for name in ("step", "reset"))
+        return same and not has_own_methods(self)
+
+    def perturb_table(self, table: Table) -> Table:
+        """The table of the wrapped environment, as this wrapper makes it behave."""
+        raise ValueError(f"{type(self).__name__} has no form as a table. Measure it with robustness_curve.")
+
+
+class ActionPerturbation(Perturbation):
+    """One that replaces actions, and so must know which are legal."""
+
+    def __init__(self, env: gym.Env, use_masking: bool | None, **arguments: Any) -> None:
+        super().__init__(env, use_masking=use_masking, **arguments)
+        self.use_masking = validation.flag_or_none("use_masking", use_masking)
+        is_discrete = isinstance(env.action_space, spaces.Discrete | spaces.MultiDiscrete)
+        numbering = Actions(env.action_space) if is_discrete else None
+        self.actions = numbering if numbering and numbering.n < 1 << 63 else None
+        """Their numbering, if they have one."""
+        self._info_mask = None
+
+    def follow_info_masks(self) -> None:
+        """A model that reads ``info["action_mask"]`` calls this, so that no wrapper plays what the model may not."""
+        for layer in layers_of(self):
+            if isinstance(layer, ActionPerturbation) and layer.use_masking is None:
+                layer.use_masking = True
+
+    def legal_actions(self) -> np.ndarray | None:
+        has_method = self.env.has_wrapper_attr("action_masks")
+        if self.use_masking is False or self.actions is None or not (has_method or self.use_masking):
+            return None
+        mask = self.env.get_wrapper_attr("action_masks")() if has_method else self._info_mask
+        if mask is None:
+            raise ValueError('use_masking=True needs action_masks() or info["action_mask"], and there is neither.')
+        return parse_masks(mask, self.actions, 1)[0]
+
+    def remember_mask(self, info: dict[str, Any]) -> None:
+        self._info_mask = info.get("action_mask")
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = super().reset(seed=seed, options=options)
+        self.remember_mask(info)
+        return observation, info
+
+    def play(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self.remember_mask(result[-1])
+        return result

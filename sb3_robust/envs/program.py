@@ -1,0 +1,51 @@
+"""The three functions of a world whose state is a vector, as kernels call them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from sb3_robust.kernels.jit import inline
+from sb3_robust.kernels.pointers import FLAGS, GENERATOR, INTEGERS, VECTOR, caller, generator_at
+
+_PARAMETERS = types.Array(types.float64, 1, "C", readonly=True)
+_RESULT = types.Tuple((types.float64, types.boolean))
+RESET = types.none(VECTOR, _PARAMETERS, GENERATOR)
+STEP = _RESULT(VECTOR, types.int64, _PARAMETERS, GENERATOR)
+STEP_WITH_COMPONENTS = _RESULT(VECTOR, INTEGERS.copy(readonly=True), _PARAMETERS, GENERATOR)
+LEGAL = types.none(VECTOR, _PARAMETERS, FLAGS)
+_call_reset, _call_step, _call_step_with_components, _call_legal = map(
+    caller, (RESET, STEP, STEP_WITH_COMPONENTS, LEGAL)
+)
+
+
+class Program(NamedTuple):
+    """The functions' addresses."""
+
+    reset: int
+    step: int
+    legal: int
+    """0 if every action is legal."""
+    takes_components: bool
+    """Whether an action is a vector."""
+
+
+@inline
+def run_reset(program: Program, state: np.ndarray, parameters: np.ndarray, generator: int) -> None:
+    for entry in range(len(state)):
+        state[entry] = 0.0
+    _call_reset(program.reset, (state, parameters, generator_at(generator)))
+
+
+@inline
+def run_step(program: Program, state: np.ndarray, action: np.ndarray, parameters: np.ndarray, generator: int) -> Any:
+    if program.takes_components:
+        return _call_step_with_components(program.step, (state, action, parameters, generator_at(generator)))
+    return _call_step(program.step, (state, action[0], parameters, generator_at(generator)))
+
+
+@inline
+def run_legal(program: Program, state: np.ndarray, parameters: np.ndarray, mask: np.ndarray) -> None:
+    for action in range(len(mask)):
+        mask[action] = False
+    _call_legal(program.legal, (state, parameters, mask))

@@ -1,0 +1,192 @@
+"""A Gymnasium environment from two plain functions, which this package's learners run compiled."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from sb3_robust.common import validation
+from sb3_robust.common.spaces import Actions, Observations
+from sb3_robust.envs import program
+from sb3_robust.envs.program import Program
+from sb3_robust.kernels.jit import kernel
+from sb3_robust.kernels.pointers import CompileError, address_of, compile_users, generator_address
+
+
+@kernel
+def _reset_once(address: int, state: np.ndarray, parameters: np.ndarray, generator: int) -> None:
+    program.run_reset(Program(address, 0, 0, False), state, parameters, generator)
+
+
+@kernel
+def _step_once(
+    address: int, takes_components: bool, state: np.ndarray, action: np.ndarray, parameters: np.ndarray, generator: int
+) -> tuple[float, bool]:
+    return program.run_step(Program(0, address, 0, takes_components), state, action, parameters, generator)
+
+
+@kernel
+def _legal_once(address: int, state: np.ndarray, parameters: np.ndarray, mask: np.ndarray) -> None:
+    program.run_legal(Program(0, 0, address, False), state, parameters, mask)
+
+
+class Simulator(gym.Env):
+    """
+    :param reset: ``reset(state, parameters, rng)`` fills ``state``, a float64 vector that arrives as zeros.
+    :param step: ``step(state, action, parameters, rng)`` changes ``state``, and returns ``reward, terminated``.
+    :param observation_space: Discrete, MultiDiscrete or Box. The observation is the first entries of the state.
+    :param action_space: Discrete, or MultiDiscrete, whose actions arrive as vectors.
+    :param parameters: Numbers by name. They arrive as a vector in this order, and ``ParameterShift`` knows the names.
+    :param max_episode_steps: The time limit, if there is one.
+    :param legal: ``legal(state, parameters, mask)`` sets the legal actions to True in ``mask``, which arrives as False.
+    :param state_size: The length of the state, if it has hidden entries after the observation's.
+    :ivar state: The state now.
+    :ivar parameters: A dict, whose values may be changed at any time.
+    """
+
+    def __init__(
+        self,
+        reset: Callable[..., None],
+        step: Callable[..., tuple[float, bool]],
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        parameters: Mapping[str, float] | None = None,
+        max_episode_steps: int | None = None,
+        legal: Callable[..., None] | None = None,
+        state_size: int | None = None,
+    ) -> None:
+        if not (callable(reset) and callable(step) and (legal is None or callable(legal))):
+            raise TypeError("A Simulator takes the functions reset and step first, and then the two spaces.")
+        is_known = isinstance(observation_space, spaces.Discrete | spaces.MultiDiscrete | spaces.Box)
+        if not is_known or observation_space.dtype == np.float16:
+            raise ValueError(f"A Simulator's observations are Discrete, MultiDiscrete or Box, not {observation_space}.")
+        if not isinstance(parameters, Mapping | None):
+            raise TypeError(f"parameters must be a dict from names to numbers, not {parameters!r:.60}.")
+        self.observation_space, self.action_space = observation_space, action_space
+        self.observations, self.actions = Observations(observation_space), Actions(action_space)
+        self.parameters = {name: _parameter(name, value) for name, value in (parameters or {}).items()}
+        if max_episode_steps is not None:
+            max_episode_steps = validation.whole_number("max_episode_steps", max_episode_steps)
+        self.max_episode_steps, self.elapsed_steps = max_episode_steps, 0
+        least = self.observations.n_dimensions
+        size = least if state_size is None else validation.whole_number("state_size", state_size, least)
+        validation.check_size("The state", size, "Use a smaller state_size.")
+        self.state, self._state_size = np.zeros(size), size
+        self._functions = (reset, step, legal)
+        if isinstance(self.program, str):
+            warnings.warn(f"{self.program} The Simulator runs as Python, and trains stepwise.", stacklevel=2)
+
+    @cached_property
+    def program(self) -> Program | str:
+        """The compiled functions, or the reason that there are none."""
+        takes_components = isinstance(self.action_space, spaces.MultiDiscrete)
+        signatures = (program.RESET, program.STEP_WITH_COMPONENTS if takes_components else program.STEP, program.LEGAL)
+        try:
+            reset, step, legal = (
+                0 if function is None else address_of(compile_users(function, signature), signature)
+                for function, signature in zip(self._functions, signatures, strict=True)
+            )
+        except CompileError as error:
+            return str(error)
+        return Program(reset, step, legal, takes_components)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name != "program"}
+        return state | {"_functions": cloudpickle.dumps(self._functions)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _functions=cloudpickle.loads(state["_functions"]))
+
+    def vectors(self) -> tuple[np.ndarray, np.ndarray]:
+        """The state and the parameters, as the functions get them."""
+        self.state = np.require(self.state, np.float64, ["C", "W"])
+        if self.state.shape != (self._state_size,):
+            raise ValueError(f"The Simulator's state must have shape ({self._state_size},), not {self.state.shape}.")
+        parameters = np.fromiter(self.parameters.values(), np.float64, len(self.parameters))
+        parameters.flags.writeable = False
+        return self.state, parameters
+
+    def index_error(self) -> IndexError:
+        return IndexError(
+            f"One of the Simulator's functions used an index out of range. The state has {self._state_size} entries "
+            f"(see state_size), the parameters {len(self.parameters)}, and the mask {self.actions.sizes.sum()}."
+        )
+
+    def _call(self, compiled: Callable[[Program], Any], plain: Callable[[], Any]) -> Any:
+        try:
+            return plain() if isinstance(self.program, str) else compiled(self.program)
+        except IndexError as error:
+            raise self.index_error() from error
+
+    def observe(self) -> Any:
+        """The observation now, once it is known to lie in the space."""
+        space, observations = self.observation_space, self.observations
+        point = self.state[: observations.n_dimensions]
+        if space.dtype == np.float32:
+            point = point.astype(np.float32)
+        if np.isnan(self.state).any():
+            raise ValueError(f"The Simulator's state {self.state.tolist()} holds NaN. Check reset and step.")
+        inside = (point >= observations.low) & (point <= observations.high) & np.isfinite(point)
+        if not inside.all() or (observations.whole[0] and (point != np.floor(point)).any()):
+            raise observations.refuse(point)
+        return int(point[0]) if isinstance(space, spaces.Discrete) else point.astype(space.dtype).reshape(space.shape)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.state, self.elapsed_steps = np.zeros(self._state_size), 0
+        (state, parameters), rng = self.vectors(), self.np_random
+        result = self._call(
+            lambda compiled: _reset_once(compiled.reset, state, parameters, generator_address(rng)),
+            lambda: self._functions[0](state, parameters, rng),
+        )
+        if result is not None:
+            raise ValueError("The Simulator's reset must fill state in place, and return nothing.")
+        return self.observe(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        (state, parameters), rng = self.vectors(), self.np_random
+        components = np.array(action, dtype=np.int64).ravel()
+        if not self.actions.holds(components):
+            raise ValueError(f"The action {action} lies outside {self.action_space}.")
+        given = int(components[0]) if isinstance(self.action_space, spaces.Discrete) else components
+        result = self._call(
+            lambda compiled: _step_once(
+                compiled.step, compiled.takes_components, state, components, parameters, generator_address(rng)
+            ),
+            lambda: self._functions[1](state, given, parameters, rng),
+        )
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise ValueError(f"The Simulator's step must return (reward, terminated), not {result!r:.60}.")
+        if not math.isfinite(result[0]):
+            raise ValueError(f"The Simulator's step gave the reward {result[0]}. A reward must be finite, not NaN.")
+        self.elapsed_steps += 1
+        truncated = self.max_episode_steps is not None and self.elapsed_steps >= self.max_episode_steps
+        return self.observe(), float(result[0]), bool(result[1]), truncated, {}
+
+    @property
+    def action_masks(self) -> Callable[[], np.ndarray]:
+        """``action_masks()`` gives the legal actions now, as sb3-contrib asks. It exists only with ``legal``."""
+        if self._functions[2] is None:
+            raise AttributeError("This Simulator has no function legal, so all of its actions are.")
+        return self._action_masks
+
+    def _action_masks(self) -> np.ndarray:
+        (state, parameters), mask = self.vectors(), np.zeros(self.actions.sizes.sum(), dtype=bool)
+        legal: Any = self._functions[2]
+        result = self._call(
+            lambda compiled: _legal_once(compiled.legal, state, parameters, mask),
+            lambda: legal(state, parameters, mask),
+        )
+        if result is not None:
+            raise ValueError("The Simulator's legal must fill mask in place, and return nothing.")
+        return mask
+
+
+def _parameter(name: str, value: Any) -> float:
+    return float(value) if isinstance(value, bool) else validation.number(f"The parameter {name!r}", value)

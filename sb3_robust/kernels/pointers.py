@@ -1,0 +1,138 @@
+"""
+Calls from a cached kernel to code that it has never seen: a user's function, or one of NumPy's generators.
+
+The kernel holds only an address, so it is compiled once for all of them. This is the one file that relies on numba's
+calling convention and on its layout of a Generator.
+"""
+
+import ctypes
+import functools
+import hashlib
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from llvmlite import ir
+from numba import njit, typeof, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numba.np.random.generator_core import next_uint32
+
+from sb3_robust.kernels.jit import inline
+
+VECTOR, INTEGERS, FLAGS = types.float64[::1], types.int64[::1], types.boolean[::1]
+GENERATOR: Any = typeof(np.random.default_rng(0))
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+# Never emptied: a kernel may still hold the address of any of these.
+_COMPILED: dict[Any, Any] = {}
+
+
+class CompileError(ValueError):
+    """numba cannot compile a user's function."""
+
+
+@functools.cache
+def address_of(compiled: Any, signature: Any) -> int:
+    """Where a numba function starts, compiled for ``signature``. It holds in this process only: never save it."""
+    if signature.args not in compiled.overloads:
+        compiled.compile(signature)
+    result = compiled.overloads[signature.args]
+    assert result.signature == signature
+    return result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
+
+
+def caller(signature: Any) -> Any:
+    """Make ``call(address, arguments)`` for kernels. What the function raises passes through them."""
+
+    @intrinsic
+    def call(_context: Any, address: Any, arguments: Any) -> Any:
+        def generate(target: Any, builder: Any, _signature: Any, values: Any) -> Any:
+            convention = target.call_conv
+            shape = convention.get_function_type(signature.return_type, signature.args)
+            given = zip(cgutils.unpack_tuple(builder, values[1]), arguments, signature.args, strict=True)
+            status, result = convention.call_function(
+                builder,
+                builder.inttoptr(values[0], shape.as_pointer()),
+                signature.return_type,
+                signature.args,
+                [target.cast(builder, *each) for each in given],
+            )
+            with cgutils.if_unlikely(builder, status.is_error):
+                convention.return_status_propagate(builder, status)
+            return result
+
+        return signature.return_type(types.int64, arguments), generate
+
+    return call
+
+
+def _fingerprint(function: Any) -> bytes:
+    """numba freezes the globals that a function reads, so those are part of what it is."""
+    used = inspect.getclosurevars(function)
+    parts = (function.__code__.co_code, function.__code__.co_consts, function.__code__.co_names, function.__defaults__)
+    values = [value for value in (*used.globals.values(), *used.nonlocals.values()) if not inspect.ismodule(value)]
+    # A helper that is already compiled is not pickled: that would copy it.
+    return hashlib.sha256(cloudpickle.dumps((parts, [getattr(each, "py_func", each) for each in values]))).digest()
+
+
+def compile_users(function: Callable[..., Any], signature: Any) -> Any:
+    """A user's function with every index checked, compiled once in a process. It may raise :class:`CompileError`."""
+    plain: Any = getattr(function, "py_func", function)
+    name = getattr(plain, "__name__", repr(plain))
+    if not inspect.isfunction(plain):
+        raise CompileError(f"numba cannot compile {name}: it is not a plain function.")
+    try:
+        key = (plain.__code__, signature, _fingerprint(plain))
+        if key not in _COMPILED:
+            compiled = njit(boundscheck=True, no_cfunc_wrapper=True)(plain)
+            compiled.compile(signature)
+            compiled.disable_compile()
+            _COMPILED[key] = compiled
+    except Exception as error:  # numba's errors have no common base.
+        lines = re.sub(r"\x1b\[\d*m", "", str(error)).splitlines()
+        reason = " ".join([line.strip() for line in lines if line.strip() and "mode pipeline" not in line][:3])
+        raise CompileError(f"numba cannot compile {name}: {reason}") from None
+    return _COMPILED[key]
+
+
+def generator_address(generator: np.random.Generator) -> int:
+    """That of NumPy's ``bitgen_t``. The caller keeps the generator alive."""
+    return _capsule_pointer(generator.bit_generator.capsule, b"BitGenerator")
+
+
+@intrinsic
+def _generator_at(_context: Any, address: Any) -> Any:
+    def generate(target: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        words = builder.inttoptr(values[0], cgutils.intp_t.as_pointer())
+        generator = cgutils.create_struct_proxy(GENERATOR)(target, builder)
+        bits_type = target.data_model_manager[GENERATOR].get_member_fe_type("bit_generator")
+        bits = cgutils.create_struct_proxy(bits_type)(target, builder)
+        for place, field in enumerate(("state", "fnptr_next_uint64", "fnptr_next_uint32", "fnptr_next_double")):
+            setattr(bits, field, builder.load(builder.gep(words, [ir.IntType(32)(place)])))
+        bits.state_address, bits.bit_generator = bits.state, values[0]
+        generator.bit_generator = bits._getvalue()
+        return generator._getvalue()
+
+    return GENERATOR(types.int64), generate
+
+
+generator_at: Any = _generator_at
+"""In a kernel, the Generator at a :func:`generator_address`. Its draws move the real one."""
+
+
+@inline
+def integer_below(generator: Any, count: int) -> int:
+    """What ``generator.integers(count)`` gives, by Lemire's method as in NumPy. numba's own allocates."""
+    if count == 1:
+        return 0
+    threshold = (0x100000000 - count) % count
+    while True:
+        product = np.int64(next_uint32(generator.bit_generator)) * count
+        if product & 0xFFFFFFFF >= threshold:
+            return product >> 32

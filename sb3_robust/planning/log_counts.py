@@ -1,0 +1,96 @@
+"""Reads a log of transitions, and counts the outcomes of each pair."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from sb3_robust.common import validation
+from sb3_robust.envs.table import Entries, Labels
+from sb3_robust.planning.cells import read_flags, read_labels, read_numbers
+from sb3_robust.planning.rows import check_rewards, is_table, start_by_label
+from sb3_robust.planning.sheets import Sheet, read_sheet
+
+
+class Counts(NamedTuple):
+    labels: Labels
+    outcomes: Entries
+    """With counts in place of probabilities."""
+    by_pair: np.ndarray
+    """``[S, A]``."""
+    start: np.ndarray
+
+
+def _flat(values: Any) -> np.ndarray:
+    """A row for each step, from what Minari holds for any space."""
+    if isinstance(values, Mapping | tuple):
+        return np.hstack([_flat(part) for part in (values.values() if isinstance(values, Mapping) else values)])
+    return np.asarray(values).reshape(len(values), -1)
+
+
+def _from_minari(dataset: Any) -> Sheet:
+    episodes = []
+    for episode in dataset.iterate_episodes():
+        seen = _flat(episode.observations)
+        is_last = np.arange(len(episode.rewards)) == len(episode.rewards) - 1
+        episodes.append((seen[:-1], _flat(episode.actions), episode.rewards, seen[1:], episode.terminations, is_last))
+    if not episodes:
+        raise ValueError("The Minari dataset has no episodes.")
+    names = ("state", "action", "reward", "next_state", "terminated", "truncated")
+    columns = dict(zip(names, map(np.concatenate, zip(*episodes, strict=True)), strict=True))
+    return read_sheet(columns)._replace(name="The Minari dataset")
+
+
+def _check_repeats(sheet: Sheet, origins: np.ndarray, states: list[Any]) -> None:
+    n_rows, n_distinct = len(origins), np.count_nonzero(np.bincount(origins))
+    parts = states[0] if isinstance(states[0], tuple) else (states[0],)
+    looks_measured = any(isinstance(part, float) or (isinstance(part, str) and "." in part) for part in parts)
+    if n_rows >= (10 if looks_measured else 100) and n_distinct > (0.5 if looks_measured else 0.9) * n_rows:
+        raise ValueError(
+            f"{sheet.name} has {n_distinct:,} different states in {n_rows:,} rows, so they hardly ever repeat and "
+            "nothing can be counted. Bin them first, for example with pandas.cut, the next states alike."
+        )
+
+
+def _episode_starts(origins: np.ndarray, next_states: np.ndarray, ends: np.ndarray, n_states: int) -> np.ndarray:
+    breaks = ~ends[:-1] & (origins[1:] != next_states[:-1])
+    if breaks.sum() > max(len(breaks) / 3, 10):
+        warnings.warn(
+            "Many rows do not start where the row before ended, so the log's episodes cannot be told, and each such "
+            "row counts as a start. Pass start, or sort the rows by episode and time.",
+            stacklevel=4,
+        )
+    firsts = origins[np.append(True, ends[:-1] | breaks)]
+    return np.bincount(firsts, minlength=n_states) / len(firsts)
+
+
+def count_log(log: Any, start: Any) -> Counts:
+    sheet = _from_minari(log) if hasattr(log, "iterate_episodes") else read_sheet(log)
+    if is_table(sheet):
+        raise ValueError(f"{sheet.name} has probabilities, so it is a table. Read it with FiniteMDP.from_rows.")
+    sheet.require("state", "action", "reward", "next_state")
+    states, (origins, next_states) = read_labels(sheet, "state", "next_state")
+    _check_repeats(sheet, origins, states)
+    actions, [taken] = read_labels(sheet, "action")
+    shape = (len(states), len(actions))
+    validation.check_size("The table of states and actions", shape[0] * shape[1], "Bin the states or the actions.")
+    [rewards] = read_numbers(sheet, "reward")
+    check_rewards(sheet, rewards)
+    terminated, truncated = read_flags(sheet, "terminated"), read_flags(sheet, "truncated")
+    if start is None:
+        first = _episode_starts(origins, next_states, terminated | truncated, len(states))
+    else:
+        first = start_by_label(start, states)
+
+    # Hashing, in two stages so that the keys fit, keeps the time in proportion to the rows.
+    pairs = origins * len(actions) + taken
+    moves, _ = pd.factorize((pairs * len(states) + next_states) * 2 + terminated)
+    reward_codes, distinct_rewards = pd.factorize(rewards)
+    outcomes, distinct = pd.factorize(moves * len(distinct_rewards) + reward_codes)
+    examples = np.empty(len(distinct), dtype=np.int64)
+    examples[outcomes] = np.arange(len(outcomes))
+    counted = Entries(pairs, pairs, next_states, rewards, terminated).where(examples)
+    by_pair = np.bincount(pairs, minlength=shape[0] * shape[1]).reshape(shape)
+    return Counts(Labels(states, actions), counted._replace(probabilities=np.bincount(outcomes)), by_pair, first)

@@ -1,0 +1,64 @@
+"""Reads a table that has a row for each outcome."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sb3_robust.common import validation
+from sb3_robust.envs.table import Entries, Labels, Table
+from sb3_robust.envs.table_checks import check_table, checked_start, normalised, terminal_rows
+from sb3_robust.planning.cells import as_label, read_flags, read_labels, read_numbers
+from sb3_robust.planning.intervals import Bounds, interval_table
+from sb3_robust.planning.sheets import Sheet
+
+
+def is_table(sheet: Sheet) -> bool:
+    """A log has no probabilities."""
+    return not sheet.columns.keys().isdisjoint(("probability", "lower", "upper"))
+
+
+def start_by_label(start: Any, states: Sequence[Any]) -> np.ndarray:
+    """From a state, or from ``{state: probability}``."""
+    indices, shares = {label: index for index, label in enumerate(states)}, np.zeros(len(states))
+    for given, share in start.items() if isinstance(start, Mapping) else [(start, 1.0)]:
+        label = as_label(given)
+        if (index := indices.get(label, indices.get(str(label)))) is None:
+            raise ValueError(
+                f"start names the state {given!r:.60}, which is not among the states {list(states[:5])}"
+                f"{' ...' * (len(states) > 5)}. Pass a state, or a dict from states to probabilities."
+            )
+        shares[index] += validation.fraction("A probability in start", share)
+    return checked_start(shares, len(states)) / shares.sum()
+
+
+def check_rewards(sheet: Sheet, rewards: np.ndarray) -> None:
+    if (wrong := ~(np.abs(rewards) <= np.finfo(np.float32).max)).any():
+        raise sheet.fault(wrong.argmax(), f"the reward {rewards[wrong.argmax()]} is not finite, also as a float32.")
+
+
+def table_from_rows(sheet: Sheet, start: Any) -> tuple[Table, Labels, Bounds | None]:
+    shares = ("lower", "upper") if {"lower", "upper"} & sheet.columns.keys() else ("probability",)
+    sheet.require("state", "action", "next_state", *shares, "reward")
+    states, (origins, next_states) = read_labels(sheet, "state", "next_state")
+    actions, [taken] = read_labels(sheet, "action")
+    labels, n_actions = Labels(states, actions), len(actions)
+    validation.check_size("The table of states and actions", len(states) * n_actions, "Share labels between actions.")
+    rewards, *probabilities = read_numbers(sheet, "reward", *shares)
+    for name, column in zip(shares, probabilities, strict=True):
+        if (wrong := ~((column >= 0) & (column <= 1 + 1e-6))).any():
+            raise sheet.fault(wrong.argmax(), f"the {name} {column[wrong.argmax()]:g} does not lie between 0 and 1.")
+    check_rewards(sheet, np.where(rewards == -np.inf, 0.0, rewards))
+
+    terminal = np.bincount(origins, minlength=len(states)) == 0
+    pairs, ends = origins * n_actions + taken, read_flags(sheet, "terminated") | terminal[next_states]
+    legal = ~np.isin(pairs, pairs[(rewards == -np.inf) & (probabilities[-1] > 0)])
+    entries = Entries(pairs, probabilities[-1], next_states, np.where(rewards == -np.inf, 0.0, rewards), ends)
+    entries = entries.where(legal)
+    first = ~terminal / np.count_nonzero(~terminal) if start is None else start_by_label(start, states)
+    if len(shares) == 2:
+        bounds = Bounds(*(column[legal] for column in probabilities))
+        table, bounds = interval_table(entries, bounds, terminal, n_actions, first, labels)
+        return table, labels, bounds
+    table = Entries.joined(entries, terminal_rows(terminal, n_actions)).to_table(n_actions, first)
+    return normalised(check_table(table, labels)), labels, None

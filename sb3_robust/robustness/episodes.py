@@ -1,0 +1,151 @@
+"""Plays seeded episodes with any model: compiled where that can be, and with the same returns."""
+
+import pickle
+import zlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector.utils import create_empty_array
+
+from sb3_robust.common.masks import parse_masks, takes_masks
+from sb3_robust.common.policy_table import needs_masks
+from sb3_robust.common.scaling import Grid
+from sb3_robust.common.spaces import Actions, Observations
+from sb3_robust.envs.mask_sources import MaskSource, mask_in, mask_source
+from sb3_robust.envs.worlds import world_of
+from sb3_robust.envs.worlds.interface import World
+from sb3_robust.envs.worlds.stacks import StepwiseOnlyError
+from sb3_robust.envs.wrappers import has_own_methods
+from sb3_robust.kernels.encoders import Locator
+from sb3_robust.planning import Solution
+from sb3_robust.robustness.viewing import view_of
+from sb3_robust.rollout.model import OnlineModel
+from sb3_robust.rollout.playing import Greedy, Player, ScoreTable
+
+# Episodes played side by side, since a prediction costs the same for a small batch as for one observation.
+_LANES = 20
+
+
+class Episode(NamedTuple):
+    total: float
+    was_capped: bool
+    ending: int
+    """A checksum of the last observation."""
+
+
+def play_episodes(
+    model: Any,
+    env: gym.Env,
+    make_more: Callable[[], gym.Env],
+    seeds: list[int],
+    cap: float,
+    deterministic: bool,
+    count: Callable[[int], Any],
+) -> list[Episode]:
+    """
+    :param make_more: Makes another environment like ``env``.
+    :param count: Is told of finished episodes.
+    """
+    use_masking = takes_masks(model) and (needs_masks(model) or getattr(model, "use_masking", None))
+    source = mask_source(env, use_masking)
+    if deterministic and not view_of(model, env.observation_space, 1) and (greedy := _greedy(model, env, source)):
+        try:
+            return _play_compiled(greedy, _world(env, source), env, seeds, cap, count)
+        except StepwiseOnlyError:
+            pass
+    episodes = []
+    with ExitStack() as stack:
+        envs = [env, *(stack.enter_context(make_more()) for _ in seeds[1:_LANES])]
+        for each in envs[1:]:
+            mask_source(each, use_masking)
+        for first in range(0, len(seeds), _LANES):
+            episodes += _play_stepwise(model, envs, source, seeds[first : first + _LANES], cap, deterministic)
+            count(len(episodes) - first)
+    return episodes
+
+
+def _greedy(model: Any, env: gym.Env, source: MaskSource | None) -> Greedy | None:
+    """None unless the model's ``predict`` is known to be just that."""
+    if isinstance(model, Solution) and type(model).predict is Solution.predict and model.actions_by_step is None:
+        if (model.observation_space, model.action_space) != (env.observation_space, env.action_space):
+            return None
+        scores = np.maximum(model.q_values, np.finfo(np.float64).min)
+        scores[np.arange(len(scores)), model.actions] = np.inf
+        return Greedy(ScoreTable(scores), Locator.of_cells(Grid(Observations(env.observation_space)).encoder()))
+    if not isinstance(model, OnlineModel) or type(model).predict is not OnlineModel.predict or has_own_methods(model):
+        return None
+    policy = model.policy
+    is_plain = type(policy) in model.policy_aliases.values() and not has_own_methods(policy)
+    fits = (policy.observation_space, policy.action_space) == (env.observation_space, env.action_space)
+    return policy.greedy() if is_plain and fits and (source is not None or not policy.is_masked) else None
+
+
+def _world(env: gym.Env, source: MaskSource | None) -> World:
+    world = world_of([env], source)
+    if (monitor := world.stacks[0].monitor) and (monitor.results_writer or not monitor.allow_early_resets):
+        raise StepwiseOnlyError("a Monitor wants to see the episodes")
+    return world
+
+
+def _play_compiled(
+    greedy: Greedy, world: World, env: gym.Env, seeds: list[int], cap: float, count: Callable[[int], Any]
+) -> list[Episode]:
+    player, flatten, episodes = Player(greedy, world), Observations(env.observation_space).flatten, []
+    for seed in seeds:
+        total, was_capped = player.play(flatten(env.reset(seed=seed)[0])[0], cap)
+        episodes.append(Episode(total, was_capped, zlib.crc32(world.points().tobytes())))
+        count(1)
+    return episodes
+
+
+def _put(batch: Any, lane: int, observation: Any) -> None:
+    """By assignment, as in DummyVecEnv, so that whatever trains can be played."""
+    if isinstance(batch, np.ndarray):
+        batch[lane] = observation
+    else:
+        for key in batch if isinstance(batch, dict) else range(len(batch)):
+            _put(batch[key], lane, observation[key])
+
+
+def _play_stepwise(
+    model: Any, envs: list[gym.Env], source: MaskSource | None, seeds: list[int], cap: float, deterministic: bool
+) -> list[Episode]:
+    n_lanes, space = len(seeds), envs[0].observation_space
+    batch, view = create_empty_array(space, n_lanes), view_of(model, space, n_lanes)
+    masks: list[Any] = [None] * n_lanes
+    returns, endings, playing = np.zeros(n_lanes), [0] * n_lanes, set(range(n_lanes))
+
+    def see(lane: int, observation: Any, info: dict[str, Any]) -> None:
+        _put(batch, lane, observation)
+        if source is not None:
+            mask = mask_in(info) if source is MaskSource.INFO else envs[lane].get_wrapper_attr("action_masks")()
+            masks[lane] = np.array(mask)
+
+    for lane, seed in enumerate(seeds):
+        see(lane, *envs[lane].reset(seed=seed))
+    if source is not None and isinstance(envs[0].action_space, gym.spaces.Discrete):
+        parse_masks(masks, Actions(envs[0].action_space), n_lanes)  # Other people's models do not check them.
+    memory, n_steps = None, 0
+    while playing and n_steps < cap:
+        seen = batch
+        for change in view:
+            seen = change(seen)
+        options = {} if source is None else {"action_masks": np.array(masks)}
+        starts = np.full(n_lanes, n_steps == 0)
+        actions, memory = model.predict(
+            seen, state=memory, episode_start=starts, deterministic=deterministic, **options
+        )
+        n_steps += 1
+        for lane in sorted(playing):
+            observation, reward, terminated, truncated, info = envs[lane].step(actions[lane])
+            returns[lane] += float(reward)
+            if terminated or truncated or n_steps >= cap:
+                endings[lane] = zlib.crc32(pickle.dumps(observation))
+            if terminated or truncated:
+                playing.remove(lane)
+            else:
+                see(lane, observation, info)
+    return [Episode(returns[lane], lane in playing, endings[lane]) for lane in range(n_lanes)]

@@ -1,0 +1,253 @@
+"""What a model that learns from each transition as it happens holds, predicts and logs."""
+
+import sys
+import time
+import warnings
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch as th
+from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.utils import FloatSchedule, safe_mean
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_robust.common import validation
+from sb3_robust.common.contract import RobustModel
+from sb3_robust.common.masks import draw_legal
+from sb3_robust.common.normalization import seen_space
+from sb3_robust.common.policy import ArrayPolicy
+from sb3_robust.common.schedules import Rate
+from sb3_robust.common.spaces import Actions, Observations
+from sb3_robust.envs.table import Labels
+from sb3_robust.envs.table_env import labels_of
+from sb3_robust.envs.wrappers import is_unseeded, local_envs
+from sb3_robust.kernels.streams import read_stream, spawn_generator
+from sb3_robust.rollout.env_watch import EnvWatch
+from sb3_robust.rollout.learner import ABSOLUTE_ERROR, N_UPDATES, SQUARED_ERROR, STEP_SIZE, TALLY, Learner
+from sb3_robust.sets.action import slip_values
+
+_TRAINING_STREAM, _PREDICT_STREAM = range(2)
+
+
+class OnlineModel(RobustModel):
+    policy: ArrayPolicy
+    learning_rate: Any
+    policy_kwargs: Any = validation.FixedOnceBuilt("Make a new model.")
+    exploration_fraction: float
+    exploration_initial_eps: float
+    exploration_final_eps: float
+    rollout: str
+
+    def __init__(
+        self,
+        policy: str | type[ArrayPolicy],
+        env: GymEnv | str | None,
+        learning_rate: Any,
+        settings: dict[str, Any],
+        unknown: dict[str, Any],
+        device: th.device | str,
+        **sb3_arguments: Any,
+    ) -> None:
+        """
+        :param settings: The algorithm's own arguments, which become attributes.
+        """
+        validation.reject_unknown(self.algorithm_name, unknown, self.keywords())
+        [(policy_name, policy_class)] = self.policy_aliases.items()
+        if policy != policy_name and not (isinstance(policy, type) and issubclass(policy, policy_class)):
+            raise ValueError(f'{self.algorithm_name} has no policy {policy!r}. Write "{policy_name}" instead.')
+        if str(device) not in ("auto", "cpu"):
+            warnings.warn(f"{self.algorithm_name} runs on the CPU, not on device={device!r}.", stacklevel=3)
+        env = None if env is None else maybe_make_env(env, sb3_arguments["verbose"])
+        if isinstance(env, gym.Env | VecEnv):  # SB3 would stumble over other spaces without naming them.
+            Observations(env.observation_space), Actions(env.action_space)
+        super().__init__(policy, env, learning_rate, device="cpu", support_multi_env=True, **sb3_arguments)
+        self._init_robustness(**settings)
+        self.exploration_rate = 0.0
+        self._recent_starts: deque[list[float]] = deque()
+        self._tally = np.zeros(len(TALLY))
+        self._env_watch: EnvWatch | None = None
+        self._labels: Any = (None, None)
+        self._adopt_labels()
+
+    @property
+    def lr_schedule(self) -> Schedule:
+        """``learning_rate`` as a schedule. Assigning to either changes the step size."""
+        return FloatSchedule(self._step_sizes()[0].schedule)
+
+    @lr_schedule.setter
+    def lr_schedule(self, schedule: Schedule) -> None:
+        self.learning_rate = schedule
+
+    @property
+    def labels(self) -> Labels:
+        """Those of the MDP that it learned on."""
+        return Labels(*self._labels)
+
+    @abstractmethod
+    def _make_policy(self, observation_space: gym.Space) -> ArrayPolicy: ...
+
+    @abstractmethod
+    def _make_learner(self, is_masked: bool) -> Learner: ...
+
+    @abstractmethod
+    def _step_sizes(self) -> tuple[Rate, ...]:
+        """What the update gets as ``alpha`` and, if it has one, as ``beta``."""
+
+    @abstractmethod
+    def _record_diagnostics(self) -> None: ...
+
+    @abstractmethod
+    def _divergence_error(self) -> ValueError: ...
+
+    def _adopt_labels(self) -> None:
+        for env in local_envs(self.env)[:1] if self.env else ():
+            if (labels := labels_of(env.unwrapped)).states is not None:
+                if self.num_timesteps and self.labels.states is not None and list(labels) != list(self.labels):
+                    raise ValueError("The environment's labels differ from those learned, or are in another order.")
+                self._labels = tuple(labels)
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        validation.one_of("rollout", self.rollout, ("auto", "stepwise", "compiled"))
+        # Kernels write to these two, and they may come from a file.
+        for name, dtype in (("_tally", np.float64), ("_stream", np.uint64)):
+            array = getattr(self, name, np.zeros(4, dtype))
+            if not (
+                isinstance(array, np.ndarray) and (array.shape, array.dtype) == ((4,), dtype) and array.flags.carray
+            ):
+                raise ValueError(f"The model's {name} is damaged: it must be 4 numbers. Load another checkpoint.")
+
+    def _setup_model(self) -> None:
+        if not hasattr(self, "observation_space"):
+            raise ValueError(f"{self.algorithm_name} needs an environment or its id as env, not None.")
+        if not isinstance(self.policy_kwargs, Mapping):
+            raise TypeError(f"policy_kwargs must be a dict, not {self.policy_kwargs!r}.")
+        self._check_settings()
+        self.policy = self._make_policy(seen_space(self.observation_space, self._normalized_keys))
+        if not hasattr(self, "_stream"):  # A loaded model brings its own.
+            self._seed_streams(None)
+            self.set_random_seed(self.seed)
+
+    def _check_env(self) -> None:
+        super()._check_env()
+        built_for = (seen_space(self.observation_space, self._normalized_keys), self.action_space)
+        if (self.policy.observation_space, self.policy.action_space) != built_for:
+            raise ValueError(f"The model's policy was made for other spaces than {built_for}. Make a new model.")
+
+    def _seed_streams(self, seed: int | None) -> None:
+        self._stream = read_stream(spawn_generator(seed, _TRAINING_STREAM).bit_generator)
+        self._predict_state = spawn_generator(seed, _PREDICT_STREAM).bit_generator.state
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        """Seed what SB3 seeds, and start the model's own streams afresh."""
+        super().set_random_seed(seed)
+        if seed is not None:
+            self._seed_streams(seed)
+
+    def _seed_env_if_unseeded(self) -> None:
+        """Keep a seeded model repeatable on a new environment, without rewinding one that is under way."""
+        if self.env is not None and self.seed is not None and is_unseeded(self.env):
+            self.env.seed(self.seed + self.num_timesteps)
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self._seed_env_if_unseeded()
+
+    def _values(self, points: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
+        return slip_values(self.uncertainty.slip, self.policy.q_values(points), legal)
+
+    def dump_logs(self) -> None:
+        """Write the keys of docs/logging.md."""
+        record = self.logger.record
+        elapsed = max((time.time_ns() - self.start_time) / 1e9, sys.float_info.epsilon)
+        record("time/episodes", self._episode_num, exclude="tensorboard")
+        record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / elapsed))
+        record("time/time_elapsed", int(elapsed), exclude="tensorboard")
+        record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
+        if self.ep_info_buffer:
+            record("rollout/ep_rew_mean", safe_mean([episode["r"] for episode in self.ep_info_buffer]))
+            record("rollout/ep_len_mean", safe_mean([episode["l"] for episode in self.ep_info_buffer]))
+        if self.ep_success_buffer:
+            record("rollout/success_rate", safe_mean(self.ep_success_buffer))
+        record("train/n_updates", self._n_updates, exclude="tensorboard")
+        if self._tally[N_UPDATES]:
+            means = (self._tally / self._tally[N_UPDATES]).tolist()
+            record("train/td_error", means[ABSOLUTE_ERROR])
+            record("train/loss", means[SQUARED_ERROR])
+            record("train/learning_rate", means[STEP_SIZE])
+            self._tally[:] = 0
+        if self._recent_starts:
+            starts, width = np.array(self._recent_starts), self.policy.observations.n_dimensions
+            legal = starts[:, width:] > 0 if starts.shape[1] > width else None
+            record("robust/start_value", float(self._values(starts[:, :width].copy(), legal).mean()))
+        self._record_diagnostics()
+        self.logger.dump(step=self.num_timesteps)
+
+    def _explore(self, points: np.ndarray, legal: np.ndarray | None, generator: np.random.Generator) -> np.ndarray:
+        if legal is None:
+            random_actions = generator.integers(self.policy.actions.n, size=len(points))
+        else:
+            random_actions = draw_legal(legal, generator.random(len(points)))
+        explores = generator.random(len(points)) < self.exploration_rate
+        return np.where(explores, random_actions, self.policy.best_actions(points, legal))
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        *,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """
+        The action for one observation, in a form that the raw environment accepts, or the actions for a batch.
+
+        :param deterministic: If False, explore at the current ``exploration_rate``. The draws come from a stream of
+            their own, and never change training.
+        :param action_masks: The legal actions. In a finite space the model remembers those that it has seen.
+        """
+        if deterministic:
+            masks = {} if action_masks is None else {"action_masks": action_masks}
+            return self.policy.predict(observation, state, **masks)
+        points, batched = self.policy.observations.parse(observation)
+        generator = np.random.default_rng(0)
+        generator.bit_generator.state = self._predict_state
+        legal = self.policy.legal_actions(points, action_masks)
+        actions = self.policy.actions.from_indices(self._explore(points, legal, generator))
+        self._predict_state = generator.bit_generator.state
+        return (actions if batched else actions[0]), state
+
+    def predict_values(self, observation: Any, *, action_masks: Any = None) -> np.ndarray:
+        """The robust value V: a scalar for one observation, ``[n]`` for a batch."""
+        points, batched = self.policy.observations.parse(observation)
+        values = self._values(points, self.policy.legal_actions(points, action_masks))
+        return values if batched else values[0]
+
+    def predict_q_values(self, observation: Any, *, action_masks: Any = None) -> np.ndarray:
+        """The robust values Q, -inf if illegal: ``[n_actions]`` for one observation, ``[n, n_actions]`` for a batch."""
+        points, batched = self.policy.observations.parse(observation)
+        q_values, legal = self.policy.q_values(points), self.policy.legal_actions(points, action_masks)
+        q_values = q_values if legal is None else np.where(legal, q_values, -np.inf)
+        return q_values if batched else q_values[0]
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_env_watch"]
+
+    @staticmethod
+    def _device_for_loading(device: th.device | str) -> str:
+        return "cpu"
+
+    def _finish_loading(self, overrides: dict[str, Any]) -> None:
+        if self._last_obs is not None and len(self.policy.observations.flatten(self._last_obs)) != self.n_envs:
+            self._last_obs = None
+        if self.use_masking is False:
+            self.policy.forget_masks()
+        if overrides.get("seed") is not None:
+            self.set_random_seed(self.seed)
+        self._seed_env_if_unseeded()

@@ -1,0 +1,24 @@
+"""
+``cvar``: q <= p / (1 - radius)
+
+The dual form of the conditional value at risk: Rockafellar and Uryasev, "Optimization of Conditional Value-at-Risk"
+(2000), applied to each step.
+"""
+
+import numpy as np
+
+from sb3_robust.kernels.jit import kernel
+from sb3_robust.sets.balls.shape import BallKind, Extras, worst_first
+
+
+@kernel
+def cvar(p: np.ndarray, z: np.ndarray, radius: float, q: np.ndarray, extras: Extras) -> float:
+    """Keep the worst ``1 - radius`` of the mass."""
+    left = 1.0
+    for outcome in worst_first(z, extras.indices[0, : len(z)]):
+        q[outcome] = min(left, p[outcome] / (1 - radius))
+        left -= q[outcome]
+    return 0.0
+
+
+BALL = BallKind("cvar", cvar, lambda p, q, _: 1 - 1 / (q / p).max(), radius_below=1.0)

@@ -1,0 +1,69 @@
+"""
+``likelihood``: sum p log(p / q) <= radius
+
+Nilim and El Ghaoui, "Robust Control of Markov Decision Processes with Uncertain Transition Matrices" (2005).
+Alone among the divergences, it can put mass on an outcome with p = 0.
+"""
+
+import math
+
+import numpy as np
+from scipy.special import rel_entr
+
+from sb3_robust.kernels.jit import inline, kernel
+from sb3_robust.sets.balls import shape
+from sb3_robust.sets.balls.shape import SEARCH_GAP, SEARCH_STEPS, BallKind, Extras
+
+
+@inline
+def _give_rest_to_unseen(p: np.ndarray, u: np.ndarray, radius: float, q: np.ndarray) -> bool:
+    """Try l = min z, which is the answer if the worst outcome has p = 0 and some mass is left over for it."""
+    logarithm, unseen = 0.0, 0
+    for outcome in range(len(p)):
+        if u[outcome] == 0:
+            if p[outcome] > 0:
+                return False
+            unseen = outcome
+    for outcome in range(len(p)):
+        logarithm += p[outcome] * math.log(u[outcome]) if p[outcome] > 0 else 0.0
+    level, left = math.exp(logarithm - radius), 1.0
+    for outcome in range(len(p)):
+        q[outcome] = p[outcome] * level / u[outcome] if p[outcome] > 0 else 0.0
+        left -= q[outcome]
+    q[unseen] = left
+    return left >= -SEARCH_GAP
+
+
+@kernel
+def likelihood(p: np.ndarray, z: np.ndarray, radius: float, q: np.ndarray, extras: Extras) -> float:
+    """q is p / (z - l), normalised, for some l <= min z. The tilt is 1 / (min z - l)."""
+    u = extras.numbers[0]
+    spread = shape.rescale(z, u)
+    if radius == 0 or spread == 0:
+        shape.copy_into(q, p)
+        return 0.0
+    gap = 0.0
+    if _give_rest_to_unseen(p, u, radius, q):
+        total = 1.0
+    else:
+        (tilt, nominal), low, high = shape.first_tilt(p, u, radius), 0.0, np.inf
+        for _ in range(SEARCH_STEPS):
+            total = logarithm = first = second = 0.0
+            for outcome in range(len(p)):
+                weight = 1 / (1 + tilt * u[outcome])
+                q[outcome] = p[outcome] * weight
+                total, logarithm = total + q[outcome], logarithm + p[outcome] * math.log1p(tilt * u[outcome])
+                first, second = first + q[outcome] * u[outcome], second + q[outcome] * u[outcome] * weight
+            mean = first / total
+            divergence = logarithm - math.log1p(tilt * mean)
+            to_dual = -math.expm1(divergence - radius) / (total * tilt)
+            gap = max(min(to_dual, mean), shape.overshoot(divergence, radius, nominal - mean))
+            if gap <= SEARCH_GAP * len(p):
+                break
+            tilt, low, high = shape.next_tilt(tilt, divergence, first - second / total, radius, low, high)
+    for outcome in range(len(p)):
+        q[outcome] = max(q[outcome], 0.0) / total
+    return (gap + SEARCH_GAP * len(p)) * spread
+
+
+BALL = BallKind("likelihood", likelihood, lambda p, q, _: rel_entr(p, q).sum())

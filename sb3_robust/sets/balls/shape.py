@@ -1,0 +1,125 @@
+"""The form of a ball's function, and the small steps that several share."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import typeof, types
+
+from sb3_robust.kernels.jit import inline
+from sb3_robust.kernels.pointers import VECTOR, caller
+
+SEARCH_STEPS = 100
+SEARCH_GAP = 2e-15
+"""Where a search stops, as a share of the spread of the returns."""
+
+
+class Extras(NamedTuple):
+    """What some balls read beside ``p`` and ``z``, and room to work. The arrays are at least as long as ``p``."""
+
+    next_states: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+    distance: np.ndarray
+    """``[S, S]``, or empty for the distance between ``positions``."""
+    positions: np.ndarray
+    indices: np.ndarray
+    numbers: np.ndarray
+
+    @staticmethod
+    def for_up_to(n_outcomes: int, distance: Any = None, positions: Any = None) -> "Extras":
+        return Extras(
+            np.zeros(n_outcomes, dtype=np.int64),
+            np.zeros(n_outcomes),
+            np.zeros(n_outcomes),
+            np.zeros((0, 0)) if distance is None else distance,
+            np.zeros(0) if positions is None else positions,
+            np.zeros((2, n_outcomes), dtype=np.int64),
+            np.zeros((3, n_outcomes)),
+        )
+
+
+SIGNATURE = types.float64(VECTOR, VECTOR, types.float64, VECTOR, typeof(Extras.for_up_to(1)))
+"""``(p, z, radius, q, extras)``. It fills ``q``, and returns a bound on what its search leaves of ``q . z``."""
+call_ball = caller(SIGNATURE)
+
+
+class BallKind(NamedTuple):
+    name: str
+    worst: Any
+    """A kernel with the :data:`SIGNATURE`."""
+    radius_of: Callable[..., float] | None
+    """From ``(p, q, extras)``, the least radius that holds ``q``."""
+    radius_below: float = math.inf
+    uses_distance: bool = False
+    uses_bounds: bool = False
+    keeps_proportions: bool = False
+    """Whether the outcomes of one next state can only be reweighed together."""
+
+
+@inline
+def worst_first(z: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Fill ``order`` so that it sorts ``z``. Shell's method needs no memory, and on few outcomes is plain insertion."""
+    stride = 1
+    for place in range(len(z)):
+        order[place] = place
+    while 9 * stride < len(z):
+        stride = 3 * stride + 1
+    while stride > 0:
+        for start in range(stride, len(z)):
+            outcome, place = order[start], start
+            while place >= stride and z[order[place - stride]] > z[outcome]:
+                order[place] = order[place - stride]
+                place -= stride
+            order[place] = outcome
+        stride //= 3
+    return order
+
+
+@inline
+def copy_into(q: np.ndarray, p: np.ndarray) -> None:
+    for outcome in range(len(q)):
+        q[outcome] = p[outcome]
+
+
+@inline
+def rescale(z: np.ndarray, u: np.ndarray) -> float:
+    """Write the returns, moved onto [0, 1], into ``u``. Return their spread."""
+    lowest = highest = z[0]
+    for outcome in range(1, len(z)):
+        lowest, highest = min(lowest, z[outcome]), max(highest, z[outcome])
+    spread = highest - lowest
+    for outcome in range(len(z)):
+        u[outcome] = (z[outcome] - lowest) / spread if spread > 0 else 0.0
+    return spread
+
+
+@inline
+def first_tilt(p: np.ndarray, u: np.ndarray, radius: float) -> tuple[float, float]:
+    """A small tilt has the divergence ``tilt^2 * variance / 2``. Also gives the mean."""
+    mean = variance = 0.0
+    for outcome in range(len(p)):
+        mean += p[outcome] * u[outcome]
+    for outcome in range(len(p)):
+        variance += p[outcome] * (u[outcome] - mean) ** 2
+    return min(math.sqrt(2 * radius / variance), 1e6), mean
+
+
+@inline
+def next_tilt(
+    tilt: float, divergence: float, slope: float, radius: float, low: float, high: float
+) -> tuple[float, float, float]:
+    """A step of Newton's method between the logarithms, kept inside the bracket. Also gives the new bracket."""
+    low, high = (tilt, high) if divergence < radius else (low, tilt)
+    leap = math.log(radius / divergence) * divergence / (tilt * slope) if divergence > 0 and slope > 0 else np.nan
+    tilt = tilt * math.exp(min(leap, 5.0)) if not math.isnan(leap) else np.nan
+    if not low < tilt < high:
+        tilt = 8 * low if high == np.inf else high / 8 if low == 0 else math.sqrt(low) * math.sqrt(high)
+    return tilt, low, high
+
+
+@inline
+def overshoot(divergence: float, radius: float, loss: float) -> float:
+    """Outside the ball, a mix with ``p`` is inside, as the divergence is convex. This is what that mix gives back."""
+    return (1 - radius / divergence) * loss if divergence > radius else 0.0

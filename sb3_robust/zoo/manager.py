@@ -1,0 +1,164 @@
+"""
+rl-zoo's ExperimentManager, mended for this package's algorithms. For the zoo's own, it is unchanged.
+
+With ``masked_play``, this is all that knows the zoo's private methods.
+"""
+
+import copy
+from collections import OrderedDict
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import gymnasium as gym
+import rl_zoo3
+import yaml
+from rl_zoo3 import exp_manager
+from rl_zoo3.callbacks import TrialEvalCallback
+from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
+from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_robust import RobustDQN, RobustQLearning, RobustTDC
+from sb3_robust.envs.mask_sources import InfoMasks, MaskSource, mask_source
+from sb3_robust.rollout.callbacks import fires_every_eval_freq
+from sb3_robust.sets import overridden
+from sb3_robust.zoo.config import clean_entry
+
+ALGORITHMS: dict[str, Any] = {"robust_q": RobustQLearning, "robust_tdc": RobustTDC, "robust_dqn": RobustDQN}
+
+
+@fires_every_eval_freq
+class MaskableTrialEvalCallback(TrialEvalCallback, MaskableEvalCallback):
+    """Reports to Optuna what sb3-contrib's evaluation scores."""
+
+
+class RobustExperimentManager(exp_manager.ExperimentManager):
+    _use_masking: bool | None = None
+
+    @property
+    def _is_ours(self) -> bool:
+        return self.algo in ALGORITHMS
+
+    def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        if not self._is_ours:
+            return super().read_hyperparameters()
+        config = Path(self.config)
+        if config.parent.name == "hyperparams" and config.parent.parent in Path(rl_zoo3.__file__).parents:
+            self.config = str(files("sb3_robust.zoo_configs") / f"{self.algo}.yml")
+        flags = {**self._tuned_settings(), **(self.custom_hyperparams or {})}
+
+        # The zoo would let the flag's keywords replace the config's, and so drop a time limit.
+        from_flag, self.env_kwargs, self.custom_hyperparams = self.env_kwargs, {}, None
+        entry = clean_entry(ALGORITHMS[self.algo], overridden(self._read_entry(), flags))
+        self.custom_hyperparams = flags
+        if flags:
+            print(f"Overridden by flags: {flags}")
+        self.env_kwargs = {**entry.pop("env_kwargs", {}), **from_flag}
+        self.eval_env_kwargs = {**self.env_kwargs, **(self._eval_env_kwargs_args or {})}
+        if self.env_kwargs:
+            entry["env_kwargs"] = dict(self.env_kwargs)
+            self.args.env_kwargs = dict(self.env_kwargs)  # record_video reads them from the saved arguments alone.
+        if self.n_timesteps > 0:
+            entry["n_timesteps"] = self.n_timesteps
+        elif "n_timesteps" not in entry:
+            raise ValueError(f"The entry for {self.env_name.gym_id} has no n_timesteps. Add it, or pass -n.")
+        return entry, OrderedDict(sorted(entry.items()))
+
+    def _tuned_settings(self) -> dict[str, Any]:
+        """Loaded here because the zoo takes trial 0 for no trial."""
+        trial_id, self.trial_id = self.trial_id, None
+        if trial_id is None:
+            return {}
+        if not (self.storage and self.study_name):
+            raise ValueError("--trial-id needs the study: give --storage and --study-name too.")
+        try:
+            return self.load_trial(self.storage, self.study_name, trial_id)
+        except LookupError:
+            raise ValueError(f"There is no trial {trial_id} of a study {self.study_name!r} there.") from None
+
+    def _read_entry(self) -> dict[str, Any]:
+        env_id, path = self.env_name.gym_id, Path(self.config)
+        if path.suffix in (".yml", ".yaml"):
+            try:
+                entries = yaml.safe_load(path.read_text(encoding="utf-8"))
+            except UnicodeError as error:
+                raise ValueError(f"{path} cannot be read: {error}. Is it saved as UTF-8?") from None
+            names = [name for name in (env_id, "atari" * self._is_atari, "default") if name in (entries or ())]
+            if isinstance(entries, dict) and not names:
+                raise ValueError(
+                    f"{path} has no entry for {env_id}. Write one in a YAML file, and pass that with --conf-file."
+                )
+            if not (isinstance(entries, dict) and isinstance(entries[names[0]], dict)):
+                raise ValueError(f"{path} must hold '{env_id}:', with 'name: value' lines indented below.")
+        elif path.is_file() and path.suffix != ".py":
+            raise ValueError(f"The zoo knows a config by its ending. Rename {path} to end in .yml, in lower case.")
+        return super().read_hyperparameters()[0]
+
+    def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
+        if not self._is_ours:
+            return super()._preprocess_hyperparams(hyperparams)
+        self._use_masking = hyperparams.get("use_masking")
+        # The algorithms read learning_rate themselves: the zoo crashes on None, and takes any name_0.1 for lin_0.1.
+        rate = {"learning_rate": hyperparams.pop("learning_rate")} if "learning_rate" in hyperparams else {}
+        settings, *rest = super()._preprocess_hyperparams(hyperparams)
+        return {**settings, **rate}, *rest
+
+    def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> Any:
+        policy_kwargs = hyperparams.get("policy_kwargs")  # The zoo drops them without a word.
+        model: Any = super()._load_pretrained_agent(hyperparams, env)
+        if self._is_ours:
+            model.check_same_policy_kwargs(policy_kwargs)
+        return model
+
+    def _create_sampler(self, sampler_method: str) -> Any:
+        sampler = super()._create_sampler(sampler_method)
+        if self._is_ours and self.storage is not None:
+            sampler.reseed_rng()  # Workers that share a seed would repeat each other's trials.
+        return sampler
+
+    def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
+        if not (self._is_ours and eval_env and self._use_masking):
+            return super().create_envs(n_envs, eval_env, no_log)
+        wrap = self.env_wrapper or _unchanged
+
+        def with_masks(env: gym.Env) -> gym.Env:
+            env = wrap(env)
+            return InfoMasks(env) if mask_source(env, True) is MaskSource.INFO else env
+
+        with patch.object(self, "env_wrapper", with_masks):
+            return super().create_envs(n_envs, eval_env, no_log)
+
+    def _evaluating_with(self, plain: type, maskable: type) -> Any:
+        """The zoo names its evaluation callbacks in the middle of long methods, so the name is lent for the call."""
+
+        def make(env: VecEnv, *arguments: Any, **named: Any) -> Any:
+            is_masked = self._is_ours and mask_source(env, self._use_masking) is not None
+            return (maskable if is_masked else plain)(env, *arguments, **named)
+
+        return patch.object(exp_manager, plain.__name__, make)
+
+    def create_callbacks(self) -> None:
+        with self._evaluating_with(EvalCallback, MaskableEvalCallback):
+            super().create_callbacks()
+
+    def hyperparameters_optimization(self) -> None:
+        with self._evaluating_with(TrialEvalCallback, MaskableTrialEvalCallback):
+            super().hyperparameters_optimization()
+
+    def untrained_model(self, entry: dict[str, Any], outermost: Any = None) -> tuple[Any, list[Any]]:
+        """
+        The model of an entry and its callbacks, as ``train`` would make them, with no file written.
+
+        :param outermost: One more wrapper for each environment.
+        """
+        settings, wrap, callbacks, self.vec_env_wrapper = self._preprocess_hyperparams(copy.deepcopy(entry))
+        self.env_wrapper = (lambda env: outermost((wrap or _unchanged)(env))) if outermost else wrap
+        env = self.create_envs(1 if self.algo == "ars" else self.n_envs, no_log=True)
+        settings = self._preprocess_action_noise(settings, {}, env)
+        return rl_zoo3.ALGOS[self.algo](env=env, seed=self.seed, device="cpu", **settings), callbacks
+
+
+def _unchanged(env: gym.Env) -> gym.Env:
+    return env

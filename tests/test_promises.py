@@ -1,0 +1,65 @@
+"""What keeps the release's promises, and the package's shape."""
+
+import ast
+import graphlib
+import inspect
+import json
+import shutil
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from helpers import ROOT
+from sb3_robust.kernels.jit import digest_of_sources
+from sb3_robust.sets import SETS
+
+PACKAGE = ROOT / "sb3_robust"
+RELEASED = json.loads((ROOT / "tests/released_interface.json").read_text())
+TREES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
+    for path in PACKAGE.rglob("*.py")
+}
+
+
+@pytest.mark.parametrize("path", RELEASED)
+def test_a_released_name_keeps_its_arguments_in_their_places(path):
+    module, _, names = path.partition(":")
+    found = import_module(module)
+    assert names.partition(".")[0] in found.__all__
+    for name in names.split("."):
+        found = getattr(found, name)
+    if RELEASED[path] is not None:
+        positional, keywords, required = RELEASED[path]
+        parameters = inspect.signature(found).parameters
+        assert [name for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD] == positional
+        assert set(keywords) <= parameters.keys()
+        named = (each for each in parameters.values() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL))
+        assert {each.name for each in named if each.default is each.empty} <= set(required)
+
+
+def test_the_kernels_cache_key_changes_with_any_source():
+    shutil.copytree(PACKAGE, "copy", ignore=shutil.ignore_patterns("__pycache__"))
+    digests = [digest_of_sources(Path("copy"))]
+    for path in Path("copy").rglob("*.py"):
+        path.write_text(path.read_text() + "#")
+        digests.append(digest_of_sources(Path("copy")))
+    assert len(set(digests)) == len(TREES) + 1
+
+
+def test_no_files_import_each_other():
+    def imported(node):
+        paths = (f"{node.module}.{each.name}" for each in node.names)
+        return {path if path in TREES else node.module for path in paths} & TREES.keys()
+
+    graph = {
+        name: set().union(*(imported(node) for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)))
+        for name, tree in TREES.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(TREES)
+
+
+def test_only_the_sets_own_room_tests_for_a_sets_name():
+    for name, tree in TREES.items():
+        compared = (part for node in ast.walk(tree) if isinstance(node, ast.Compare) for part in ast.walk(node))
+        assert not [part.value for part in compared if isinstance(part, ast.Constant) and part.value in SETS], name
