@@ -8,32 +8,43 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 import tracemalloc
 from collections.abc import Iterator
+from functools import partial
+from importlib.metadata import version
+from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import yaml
 from rl_zoo3.utils import SimpleLinearSchedule
 from stable_baselines3 import DQN
 from stable_baselines3.common.utils import ConstantSchedule
 
+from bench import planners
 from bench.timing import Work, compare, textbook
-from bench.workloads import lake_solvers, learning, random_mdp, stepping
-from sb3_robust import RobustQLearning, RobustTDC
+from bench.workloads import curve, lake_solvers, learning, once, random_mdp, stepping, watched
+from sb3_robust import RobustDQN, RobustQLearning, RobustTDC
+from sb3_robust.planning import plan_from_log
+from sb3_robust.sets import BALLS
 
+Comparison = tuple[str, Work, str, Work, float | None]
+"""A name and its work, the baseline's name and work, and the target."""
 TABLES = ("FrozenLake8x8-v1", "Taxi-v4")
-N_COMPILED, N_STEPWISE, N_DQN, N_STATES = 20_000_000, 100_000, 10_000, (1000, 100_000, 1_000_000)
+N_COMPILED, N_STEPWISE, N_DQN, N_STATES = 20_000_000, 50_000, 4000, (1000, 100_000, 1_000_000)
 _FIRST_LEARN = """
 import time, sb3_robust
 began = time.perf_counter()
-sb3_robust.{}.learn(1000)
+sb3_robust.{}.learn(5000)
 print(time.perf_counter() - began)
 """
 
 
-def _comparisons(shrink: int) -> Iterator[tuple[str, Work, str, Work, float | None]]:
-    """A name and its work, the baseline's name and work, and the target."""
+def _on_tables(shrink: int) -> Iterator[Comparison]:
     n_compiled, n_stepwise = N_COMPILED // shrink, N_STEPWISE // shrink
     variants: list[tuple[str, dict[str, Any], float]] = [
         ("defaults", {}, 300),
@@ -61,34 +72,132 @@ def _comparisons(shrink: int) -> Iterator[tuple[str, Work, str, Work, float | No
         robust, ordinary = (learning(RobustQLearning, env, n_compiled, contamination=level) for level in (0.1, 0.0))
         yield f"`global` at R = 0.1, {name}", robust, "R = 0", ordinary, 0.7
 
+    for name in BALLS:
+        work = learning(RobustQLearning, TABLES[0], n_compiled // 8, uncertainty_set=name, radius=0.1)
+        yield f"`{name}`, {TABLES[0]}", work, "textbook", textbook(TABLES[0], n_stepwise), 30
+
+    for name, shape in (
+        ("200 environments", (max(200 // shrink, 2), 1, n_stepwise // 2, None)),
+        ("`learn(100)` in a loop", (1, n_stepwise // 500, 100, None)),
+        ("`EveryNTimesteps(1)`", (1, 1, n_stepwise // 4, 1)),
+    ):
+        yield f"auto, {name}", watched("auto", *shape), "stepwise", watched("stepwise", *shape), 0.8
+
+
+def _zoo_settings(algo: str, env_id: str) -> dict[str, Any]:
+    entry = yaml.safe_load((files("sb3_robust.zoo_configs") / f"{algo}.yml").read_text())[env_id]
+    return {name: value for name, value in entry.items() if name not in ("policy", "n_timesteps")}
+
+
+def _in_worlds(shrink: int) -> Iterator[Comparison]:
+    n_stepwise, pole = N_STEPWISE // 2 // shrink, "CartPole-v1"
+    work = learning(RobustQLearning, pole, N_COMPILED // 2 // shrink, **_zoo_settings("robust_q", pole))
+    yield f"RobustQLearning, {pole}", work, "no learning", stepping(pole, n_stepwise), 150
+    for env_id in (pole, "MountainCar-v0", "Acrobot-v1", "sb3_robust/Reservoir-v0", "sb3_robust/Inventory-v0"):
+        work = learning(RobustTDC, env_id, N_COMPILED // 8 // shrink, **_zoo_settings("robust_tdc", env_id))
+        yield f"RobustTDC, {env_id}", work, "no learning", stepping(env_id, n_stepwise), 50 if env_id == pole else 40
+    model = RobustTDC(env=pole, policy="LinearPolicy", seed=0, **_zoo_settings("robust_tdc", pole)).learn(
+        500_000 // shrink
+    )
+    yield f"a curve of RobustTDC, {pole}", curve(model, pole, 100), "no learning", stepping(pole, n_stepwise), 20
+
+
+def _with_networks(shrink: int) -> Iterator[Comparison]:
+    n_steps = N_DQN // shrink
+    for env_id in TABLES:
+        yield (
+            f"DQN, {env_id}",
+            learning(DQN, env_id, n_steps, 200),
+            "textbook",
+            textbook(env_id, N_STEPWISE // shrink),
+            None,
+        )
+    for name in ("action", "global"):
+        work = learning(RobustDQN, "CartPole-v1", n_steps, 200, uncertainty_set=name, double=False)
+        yield (
+            f"RobustDQN, `{name}`, CartPole-v1",
+            work,
+            "DQN",
+            learning(DQN, "CartPole-v1", n_steps, 200),
+            round(1 / 1.2, 3),
+        )
+
+
+def _agreeing(ours: planners.Solver, theirs: planners.Solver) -> tuple[Work, Work]:
+    np.testing.assert_allclose(ours(), theirs(), rtol=0, atol=5 * planners.TOLERANCE)
+    return once(ours), once(theirs)
+
+
+def _in_planning(shrink: int) -> Iterator[Comparison]:
     ours, theirs = lake_solvers(100)
     yield "`solve`, 100x100 lake", ours, "scipy.sparse", theirs, 2
-    for env_id in TABLES:
-        yield f"DQN, {env_id}", learning(DQN, env_id, N_DQN // shrink), "textbook", textbook(env_id, n_stepwise), None
+    for kind, target in (("random", 20), ("ring", 10)):
+        arrays = planners.large_mdp(kind, 20_000 // shrink)
+        ordinary = planners.ours(arrays, contamination=0)
+        if find_spec("quantecon"):
+            ours, theirs = _agreeing(ordinary, planners.quantecon(arrays))
+            yield f"`solve`, {kind}", ours, f"QuantEcon {version('quantecon')}", theirs, 1
+        if find_spec("stormpy"):
+            ours, theirs = _agreeing(planners.ours_between_bounds(arrays), planners.storm(arrays))
+            yield f"an interval MDP, {kind}", ours, f"stormpy {version('stormpy')}", theirs, target
+        for name in BALLS:
+            solver = planners.ours(
+                arrays, uncertainty_set=name, radius=0.1 * (2000 if name == "wasserstein" and kind == "random" else 1)
+            )
+            yield f"`{name}`, {kind}", once(solver), "no ball", once(ordinary), None
 
 
 def _digits(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _print_row(name: str, baseline: str, times: Any, target: float | None = None) -> None:
+def _print_row(name: str, baseline: str, times: Any, target: float | None = None, scale: float = 1e6) -> None:
     ours, theirs, ratio = times
     verdict = "" if target is None else f"{target:g}" + ("" if ratio >= target else " (missed)")
-    cells = (name, _digits(ours * 1e6), baseline, _digits(theirs * 1e6), _digits(ratio), verdict)
+    cells = (name, _digits(ours * scale), baseline, _digits(theirs * scale), _digits(ratio), verdict)
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def _print_speeds(shrink: int, n_rounds: int, rivals_python: str) -> None:
-    print("| work | µs a step | against | µs a step | times as fast | target |\n|---|--:|---|--:|--:|--:|")
-    for name, work, baseline_name, baseline, target in _comparisons(shrink):
-        _print_row(name, baseline_name, compare(work, baseline, n_rounds), target)
-    command = [rivals_python, "-m", "bench.rivals", str(N_STEPWISE // shrink), str(n_rounds), *TABLES]
+def _print_speeds(comparisons: Iterator[Comparison], n_rounds: int, unit: str = "µs a step") -> None:
+    print(f"\n| work | {unit} | against | {unit} | times as fast | target |\n|---|--:|---|--:|--:|--:|")
+    for name, work, baseline_name, baseline, target in comparisons:
+        _print_row(name, baseline_name, compare(work, baseline, n_rounds), target, 1e3 if unit == "ms" else 1e6)
+
+
+def _print_rivals(shrink: int, n_rounds: int, rivals_python: str) -> None:
+    command = [rivals_python, "-m", "bench.rivals", str(N_STEPWISE // 2 // shrink), str(n_rounds), *TABLES]
     printed = subprocess.run(command, cwd=Path(__file__).parent, stdout=subprocess.PIPE, text=True, check=True).stdout
-    rows = json.loads(printed.splitlines()[-1])
+    rows, stepped = json.loads(printed.splitlines()[-1])
+    _print_speeds(iter(()), n_rounds)
     for name, times in rows:
         _print_row(name, "textbook", times)
-    if not rows:
-        print("\nNeither bettermdptools nor MushroomRL is installed. See --rivals-python.")
+    for name, seconds in stepped.items():
+        baseline = stepping("CartPole-v1", N_STEPWISE // 2 // shrink)
+        theirs = compare(baseline, baseline, 1)[0]
+        _print_row(f"{name} with no learning, CartPole-v1", "no learning", (seconds, theirs, theirs / seconds))
+    if not (rows or stepped):
+        print("\nNone of bettermdptools, MushroomRL and gymnax is installed. See --rivals-python.")
+
+
+def _print_logs(shrink: int) -> None:
+    print("\n| rows of a log | from arrays, s | peak, MB | from a CSV file, s |\n|--:|--:|--:|--:|")
+    for n_rows in (10_000, 1_000_000 // shrink, 10_000_000 // shrink):
+        generator = np.random.default_rng(0)
+        walk = np.cumsum(generator.integers(-5, 6, n_rows + 1)) % 1000
+        columns = {"action": generator.integers(4, size=n_rows), "reward": generator.integers(10, size=n_rows)}
+        log = pd.DataFrame({"state": walk[:-1], **columns, "next_state": walk[1:]})
+        with tempfile.TemporaryDirectory() as folder:
+            log.to_csv(path := Path(folder, "log.csv"), index=False)
+            seconds = [timeit.timeit(partial(plan_from_log, each, 0.95), number=1) for each in (log, path)]
+        tracemalloc.start()
+        plan_from_log(log, 0.95)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        if n_rows != 10_000:  # That one loads the kernels.
+            print(
+                f"| {n_rows:,} | {_digits(seconds[0])} | {_digits(peak_bytes / 1e6)} | {_digits(seconds[1])} |",
+                flush=True,
+            )
 
 
 def _print_growth(shrink: int) -> None:
@@ -122,15 +231,31 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="one short round: a look, not a result")
     parser.add_argument(
-        "--rivals-python", type=os.path.abspath, default=sys.executable, help="one with bettermdptools or mushroom-rl"
+        "--only", nargs="+", metavar="PART", help="tables, worlds, networks, planning, rivals, and so on"
+    )
+    parser.add_argument(
+        "--rivals-python",
+        type=os.path.abspath,
+        default=sys.executable,
+        help="one with bettermdptools, mushroom-rl or gymnax",
     )
     arguments = parser.parse_args()
-    shrink, n_rounds = (100, 1) if arguments.quick else (1, 5)
-    print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}\n")
-    _print_speeds(shrink, n_rounds, arguments.rivals_python)
-    _print_growth(shrink)
-    if not arguments.quick:
-        _print_compile_costs()
+    shrink, n_rounds = (50, 1) if arguments.quick else (1, 3)
+    parts = {
+        "tables": lambda: _print_speeds(_on_tables(shrink), n_rounds),
+        "worlds": lambda: _print_speeds(_in_worlds(shrink), n_rounds),
+        "networks": lambda: _print_speeds(_with_networks(shrink), n_rounds),
+        "planning": lambda: _print_speeds(_in_planning(shrink), n_rounds, "ms"),
+        "rivals": lambda: _print_rivals(shrink, n_rounds, arguments.rivals_python),
+        "logs": lambda: _print_logs(shrink),
+        "growth": lambda: _print_growth(shrink),
+        "compiling": _print_compile_costs,
+    }
+    if unknown := set(arguments.only or ()) - parts.keys():
+        parser.error(f"there is no part {min(unknown)}. There are: {', '.join(parts)}")
+    print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    for name in arguments.only or [name for name in parts if not (arguments.quick and name == "compiling")]:
+        parts[name]()
 
 
 if __name__ == "__main__":

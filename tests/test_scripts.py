@@ -25,4 +25,7 @@ def test_the_quick_paper_run_covers_every_experiment():
 
 def test_the_quick_benchmark_prints_every_table():
     printed = script("benchmark.py", "--quick")
-    assert all(name in printed for name in ("defaults, Taxi-v4", "`solve`", "DQN, Taxi-v4", "| 10,000 |"))
+    assert all(
+        name in printed
+        for name in ("defaults, Taxi-v4", "`solve`", "DQN, Taxi-v4", "| 20,000 |", "a curve of", "`kl`, ring")
+    )

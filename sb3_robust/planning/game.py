@@ -92,5 +92,7 @@ class Game:
         """``I - M`` at the last sweep. The next call overwrites it."""
         weights, columns, offsets = self._system
         fill_system(self.model, self.plan.response, self.choices, self.worst, gamma, offsets, columns, weights)
-        size, used = self.n_states + 2, offsets[-1]
-        return sparse.csr_array((weights[:used], columns[:used], offsets), shape=(size, size))
+        # The constructor would copy them.
+        system = sparse.csr_array((self.n_states + 2,) * 2)
+        system.data, system.indices, system.indptr = weights[: offsets[-1]], columns[: offsets[-1]], offsets
+        return system

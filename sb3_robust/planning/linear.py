@@ -1,10 +1,11 @@
 """
-Solves a chain's equation, ``(I - M) x = b``.
+Solves a chain's equation, ``(I - M) x = b``, over the slots of ``sweeps``.
 
 A chain that mixes fast needs few Krylov steps, and one that mixes slowly is usually local enough to factorise.
 """
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 from scipy import sparse
@@ -26,17 +27,17 @@ def _dot(left: np.ndarray, right: np.ndarray) -> float:
     return np.einsum("i,i", left, right)
 
 
-def _bicgstab(system: sparse.csr_array, b: np.ndarray, reduction: float) -> tuple[np.ndarray, bool]:
+def _bicgstab(multiply: Callable[[np.ndarray], np.ndarray], b: np.ndarray, reduction: float) -> tuple[np.ndarray, bool]:
     """Van der Vorst's method. Gives its best iterate, and whether that has reduced the residual as asked."""
     shadow, x, residual, direction = _shadow(len(b)), np.zeros(len(b)), b.copy(), b.copy()
     best, least, rho = b, _dot(b, b), _dot(shadow, b)
     goal = reduction**2 * least
     with np.errstate(all="ignore"):
         for _ in range(_KRYLOV_STEPS):
-            image = system @ direction
+            image = multiply(direction)
             alpha = rho / _dot(shadow, image)
             residual -= alpha * image
-            second = system @ residual
+            second = multiply(residual)
             omega = _dot(second, residual) / max(_dot(second, second), 1e-300)
             x = x + alpha * direction + omega * residual
             residual -= omega * second
@@ -47,6 +48,24 @@ def _bicgstab(system: sparse.csr_array, b: np.ndarray, reduction: float) -> tupl
             rho, before = _dot(shadow, residual), rho
             direction = residual + (rho / before) * (alpha / omega) * (direction - omega * image)
     return best, least <= goal
+
+
+def _deflated(system: sparse.csr_array, b: np.ndarray, reduction: float) -> tuple[np.ndarray, bool]:
+    """Where no episode ends, the slowest error is one that all states share. That is solved for directly."""
+    level = np.ones(len(b))
+    level[-2] = 0.0  # The end of an episode.
+    leaks = system @ level
+    if not 0 < leaks[0] < 1 or np.ptp(leaks[:-2]) > 1e-3 * leaks[0]:
+        return _bicgstab(system.__matmul__, b, reduction)
+    boost = (1 / leaks[0] - 1) / len(b)
+
+    def multiply(y: np.ndarray) -> np.ndarray:
+        image = system @ y
+        image += (boost * y.sum()) * leaks
+        return image
+
+    y, is_done = _bicgstab(multiply, b, reduction)
+    return y + (boost * y.sum()) * level, is_done
 
 
 class LinearSolver:
@@ -61,7 +80,7 @@ class LinearSolver:
             return b
         # With about one move a state there is nothing to fill in, and nothing for Krylov steps to average.
         if not (self._factorises or size <= _SMALL or system.nnz <= 2.1 * size):
-            x, is_done = _bicgstab(system, b / scale, reduction)
+            x, is_done = _deflated(system, b / scale, reduction)
             if is_done or size > _LARGEST_TO_FACTORISE:
                 return scale * x
             self._factorises = True

@@ -130,9 +130,11 @@ def fill_system(
             share = (1 - response.slip) * chosen + response.slip * (action == choices.worst_actions[state])
             share *= gamma * (1 - response.diverted)
             pair = state * n_actions + action
-            for entry in range(table.offsets[pair], table.offsets[pair + 1] if share > 0 else 0):
-                columns[used], weights[used] = model.successors[entry], -share * response.probabilities[entry]
-                used += (model.successors[entry] != n_states) & (response.probabilities[entry] > 0)
+            if share > 0:
+                for entry in range(np.uint64(table.offsets[pair]), np.uint64(table.offsets[pair + 1])):
+                    successor, probability = model.successors[entry], response.probabilities[entry]
+                    columns[np.uint64(used)], weights[np.uint64(used)] = successor, -share * probability
+                    used += (successor != n_states) & (probability > 0)
         if response.diverted > 0:
             entry = response.diversions[state]
             columns[used] = n_states + 1 if entry == TO_WORST_STATE else model.successors[entry]

@@ -27,6 +27,8 @@ class TableLearner(Learner):
     :param visit_decay: None if the step size is given.
     """
 
+    is_quick = True
+
     def __init__(
         self,
         policy: TabularPolicy,

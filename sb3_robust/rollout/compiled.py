@@ -51,13 +51,14 @@ class CompiledRollout:
         self.batch_steps = min(256, max_steps)
         self._steps_per_episode = float(max_steps)
         self._locator = learner.locator()
+        self._count = None if n_envs == 1 and world.is_quick and learner.is_quick else n_envs
         # Compiled now, while Ctrl-C is still heard.
         self._run_steps = for_types_of(run_steps, *self._arguments(0, 0))
 
     def _arguments(self, n_steps: int, max_episodes: int) -> tuple[Any, ...]:
         world, schedule = self.world, Schedule(self.rates, n_steps, max_episodes)
         moving = (self._learner.arrays, world.arrays, world.wrapping, world.masks, self._locator)
-        return *moving, self._record, schedule, self._stream, self._tally
+        return *moving, self._record, schedule, self._stream, self._tally, self._count
 
     def steps_likely_to_cover(self, n_episodes: float) -> int:
         """A guess, so that schedules are not computed far past where the loop will stop."""

@@ -32,6 +32,8 @@ class Learner(ABC):
     """A NamedTuple, for whose class :func:`act`, :func:`update` and :func:`set_mask` are implemented."""
     why_stepwise: str | None = None
     """Why its observations need Python, if they do."""
+    is_quick = False
+    """Whether an update is so short that the loop around it matters."""
 
     def __init__(self, policy: ArrayPolicy, is_masked: bool) -> None:
         policy.check_state()

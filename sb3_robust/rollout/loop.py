@@ -45,7 +45,14 @@ def _append_mask(masks: Any, env: int, start: np.ndarray) -> None:
 
 
 @inline
-def _run_steps(
+def _count(n_envs: Any) -> int:
+    if n_envs is None:
+        return 1
+    return n_envs
+
+
+@kernel
+def run_steps(
     arrays: Any,
     world: Any,
     wrapping: Wrapping,
@@ -55,9 +62,14 @@ def _run_steps(
     schedule: Schedule,
     stream: np.ndarray,
     tally: np.ndarray,
-    n_envs: int,
+    given_count: Any,
 ) -> None:
-    states, clocks, rates = record.states, wrapping.clocks, schedule.rates
+    """
+    :param given_count: The number of environments. None is 1, known at compile time, which makes a quick step quicker.
+    """
+    states, clocks, rates, n_envs = record.states, wrapping.clocks, schedule.rates, _count(given_count)
+    for env in range(n_envs):
+        worlds.read_mask(world, env, masks)
     step = n_episodes = ring = 0
     while step < schedule.n_steps and n_episodes < schedule.max_episodes and has_room(arrays, n_envs):
         epsilon, alpha, beta = rates[0, step], rates[1, step], rates[2, step]
@@ -90,24 +102,3 @@ def _run_steps(
             states[env] = reached
         step += 1
         record.counts[N_STEPS], record.counts[N_EPISODES] = step, n_episodes
-
-
-@kernel
-def run_steps(
-    arrays: Any,
-    world: Any,
-    wrapping: Wrapping,
-    masks: Any,
-    locator: Locator,
-    record: Record,
-    schedule: Schedule,
-    stream: np.ndarray,
-    tally: np.ndarray,
-) -> None:
-    n_envs = len(record.states)
-    for env in range(n_envs):
-        worlds.read_mask(world, env, masks)
-    if worlds.is_quick(world) and n_envs == 1:  # A copy of the loop for a constant count is markedly faster.
-        _run_steps(arrays, world, wrapping, masks, locator, record, schedule, stream, tally, 1)
-    else:
-        _run_steps(arrays, world, wrapping, masks, locator, record, schedule, stream, tally, n_envs)

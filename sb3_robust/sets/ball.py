@@ -23,6 +23,8 @@ from sb3_robust.sets.outcomes import ACTION, COUNT, ENDED, MEAN_REWARD, REACHED,
 
 MAX_REWARDS = 16
 """For each next state and ending. Further rewards are merged into the nearest."""
+# Far below the noise of any counted frequencies.
+_LEARNERS_GAP = 1e-6
 
 
 class SeenBall(NamedTuple):
@@ -110,7 +112,7 @@ class Ball(UncertaintySet):
 
     def for_learner(self, gamma: float, problem: Problem, seen: Outcomes) -> SeenBall:
         pairs = seen.keys[:, STATE] * problem.n_actions + seen.keys[:, ACTION]
-        radii, extras = self._radii(problem), self.extras(problem, len(pairs))
+        radii, extras = self._radii(problem), self.extras(problem, len(pairs))._replace(gap=_LEARNERS_GAP)
         index = outcomes.index_outcomes(seen, pairs, problem.n_states * problem.n_actions)
         function = address_of(self.kind.worst, SIGNATURE)
         return SeenBall(gamma, function, radii, problem.n_actions, index, np.zeros((3, len(pairs))), extras)

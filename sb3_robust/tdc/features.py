@@ -85,9 +85,13 @@ def _encode_tiles(encoder: Encoder, point: np.ndarray, indices: np.ndarray, valu
             for tiling in range(len(indices)):
                 place32 = np.int32(min(position + shifts[dimension, tiling], count))  # This width has vector forms.
                 indices[tiling] = indices[tiling] * (count + 1) + place32
+    last = hashed_size - np.uint64(1)
     for tiling in range(len(indices)):
         if hashed_size:
-            indices[tiling] = np.uint64(tiling) * hashed_size + np.uint64(indices[tiling]) % hashed_size
+            tile = np.uint64(indices[tiling])
+            indices[tiling] = np.uint64(tiling) * hashed_size + (
+                tile % hashed_size if hashed_size & last else tile & last
+            )
         else:
             indices[tiling] += tiling * size
     return 0

@@ -277,13 +277,16 @@ def _update(
     if not abs(step) + abs(correction) + abs(omega_step) < _DIVERGED_FROM:
         return np.nan, alpha
 
-    _move_theta(arrays, action, state, step)
-    if not terminated:
-        _move_theta(arrays, best_action, reached, correction * (1 - jump) * (1 - slip))
-        _move_theta(arrays, worst_action, reached, correction * (1 - jump) * slip)
-    if adversary_row >= 0:
-        _move_theta(arrays, adversary_action, adversary_row, correction * jump)
-    elif jump > 0 and arrays.smoothing < np.inf:
+    onward = 0.0 if terminated else correction * (1 - jump)
+    # One loop, since each call of an inlined function is compiled anew.
+    for moved_action, row, amount in (
+        (action, state, step),
+        (best_action, reached, onward * (1 - slip)),
+        (worst_action, reached, onward * slip),
+        (adversary_action, adversary_row, correction * jump if adversary_row >= 0 else 0.0),
+    ):
+        _move_theta(arrays, moved_action, row, amount)
+    if jump > 0 and arrays.smoothing < np.inf:
         _move_theta_along_soft_minimum(arrays, correction * jump)
     weights.squared_norms[OMEGA] += add_measured(
         weights.omega,

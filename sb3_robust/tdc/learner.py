@@ -129,8 +129,9 @@ class LinearLearner(Learner):
         return Locator(policy.features.encoder(), *rows, policy.n_mask_rows, self._n_envs)
 
     def _absorb_scales(self) -> None:
-        for which in (THETA, OMEGA):
-            absorb_scale(self.arrays.weights, which)
+        weights = self.arrays.weights
+        for which, stored in ((THETA, weights.theta), (OMEGA, weights.omega)):
+            absorb_scale(stored, weights.scales, weights.squared_norms, which)
 
     def close(self) -> None:
         self._absorb_scales()

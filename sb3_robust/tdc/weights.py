@@ -58,15 +58,14 @@ def add_measured(
 
 
 @kernel
-def absorb_scale(weights: Weights, which: int) -> None:
+def absorb_scale(stored: np.ndarray, scales: np.ndarray, squared_norms: np.ndarray, which: int) -> None:
     """Multiply the scale into the stored array, and measure its norm afresh."""
-    stored = weights.theta if which == THETA else weights.omega
     squared_norm = 0.0
     for action in range(stored.shape[0]):
         for index in range(stored.shape[1]):
-            stored[action, index] *= weights.scales[which]
+            stored[action, index] *= scales[which]
             squared_norm += stored[action, index] ** 2
-    weights.scales[which], weights.squared_norms[which] = 1.0, squared_norm
+    scales[which], squared_norms[which] = 1.0, squared_norm
 
 
 @inline
@@ -75,7 +74,8 @@ def project(weights: Weights, which: int) -> bool:
     if weights.squared_norms[which] * weights.scales[which] ** 2 > weights.radius**2:
         weights.scales[which] = weights.radius / math.sqrt(weights.squared_norms[which])
         if weights.scales[which] < SMALLEST_SCALE:
-            absorb_scale(weights, which)
+            stored = weights.theta if which == THETA else weights.omega
+            absorb_scale(stored, weights.scales, weights.squared_norms, np.int64(which))
             return True
     return False
 

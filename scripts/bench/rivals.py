@@ -1,10 +1,12 @@
-"""Times other libraries' tabular Q-learning, and prints JSON. It may run in a Python of its own."""
+"""Times other libraries' tabular Q-learning and gymnax, and prints JSON. It may run in a Python of its own."""
 
 import json
 import sys
+import timeit
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 from typing import Any
 
 import gymnasium as gym
@@ -63,6 +65,26 @@ def _mushroom(env_id: str, n_steps: int) -> Callable[[], int]:
     return run
 
 
+def _gymnax(n_steps: int) -> float:
+    """The seconds of a step of one CartPole under ``scan``, with no learning."""
+    import gymnax
+    import jax
+
+    env, parameters = gymnax.make("CartPole-v1")
+
+    def step(state: Any, inputs: Any) -> Any:
+        _, state, reward, *_ = env.step(inputs[0], state, inputs[1], parameters)
+        return state, reward
+
+    key = jax.random.key(0)
+    start, inputs = (
+        env.reset(key, parameters)[1],
+        (jax.random.split(key, n_steps), jax.random.randint(key, n_steps, 0, 2)),
+    )
+    run = jax.jit(lambda state, inputs: jax.lax.scan(step, state, inputs)[1].sum())
+    return min(timeit.repeat(lambda: run(start, inputs).block_until_ready(), number=1, repeat=4)) / n_steps
+
+
 def main(n_steps: int, n_rounds: int, env_ids: list[str]) -> None:
     rows = []
     for package, work in (("bettermdptools", _bettermdptools), ("mushroom-rl", _mushroom)):
@@ -73,7 +95,8 @@ def main(n_steps: int, n_rounds: int, env_ids: list[str]) -> None:
         for env_id in env_ids:
             times = compare(partial(work, env_id, n_steps), textbook(env_id, n_steps), n_rounds)
             rows.append((f"{name}, {env_id}", times))
-    print(json.dumps(rows))
+    stepped = {f"gymnax {version('gymnax')}": _gymnax(n_steps)} if find_spec("gymnax") else {}
+    print(json.dumps([rows, stepped]))
 
 
 if __name__ == "__main__":

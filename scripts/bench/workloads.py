@@ -7,14 +7,18 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.toy_text.frozen_lake import generate_random_map
 from scipy import sparse
+from stable_baselines3.common.callbacks import ConvertCallback, EveryNTimesteps
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from bench.timing import Work
+from sb3_robust import RobustQLearning
 from sb3_robust.planning import FiniteMDP, solve
+from sb3_robust.robustness import ActionSlip, robustness_curve
 
 
-def learning(algorithm: Any, env: str | FiniteMDP, n_steps: int, **settings: Any) -> Work:
+def learning(algorithm: Any, env: str | FiniteMDP, n_steps: int, warm_up: int = 5000, **settings: Any) -> Work:
     """A whole call of ``learn``, after a short one has loaded the kernels."""
 
     def make() -> Any:
@@ -22,7 +26,7 @@ def learning(algorithm: Any, env: str | FiniteMDP, n_steps: int, **settings: Any
         return algorithm(policy, env if isinstance(env, str) else env.to_env(), seed=0, **settings)
 
     def set_up() -> Callable[[], int]:
-        make().learn(min(n_steps, 1000))
+        make().learn(min(n_steps, warm_up))
         model = make()
         return lambda: model.learn(n_steps).num_timesteps
 
@@ -42,6 +46,33 @@ def stepping(env_id: str, n_steps: int) -> Work:
             for action in actions:
                 env.step(action)
             return n_steps
+
+        return run
+
+    return set_up
+
+
+def curve(model: Any, env_id: str, n_episodes: int) -> Work:
+    """On CartPole, whose returns count the steps."""
+
+    def run() -> int:
+        return int(robustness_curve(model, env_id, ActionSlip, [0, 0.2, 0.4], n_episodes).returns.sum())
+
+    run()
+    return lambda: run
+
+
+def watched(rollout: str, n_envs: int, n_calls: int, n_steps: int, period: int | None) -> Work:
+    """Calls of ``learn`` on Taxi that leave the compiled loop little or nothing to do."""
+
+    def set_up() -> Callable[[], int]:
+        model = RobustQLearning("TabularPolicy", make_vec_env("Taxi-v4", n_envs), rollout=rollout, seed=0)
+        callback = period and EveryNTimesteps(period, ConvertCallback(None))
+
+        def run() -> int:
+            for _ in range(n_calls):
+                model.learn(n_steps, callback or None, log_interval=None, reset_num_timesteps=False)
+            return model.num_timesteps
 
         return run
 
@@ -79,10 +110,10 @@ def lake_solvers(size: int, gamma: float = 0.99, tolerance: float = 1e-10) -> tu
         return solve(mdp, gamma, 0.0, tolerance=tolerance).values
 
     np.testing.assert_allclose(ours(), iterate(), rtol=0, atol=2 * tolerance)
-    return _once(ours), _once(iterate)
+    return once(ours), once(iterate)
 
 
-def _once(function: Callable[[], Any]) -> Work:
+def once(function: Callable[[], Any]) -> Work:
     def run() -> int:
         function()
         return 1

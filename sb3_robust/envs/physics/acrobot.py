@@ -12,7 +12,7 @@ from gymnasium.envs.classic_control import AcrobotEnv
 from numba import objmode
 
 from sb3_robust.envs.physics.copies import Physics
-from sb3_robust.kernels.jit import cached, inline
+from sb3_robust.kernels.jit import cached, inline, kernel
 
 _GRAVITY = 9.8
 
@@ -80,7 +80,7 @@ def _wrapped(angle: float) -> float:
     return angle
 
 
-@cached
+@kernel
 def _step(state: np.ndarray, action: int, parameters: np.ndarray, rng: np.random.Generator) -> tuple[float, bool]:
     dt, shoulder_limit, elbow_limit, noise = parameters[11:15]
     torque, at = parameters[15 + action], (state[6], state[7], state[8], state[9])

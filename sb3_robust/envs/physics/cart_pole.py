@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv
 
 from sb3_robust.envs.physics.copies import Physics
-from sb3_robust.kernels.jit import cached
+from sb3_robust.kernels.jit import kernel
 
 
 def _parameters(core: Any) -> list[Any]:
@@ -16,13 +16,13 @@ def _parameters(core: Any) -> list[Any]:
     return [*body, core.x_threshold, core.theta_threshold_radians, core.kinematics_integrator == "euler", *rewards]
 
 
-@cached
+@kernel
 def _reset(state: np.ndarray, parameters: np.ndarray, rng: np.random.Generator) -> None:
     for entry in range(4):
         state[entry] = -0.05 + 0.1 * rng.random()
 
 
-@cached
+@kernel
 def _step(state: np.ndarray, action: int, parameters: np.ndarray, rng: np.random.Generator) -> tuple[float, bool]:
     gravity, pole_mass, mass, length, moment, push, tau = parameters[:7]
     track, tilt, is_explicit, pay, last_pay = parameters[7:]

@@ -7,17 +7,17 @@ import numpy as np
 from gymnasium.envs.classic_control import MountainCarEnv
 
 from sb3_robust.envs.physics.copies import Physics
-from sb3_robust.kernels.jit import cached
+from sb3_robust.kernels.jit import kernel
 
 _NAMES = ("force", "gravity", "max_speed", "min_position", "max_position", "goal_position", "goal_velocity")
 
 
-@cached
+@kernel
 def _reset(state: np.ndarray, parameters: np.ndarray, rng: np.random.Generator) -> None:
     state[0] = -0.6 + (-0.4 + 0.6) * rng.random()
 
 
-@cached
+@kernel
 def _step(state: np.ndarray, action: int, parameters: np.ndarray, rng: np.random.Generator) -> tuple[float, bool]:
     force, gravity, top_speed, wall, far_end, goal, goal_speed = parameters
     speed = state[1] + ((action - 1) * force + math.cos(3 * state[0]) * -gravity)

@@ -35,6 +35,8 @@ class World(ABC):
     arrays: Any
     kind: str
     """For users: what the environment is known as."""
+    is_quick = False
+    """Whether a step is so short that the loop around it matters."""
 
     def __init__(self, stacks: list[Stack], masks: MaskSource | None, n_actions: int) -> None:
         self.stacks = stacks
@@ -109,12 +111,6 @@ def copy_point(world: Any, env: int, point: np.ndarray) -> None:
 @generic
 def fill_mask(world: Any, env: int, masks: np.ndarray) -> None:
     raise NotImplementedError
-
-
-@generic
-def is_quick(world: Any) -> bool:
-    """Whether a step is so short that the loop around it matters."""
-    return False
 
 
 @inline

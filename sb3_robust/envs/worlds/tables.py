@@ -54,6 +54,7 @@ def _end_to_end(tables: list[Table]) -> tuple[Table, np.ndarray, np.ndarray]:
 
 class TableWorld(interface.World):
     kind = "a known table"
+    is_quick = True
 
     def __init__(self, stacks: list[Stack], masks: MaskSource | None) -> None:
         self._snapshots: list[Snapshot] = []
@@ -137,8 +138,3 @@ def _fill_mask(world: Tables, env: int, masks: np.ndarray) -> None:
     row = world.status[env, FIRST_STATE] + world.status[env, STATE]
     for action in range(masks.shape[1]):
         masks[env, action] = world.legal[row, action]
-
-
-@implements(interface.is_quick, Tables)
-def _is_quick(world: Tables) -> bool:
-    return True

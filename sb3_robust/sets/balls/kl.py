@@ -11,7 +11,7 @@ from scipy.special import rel_entr
 
 from sb3_robust.kernels.jit import kernel
 from sb3_robust.sets.balls import shape
-from sb3_robust.sets.balls.shape import SEARCH_GAP, SEARCH_STEPS, BallKind, Extras
+from sb3_robust.sets.balls.shape import SEARCH_STEPS, BallKind, Extras
 
 
 @kernel
@@ -40,12 +40,12 @@ def kl(p: np.ndarray, z: np.ndarray, radius: float, q: np.ndarray, extras: Extra
             mean, square = mean / total, square / total
             divergence = -tilt * mean - (math.log1p(lost) if tilt < 0.1 else math.log(total))
             gap = max(min((radius - divergence) / tilt, mean), shape.overshoot(divergence, radius, nominal - mean))
-            if gap <= SEARCH_GAP * len(p):
+            if gap <= extras.gap * len(p):
                 break
             tilt, low, high = shape.next_tilt(tilt, divergence, tilt * (square - mean**2), radius, low, high)
     for outcome in range(len(p)):
         q[outcome] /= total
-    return (gap + SEARCH_GAP * len(p)) * spread
+    return (gap + extras.gap * len(p)) * spread
 
 
 BALL = BallKind("kl", kl, lambda p, q, _: rel_entr(q, p).sum())

@@ -12,7 +12,13 @@ from scipy.special import rel_entr
 
 from sb3_robust.kernels.jit import inline, kernel
 from sb3_robust.sets.balls import shape
-from sb3_robust.sets.balls.shape import SEARCH_GAP, SEARCH_STEPS, BallKind, Extras
+from sb3_robust.sets.balls.shape import FINEST_GAP, SEARCH_STEPS, BallKind, Extras
+
+
+@inline
+def _log1p(x: float) -> float:
+    """The plain logarithm is twice as quick, and as exact away from 0."""
+    return math.log(1 + x) if x > 0.1 else math.log1p(x)
 
 
 @inline
@@ -31,7 +37,7 @@ def _give_rest_to_unseen(p: np.ndarray, u: np.ndarray, radius: float, q: np.ndar
         q[outcome] = p[outcome] * level / u[outcome] if p[outcome] > 0 else 0.0
         left -= q[outcome]
     q[unseen] = left
-    return left >= -SEARCH_GAP
+    return left >= -FINEST_GAP
 
 
 @kernel
@@ -52,18 +58,18 @@ def likelihood(p: np.ndarray, z: np.ndarray, radius: float, q: np.ndarray, extra
             for outcome in range(len(p)):
                 weight = 1 / (1 + tilt * u[outcome])
                 q[outcome] = p[outcome] * weight
-                total, logarithm = total + q[outcome], logarithm + p[outcome] * math.log1p(tilt * u[outcome])
+                total, logarithm = total + q[outcome], logarithm + p[outcome] * _log1p(tilt * u[outcome])
                 first, second = first + q[outcome] * u[outcome], second + q[outcome] * u[outcome] * weight
             mean = first / total
-            divergence = logarithm - math.log1p(tilt * mean)
+            divergence = logarithm - _log1p(tilt * mean)
             to_dual = -math.expm1(divergence - radius) / (total * tilt)
             gap = max(min(to_dual, mean), shape.overshoot(divergence, radius, nominal - mean))
-            if gap <= SEARCH_GAP * len(p):
+            if gap <= extras.gap * len(p):
                 break
             tilt, low, high = shape.next_tilt(tilt, divergence, first - second / total, radius, low, high)
     for outcome in range(len(p)):
         q[outcome] = max(q[outcome], 0.0) / total
-    return (gap + SEARCH_GAP * len(p)) * spread
+    return (gap + extras.gap * len(p)) * spread
 
 
 BALL = BallKind("likelihood", likelihood, lambda p, q, _: rel_entr(p, q).sum())

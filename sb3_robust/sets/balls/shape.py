@@ -11,8 +11,7 @@ from sb3_robust.kernels.jit import inline
 from sb3_robust.kernels.pointers import VECTOR, caller
 
 SEARCH_STEPS = 100
-SEARCH_GAP = 2e-15
-"""Where a search stops, as a share of the spread of the returns."""
+FINEST_GAP = 2e-15
 
 
 class Extras(NamedTuple):
@@ -24,6 +23,8 @@ class Extras(NamedTuple):
     distance: np.ndarray
     """``[S, S]``, or empty for the distance between ``positions``."""
     positions: np.ndarray
+    gap: float
+    """Where a search stops, for each outcome, as a share of the spread of the returns."""
     indices: np.ndarray
     numbers: np.ndarray
 
@@ -35,6 +36,7 @@ class Extras(NamedTuple):
             np.zeros(n_outcomes),
             np.zeros((0, 0)) if distance is None else distance,
             np.zeros(0) if positions is None else positions,
+            FINEST_GAP,
             np.zeros((2, n_outcomes), dtype=np.int64),
             np.zeros((3, n_outcomes)),
         )
@@ -112,8 +114,12 @@ def next_tilt(
 ) -> tuple[float, float, float]:
     """A step of Newton's method between the logarithms, kept inside the bracket. Also gives the new bracket."""
     low, high = (tilt, high) if divergence < radius else (low, tilt)
-    leap = math.log(radius / divergence) * divergence / (tilt * slope) if divergence > 0 and slope > 0 else np.nan
-    tilt = tilt * math.exp(min(leap, 5.0)) if not math.isnan(leap) else np.nan
+    if not (divergence > 0 and slope > 0):
+        tilt = np.nan
+    elif 0.9 * radius < divergence < 1.1 * radius:  # Nearly the same step, with no logarithm.
+        tilt += 2 * divergence * (radius - divergence) / ((radius + divergence) * slope)
+    else:
+        tilt *= math.exp(min(math.log(radius / divergence) * divergence / (tilt * slope), 5.0))
     if not low < tilt < high:
         tilt = 8 * low if high == np.inf else high / 8 if low == 0 else math.sqrt(low) * math.sqrt(high)
     return tilt, low, high
