@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test
+.PHONY: install demo test test-bounds
 
 install: .venv/installed
 
@@ -18,3 +18,8 @@ test: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+KERNEL_TESTS := compiled masks balls objectives logs simulator curves features q_learning tdc_control tdc_evaluation
+
+test-bounds: install
+	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(KERNEL_TESTS:%=tests/test_%.py)

@@ -1,11 +1,11 @@
 """Score each set's exact optimum in worlds whose probabilities are off. docs/choosing.md holds the results."""
 
-from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 import problems
-from sb3_robust.planning import FiniteMDP, episode_return, solve
+from sb3_robust.planning import episode_return, solve
 from sb3_robust.sets import sized
 
 SIZES = {
@@ -21,12 +21,9 @@ SIZES = {
     "wasserstein": (0.1, 1.0),
 }
 # For each, the discount and the worlds, the nominal one first.
-PROBLEMS: dict[str, tuple[float, dict[str, Callable[[], FiniteMDP]]]] = {
-    "lake": (
-        0.99,
-        {f"grip {rate:.2f}": lambda rate=rate: problems.lake(success_rate=rate) for rate in (1 / 3, 0.2, 2 / 3)},
-    ),  # type: ignore[misc]
-    "inventory": (0.95, {f"demand {mean}": lambda mean=mean: problems.inventory(mean) for mean in (5, 4, 3, 6)}),  # type: ignore[misc]
+PROBLEMS = {
+    "lake": (0.99, {f"grip {rate:.2f}": partial(problems.lake, rate) for rate in (1 / 3, 0.2, 2 / 3)}),
+    "inventory": (0.95, {f"demand {mean}": partial(problems.inventory, mean) for mean in (5, 4, 3, 6)}),
 }
 
 

@@ -48,5 +48,5 @@ def random_problem(n_states: int = 30, n_actions: int = 4, n_outcomes: int = 5) 
     return FiniteMDP.from_arrays(transitions, rewards, np.eye(n_states)[0], max_episode_steps=100)
 
 
-def lake(**options: float) -> FiniteMDP:
-    return FiniteMDP.from_env(gym.make("FrozenLake8x8-v1", **options))
+def lake(success_rate: float) -> FiniteMDP:
+    return FiniteMDP.from_env(gym.make("FrozenLake8x8-v1", success_rate=success_rate))

@@ -48,7 +48,7 @@ class RobustModel(BaseAlgorithm):
         vars(self).update(settings)
         self.algorithm = self.algorithm_name
         self.format_version = FORMAT_VERSION
-        self._last_masks: np.ndarray | None = None
+        self._last_masks: Any = None
         self._normalized_keys = normalized_keys(self.get_vec_normalize_env())
 
     @classmethod
@@ -171,9 +171,10 @@ class RobustModel(BaseAlgorithm):
         dropped = dict.fromkeys(before.keys() - overridden(before, overrides).keys())
         if isinstance(env, str):
             env = maybe_make_env(env, verbose=0)
-        arguments = (content, env, cls._device_for_loading(device), custom_objects, print_system_info, force_reset)
+        arguments: Any = (content, env, cls._device_for_loading(device), custom_objects, print_system_info, force_reset)
+        attributes: dict[str, Any] = lacking | dropped | overrides
         try:
-            model = super().load(*arguments, **(lacking | dropped | overrides))
+            model = super().load(*arguments, **attributes)
         except KeyError as error:  # SB3 answers a ValueError from the policy by looking for an optimizer.
             if isinstance(error.__context__, ValueError):
                 raise error.__context__ from None

@@ -27,7 +27,7 @@ from sb3_robust.rollout.evaluation_warning import warn_of_endless_evaluation
 from sb3_robust.rollout.stepping import last_observation
 
 
-def _row(batch: Any, index: int) -> Any:
+def _row(batch: Any, index: Any) -> Any:
     return deepcopy({key: part[index] for key, part in batch.items()} if isinstance(batch, dict) else batch[index])
 
 
@@ -93,7 +93,7 @@ class MaskedDQN(RobustModel, DQN):
                 (_row(observations, env), None if self._last_masks is None else self._last_masks[env])
             )
 
-    def collect_rollouts(self, env: VecEnv, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+    def collect_rollouts(self, env: VecEnv, *arguments: Any, **named: Any) -> Any:
         stepped = self._stepped if self._stepped and self._stepped.venv is env else self._connect(env, False)
         try:
             return super().collect_rollouts(stepped, *arguments, **named)
@@ -160,9 +160,9 @@ class MaskedDQN(RobustModel, DQN):
         if not self._is_masked or self.use_masking is False:
             return q_values, None, batched
         legal = recall_masks(self._remembered, observations, observation, np.zeros(q_values.shape, dtype=bool))
-        if (unknown := ~legal.any(axis=1)).any():
+        if (unknown := ~legal.any(axis=1, keepdims=True)).any():
             warn_of_unknown_mask()
-        return q_values, legal | unknown[:, np.newaxis], batched
+        return q_values, legal | unknown, batched
 
     def predict(
         self,

@@ -74,13 +74,13 @@ class Labels(NamedTuple):
     states: Sequence[Any] | None = None
     actions: Sequence[Any] | None = None
 
-    def state(self, index: int) -> Any:
+    def state(self, index: int | np.integer) -> Any:
         return int(index) if self.states is None else self.states[index]
 
-    def action(self, index: int) -> Any:
+    def action(self, index: int | np.integer) -> Any:
         return int(index) if self.actions is None else self.actions[index]
 
-    def pair(self, pair: int, n_actions: int) -> str:
+    def pair(self, pair: int | np.integer, n_actions: int) -> str:
         return f"state {self.state(pair // n_actions)!r} and action {self.action(pair % n_actions)!r}"
 
     def positions(self, n_states: int) -> np.ndarray | None:

@@ -58,7 +58,8 @@ def set_clock(time_limit: Any, elapsed: int) -> None:
 
 def has_own_methods(layer: Any) -> bool:
     """Whether a method has been replaced on the object."""
-    return not _methods_of(type(layer)).isdisjoint(vars(layer))
+    kind: Any = type(layer)
+    return not _methods_of(kind).isdisjoint(vars(layer))
 
 
 @functools.cache

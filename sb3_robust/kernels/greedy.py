@@ -32,7 +32,7 @@ def count_legal(legal: Any, row: int | np.uint64, n_actions: int) -> int:
 
 
 @inline
-def nth_legal(legal: Any, row: int | np.uint64, n_to_pass: int) -> int:
+def nth_legal(legal: Any, row: int | np.uint64, n_to_pass: Any) -> int:
     if legal is None:
         return n_to_pass
     for action in range(legal.shape[1]):

@@ -90,7 +90,7 @@ def compile_users(function: Callable[..., Any], signature: Any) -> Any:
     try:
         key = (plain.__code__, signature, _fingerprint(plain))
         if key not in _COMPILED:
-            compiled = njit(boundscheck=True, no_cfunc_wrapper=True)(plain)
+            compiled = njit(boundscheck=True)(plain)
             compiled.compile(signature)
             compiled.disable_compile()
             _COMPILED[key] = compiled
@@ -133,6 +133,6 @@ def integer_below(generator: Any, count: int) -> int:
         return 0
     threshold = (0x100000000 - count) % count
     while True:
-        product = np.int64(next_uint32(generator.bit_generator)) * count
+        product: Any = np.int64(next_uint32(generator.bit_generator)) * count
         if product & 0xFFFFFFFF >= threshold:
             return product >> 32

@@ -116,7 +116,7 @@ def make_game(
 ) -> Game:
     plan = uncertainty.for_planner(gamma, mdp._problem, mdp._table)
     # The end comes first, so that it wins a tie for the worst state.
-    slots = [[mdp.n_states] * mdp._can_end, np.flatnonzero(mdp._live)] if uncertainty.jump else [[]]
+    slots: Any = [[mdp.n_states] * mdp._can_end, np.flatnonzero(mdp._live)] if uncertainty.jump else [[]]
     model = mdp._model if plan.table is mdp._table else model_of(plan.table)
     return Game(plan, model, gamma, np.concatenate(slots).astype(np.int64), policy, smoothing, bar)
 

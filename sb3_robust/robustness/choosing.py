@@ -104,9 +104,10 @@ def _shifts(perturbation: Any, levels: Iterable[float] | None) -> list[Shift]:
 def _env_maker(env: EnvSource | FiniteMDP) -> Callable[[], gym.Env]:
     if isinstance(env, FiniteMDP):
         return env.to_env
-    with make_env(env) as made:
-        # A worker may not know the id, if a script has registered it.
-        return partial(gym.make, made.spec) if isinstance(env, str) and made.spec else partial(make_env, env)
+    made = make_env(env)
+    made.close()
+    # A worker may not know the id, if a script has registered it.
+    return partial(gym.make, made.spec) if isinstance(env, str) and made.spec else partial(make_env, env)
 
 
 def _variants(algorithm: Any, candidates: Mapping[Any, Iterable[float]] | None) -> list[Variant]:

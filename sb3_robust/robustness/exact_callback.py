@@ -48,10 +48,10 @@ class ExactErrorCallback(BaseCallback):
         evaluates = getattr(model, "target_policy", None) is not None
         settings = {"gamma": model.gamma, **model.set_settings}
         # By identity, since a radius may be an array.
-        key = (*settings.values(), getattr(model, "smoothing", None))
-        if any(map(operator.is_not, key, self._key)):
+        asked = (*settings.values(), getattr(model, "smoothing", None))
+        if any(map(operator.is_not, asked, self._key)):
             self._exact: Any = self._objective(model) if evaluates else solve(self._mdp, **settings)
-            self._key, self._settings = key, settings
+            self._key, self._settings = asked, settings
         measures = self._of_evaluation(model) if evaluates else self._of_control(model)
         self.history.setdefault("timesteps", []).append(self.num_timesteps)
         for key, value in measures.items():

@@ -66,7 +66,7 @@ def view_of(model: Any, space: spaces.Space, n_envs: int) -> list[Callable[[Any]
             f"The model takes observations from {wanted}, and the environment gives {space}. If it was trained on a "
             "frame stack, load it with env=VecFrameStack(vec_env, n_stack)."
         )
-    steps = []
+    steps: list[Callable[[Any], Any]] = []
     for wrapper in wrappers:
         if isinstance(wrapper, vec_env.VecNormalize) and normalized_keys(wrapper):
             steps.append(wrapper.normalize_obs)

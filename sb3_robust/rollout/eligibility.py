@@ -23,7 +23,7 @@ def shortest_worthwhile_run(rollout: str, env: VecEnv) -> int:
     if rollout == "compiled":
         return 1
     core: Any = next((each.unwrapped for each in local_envs(env)), None)
-    if isinstance(core, TABLE_ENVS) and not isinstance(core, TableEnv):
+    if type(core) in TABLE_ENVS and type(core) is not TableEnv:
         return _HANDOVER_STEPS + int(getattr(core.observation_space, "n", 0) * core.action_space.n) // _PAIRS_A_STEP
     return _HANDOVER_STEPS
 

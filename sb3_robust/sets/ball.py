@@ -132,7 +132,7 @@ class Ball(UncertaintySet):
 
 
 @inline
-def _worst_mean(ball: Any, pair: int, p: np.ndarray, z: np.ndarray, q: np.ndarray) -> tuple[float, float]:
+def _worst_mean(ball: Any, pair: int | np.int64, p: np.ndarray, z: np.ndarray, q: np.ndarray) -> tuple[float, float]:
     """The least ``q . z``, and the error of the search."""
     if len(p) == 1:
         q[0] = 1.0

@@ -51,8 +51,8 @@ def _copy_of(name: str, model: Any, observations: Observations) -> dict[str, byt
     points = np.where(observations.whole, points.round(), points).clip(observations.low, observations.high)
     try:
         frozen = _recipe(model, network)
-        copies = (network, _rebuild(frozen))
-        is_alike = np.array_equal(*(best_actions_of(name, each, observations, points, None) for each in copies))
+        own, copied = (best_actions_of(name, each, observations, points, None) for each in (network, _rebuild(frozen)))
+        is_alike = np.array_equal(own, copied)
     except (TypeError, RuntimeError):
         is_alike = False
     if not is_alike:

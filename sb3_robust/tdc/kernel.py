@@ -16,7 +16,7 @@ from sb3_robust.kernels.streams import next_uniform
 from sb3_robust.rollout import learner, playing
 from sb3_robust.sets.action import slip_value
 from sb3_robust.sets.global_ import jump_target
-from sb3_robust.tdc.weights import OMEGA, THETA, Weights, add, add_measured, dot, project
+from sb3_robust.tdc.weights import OMEGA, THETA, Weights, add, add_measured, dot, fill_scores, project, two_dots
 
 N_ANCHORS, N_SEEN = range(2)
 # A step this large counts as divergence. Refusing it keeps the weights and their squared norms finite.
@@ -71,13 +71,15 @@ def _extremes(arrays: LinearArrays, row: int) -> tuple[float, int, float, int]:
     """The best stored value of a state and its action, then the worst."""
     theta = arrays.weights.theta
     best, worst, best_action, worst_action = -np.inf, np.inf, 0, 0
+    fill_scores(theta, arrays.indices, arrays.features, row, arrays.scores)
     for action in range(len(theta)):
         if len(theta) == 1 or is_legal(arrays.legal, row, action):
-            value = dot(theta, action, arrays.indices, arrays.features, row)
-            if value > best:
-                best, best_action = value, action
-            if value < worst:
-                worst, worst_action = value, action
+            value = arrays.scores[0, action]
+            best_action, worst_action = (
+                action if value > best else best_action,
+                action if value < worst else worst_action,
+            )
+            best, worst = max(best, value), min(worst, value)
     return best, best_action, worst, worst_action
 
 
@@ -224,8 +226,7 @@ def _keep_policies_legal(policies: np.ndarray, is_uniform: np.ndarray, legal: An
 @implements(learner.act, LinearArrays)
 def _act(arrays: LinearArrays, state: int, epsilon: float, stream: np.ndarray) -> int:
     if len(arrays.policies) == 0:
-        for action in range(arrays.scores.shape[1]):
-            arrays.scores[0, action] = dot(arrays.weights.theta, action, arrays.indices, arrays.features, state)
+        fill_scores(arrays.weights.theta, arrays.indices, arrays.features, state, arrays.scores)
         leader = rank(arrays.scores, 0, arrays.legal, state)[2]
         return epsilon_greedy(arrays.scores, 0, arrays.legal, state, leader, epsilon, stream)
     _keep_policies_legal(arrays.policies, arrays.is_uniform, arrays.legal, state)
@@ -268,9 +269,9 @@ def _update(
     next_value = weights.scales[THETA] * slip_value(slip, best, worst)
     adversary, adversary_row = _worst_value(arrays) if jump > 0 else (0.0, -1)
     adversary_action = _extremes(arrays, adversary_row)[1] if adversary_row >= 0 else 0
-    value = weights.scales[THETA] * dot(weights.theta, action, indices, features, state)
+    value, expected_error = two_dots(weights.theta, action, weights.omega, action, indices, features, state)
+    value, expected_error = weights.scales[THETA] * value, weights.scales[OMEGA] * expected_error
     error = jump_target(arrays.gamma, jump, reward, next_value, adversary) - value
-    expected_error = weights.scales[OMEGA] * dot(weights.omega, action, indices, features, state)
     step = alpha * importance * error
     correction = -alpha * importance * arrays.gamma * expected_error
     omega_step = beta * (importance * error - expected_error)

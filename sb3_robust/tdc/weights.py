@@ -36,6 +36,33 @@ def dot(stored: np.ndarray, action: int, indices: np.ndarray, features: np.ndarr
 
 
 @inline
+def two_dots(
+    first: np.ndarray,
+    first_action: int,
+    second: np.ndarray,
+    second_action: int,
+    indices: np.ndarray,
+    features: np.ndarray,
+    row: int,
+) -> tuple[float, float]:
+    """A sum waits for each of its additions, so two in one pass take no longer than one."""
+    one = other = 0.0
+    for entry in range(indices.shape[1]):
+        index, feature = np.uint64(indices[np.uint64(row), entry]), features[np.uint64(row), entry]
+        one += first[np.uint64(first_action), index] * feature
+        other += second[np.uint64(second_action), index] * feature
+    return one, other
+
+
+@inline
+def fill_scores(theta: np.ndarray, indices: np.ndarray, features: np.ndarray, row: int, scores: np.ndarray) -> None:
+    """Each action's stored value, into the one row of ``scores``."""
+    for action in range(0, len(theta), 2):
+        second = min(action + 1, len(theta) - 1)
+        scores[0, action], scores[0, second] = two_dots(theta, action, theta, second, indices, features, row)
+
+
+@inline
 def add(stored: np.ndarray, action: int, indices: np.ndarray, features: np.ndarray, row: int, amount: float) -> None:
     """Add ``amount * phi``."""
     for entry in range(indices.shape[1]):
@@ -75,7 +102,7 @@ def project(weights: Weights, which: int) -> bool:
         weights.scales[which] = weights.radius / math.sqrt(weights.squared_norms[which])
         if weights.scales[which] < SMALLEST_SCALE:
             stored = weights.theta if which == THETA else weights.omega
-            absorb_scale(stored, weights.scales, weights.squared_norms, np.int64(which))
+            absorb_scale(stored, weights.scales, weights.squared_norms, int(which))
             return True
     return False
 

@@ -75,6 +75,12 @@ def storm(arrays: Arrays) -> Solver:
         (path := Path(folder, "model.drn")).write_text(_as_reachability(arrays))
         model = stormpy.build_model_from_drn[stormpy.Interval](str(path))
     [question], environment = stormpy.parse_properties('Pmax=? [F "goal"]'), stormpy.environments.Environment()
-    environment.solver.minmax.precision = stormpy.Rational(1e-10)
+    environment.solver().min_max().method = stormpy.environments.MinMaxMethod.VALUE_ITERATION
+    environment.solver().min_max().precision = stormpy.Rational(1e-10)
     options = {"uncertainty_resolution_mode": stormpy.UncertaintyResolutionMode.ROBUST, "environment": environment}
-    return lambda: np.array(stormpy.model_checking(model, question, **options).get_values()[:-2]) / (1 - GAMMA)
+
+    def run() -> np.ndarray:
+        result = stormpy.model_checking(model, question, **options)
+        return np.array([result.get_value(state) for state in range(len(arrays.rewards))]) / (1 - GAMMA)
+
+    return run

@@ -18,7 +18,7 @@ from sb3_robust.planning import FiniteMDP, solve
 from sb3_robust.robustness import ActionSlip, robustness_curve
 
 
-def learning(algorithm: Any, env: str | FiniteMDP, n_steps: int, warm_up: int = 5000, **settings: Any) -> Work:
+def learning(algorithm: Any, env: str | FiniteMDP, n_steps: int, warm_up: Any = 5000, **settings: Any) -> Work:
     """A whole call of ``learn``, after a short one has loaded the kernels."""
 
     def make() -> Any:

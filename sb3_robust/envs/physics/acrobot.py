@@ -28,7 +28,9 @@ def _parameters(core: Any) -> list[Any]:
 
 def _single_precision_trigonometry(first: float, second: float) -> tuple[float, ...]:
     """NumPy has float32 routines of its own, whose last bit is not the C library's."""
-    return tuple(float(function(np.float32(angle))) for angle in (first, second) for function in (np.cos, np.sin))
+    angles = np.array((first, second), dtype=np.float32)
+    cosines, sines = np.cos(angles).tolist(), np.sin(angles).tolist()
+    return cosines[0], sines[0], cosines[1], sines[1]
 
 
 @cached

@@ -14,7 +14,7 @@ from sb3_robust.envs.simulator import Simulator
 from sb3_robust.envs.table_env import TABLE_ENVS, TableEnv
 from sb3_robust.envs.wrappers import CHECKERS, TIME_LIMITS, has_own_methods, is_time_limit, layers_of
 
-_CORES = (*TABLE_ENVS, *PHYSICS, Simulator)
+_CORES: Any = (*TABLE_ENVS, *PHYSICS, Simulator)
 
 
 class StepwiseOnlyError(Exception):

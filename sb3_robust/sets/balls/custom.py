@@ -18,7 +18,7 @@ _NO_DISTRIBUTION = (
 
 @functools.cache
 def _checked(compiled: Any) -> Any:
-    @njit(no_cfunc_wrapper=True)
+    @njit
     def worst(p: np.ndarray, z: np.ndarray, radius: float, q: np.ndarray, extras: Extras) -> float:
         # Copies, since the function may well change its arguments.
         result, total = compiled(p.copy(), z.copy(), radius), 0.0
