@@ -78,7 +78,8 @@ def _tune(algo: str, env_id: str, is_robust: bool, n_draws: int) -> str:
         results[index] += [_returns(algo, env_id, entries[index], seed) for seed in (102, 103, 104)]
     best = max(finalists, key=lambda index: np.mean(results[index]))
     scores = np.mean(results[best], axis=0).round(1).tolist()
-    return f"# {algo}, {'robust' if is_robust else 'R = 0'}: {scores}\n{yaml.safe_dump({env_id: entries[best]}, sort_keys=False, default_flow_style=None)}"
+    text = yaml.safe_dump({env_id: entries[best]}, sort_keys=False, default_flow_style=None)
+    return f"# {algo}, {'robust' if is_robust else 'R = 0'}: {scores}\n{text}"
 
 
 def main() -> None:

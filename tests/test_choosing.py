@@ -7,7 +7,7 @@ import pytest
 from helpers import cliff
 from sb3_robust import RobustDQN, RobustQLearning
 from sb3_robust.planning import FiniteMDP, episode_return
-from sb3_robust.robustness import ActionSlip, StuckAction, choose
+from sb3_robust.robustness import ActionSlip, ParameterShift, StuckAction, choose
 from sb3_robust.robustness.evidence import ORDINARY, Evidence, Variant
 from sb3_robust.robustness.scoring import UNSHIFTED, Score, Shift
 
@@ -89,3 +89,9 @@ def test_a_candidate_wins_only_by_more_than_the_noise(robust, wins):
 def test_bad_arguments_are_named_before_anything_trains(options, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         choose(RobustQLearning, cliff, ActionSlip, total_timesteps=10**12, **{"levels": [0.1], **options})
+
+
+def test_the_rival_trains_at_the_level_furthest_from_no_shift():
+    weaker = Shift("force", lambda env, level: ParameterShift(env, level, "force_mag"), [0.25, 0.5, 1])
+    assert weaker.strongest(lambda: gym.make("CartPole-v1")) == 0.25
+    assert Shift("slip", ActionSlip, [0]).strongest(cliff) is None

@@ -8,7 +8,8 @@ import pytest
 from scipy.optimize import minimize_scalar
 
 from helpers import random_arrays, tabular
-from sb3_robust.planning import FiniteMDP, evaluate, evaluate_on_log, plan_from_log, solve
+from sb3_robust.planning import FiniteMDP, episode_return, evaluate, evaluate_on_log, plan_from_log, solve
+from sb3_robust.robustness import ActionSlip, robustness_curve
 from sb3_robust.zoo.cli import main
 
 COLUMNS = ["state", "action", "reward", "next_state", "terminated", "truncated"]
@@ -148,3 +149,29 @@ def test_the_command_tells_a_log_by_its_columns_and_says_what_it_assumes(capsys)
     assert all(words in printed for words in ("log is thin", "measured, not proven", "never acts from", "lies below 0"))
     assert "certified" not in printed
     assert pd.read_csv("policy.csv").set_index("state").action.to_dict() == plan.policy
+
+
+@pytest.mark.parametrize("actions", [[1, 2, 3], ["run", "rest", "sell"]])
+def test_a_plan_keeps_its_labels_on_a_table_with_the_same_ones(actions):
+    rows = {"state": [7] * 3, "action": actions, "next_state": [7] * 3, "reward": [0, 5, -7]}
+    mdp, plan = FiniteMDP.from_rows(rows | {"probability": [1] * 3}, max_episode_steps=10), plan_from_log(rows, 0.5)
+    assert episode_return(mdp, plan) == robustness_curve(plan, mdp.to_env, ActionSlip, [0], 2).means[0] == 50
+
+
+def test_cells_may_hold_what_predict_and_an_environment_give():
+    here, there = ({"target": np.array([3, 4]), "agent": np.array([x, 2])} for x in (0, 1))
+    rows = [(here, np.array(1), 1.0, there, False, False), (there, np.array(0), 2.0, here, True, False)]
+    plan = plan_from_log(pd.DataFrame(rows * 5, columns=COLUMNS), 0.5)
+    assert (plan.policy, plan.estimate) == ({(0, 2, 3, 4): 1, (1, 2, 3, 4): 0}, pytest.approx(2))
+    assert plan.predict(here)[0] == 1
+    assert plan.predict({key: np.array([here[key], there[key]]) for key in here})[0].tolist() == [1, 0]
+
+
+def test_episodes_are_told_by_their_column_and_missing_endings_are_warned_of():
+    rows = {"episode": [0, 1], "state": ["a", "b"], "action": [0, 0], "next_state": ["b", "b"], "reward": [0, 1]}
+    assert plan_from_log(rows, 0.5).estimate == pytest.approx(1.5)
+    log = collect(gym.make("FrozenLake-v1"), 300)
+    with pytest.warns(UserWarning, match="column named terminated"):
+        plan_from_log(log.drop(columns="terminated"), 0.9)
+    with pytest.raises(ValueError, match="different actions"):
+        plan_from_log(log.assign(action=np.random.default_rng(0).normal(size=300)), 0.9)

@@ -13,6 +13,7 @@ from stable_baselines3.common.monitor import Monitor
 from equations import backup
 from helpers import EVERY_SET, cliff, linear, masked_arrays, random_mdp, set_name
 from sb3_robust.planning import FiniteMDP, episode_return, evaluate, evaluate_average, solve, solve_average
+from sb3_robust.planning.episodic import UnsettledError
 from sb3_robust.robustness import ActionSlip, robustness_curve
 
 every_set = pytest.mark.parametrize("settings", EVERY_SET, ids=set_name)
@@ -206,3 +207,34 @@ def test_with_a_horizon_predict_counts_steps_and_the_file_has_them():
         episode_return(mdp, best, 5)
     with pytest.raises(ValueError, match="horizon"):
         linear(mdp.to_env(), target_policy=best)
+
+
+@pytest.mark.parametrize("settings", [{"contamination": 0}, *EVERY_SET[:4]], ids=set_name)
+def test_at_gamma_one_a_policy_earns_its_values_or_none_is_given(settings):
+    """Tiny tables full of ties, and of loops that earn nothing."""
+    n_solved = 0
+    for generator in map(np.random.default_rng, range(25)):
+
+        def outcome(share, generator=generator):
+            return share, generator.integers(3), generator.choice([0, 0, 0, 0, 1, -1]), generator.random() < 0.3
+
+        table = {
+            s: {a: [outcome(1 / n) for n in [generator.integers(1, 3)] for _ in range(n)] for a in range(2)}
+            for s in range(3)
+        }
+        mdp = FiniteMDP.from_table(table, [1, 0, 0])
+        try:
+            best = solve(mdp, 1.0, **settings)
+        except UnsettledError:
+            continue
+        n_solved += 1
+        assert evaluate(mdp, best, 1.0, **settings).start_value == pytest.approx(best.start_value, abs=1e-6)
+    assert n_solved >= 12
+
+
+def test_at_gamma_one_the_adversarys_tie_is_no_way_to_the_end():
+    gamble = [(0.5, 1, 0, False), (0.5, 1, 1, True)]
+    mdp = FiniteMDP.from_table(
+        {0: {0: [(1, 1, 0, False)]}, 1: {0: [(1, 1, 0, False)], 1: [(1, 0, 0, False)], 2: gamble}}, [1, 0]
+    )
+    assert solve(mdp, 1, 0.1, "adjacent").actions.tolist() == [0, 2]

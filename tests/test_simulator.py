@@ -1,5 +1,6 @@
 import copy
 import pickle
+import types
 
 import gymnasium as gym
 import numpy as np
@@ -152,3 +153,25 @@ def test_masks_of_a_box_and_actions_with_components_run_compiled_with_the_same_r
 def test_bad_arguments_are_named(options, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         walk(**options)
+
+
+SETTINGS = types.ModuleType("settings")
+
+
+def test_a_changed_constant_of_a_module_is_seen_by_the_next_simulator():
+    def paying(state, action, parameters, rng):
+        def amount():
+            return SETTINGS.pay
+
+        return amount(), True
+
+    for SETTINGS.pay in (1.0, 5.0):
+        assert walk(paying).step(0)[1] == SETTINGS.pay
+
+
+def test_parameters_go_by_their_names_and_draws_from_elsewhere_are_warned_of():
+    env = walk()
+    env.parameters = {"cost": 7.0, "grip": 1.0}
+    assert env.step(1)[:2] == (1, -7)
+    with pytest.warns(UserWarning, match="Use rng"):
+        walk(lambda state, action, parameters, rng: (np.random.random(), True))

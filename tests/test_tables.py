@@ -11,8 +11,10 @@ import pandas as pd
 import pytest
 from scipy import sparse
 
-from helpers import masked_arrays, random_arrays, tabular
+from helpers import make, masked_arrays, random_arrays, tabular
+from sb3_robust import RobustDQN
 from sb3_robust.planning import FiniteMDP, evaluate, solve
+from sb3_robust.robustness import ActionSlip, robustness_curve
 from sb3_robust.zoo.cli import main
 
 CLEAN = """state,action,next_state,probability,reward
@@ -242,3 +244,34 @@ def test_bad_flags_of_the_command_are_answered_in_a_line(flags, cause):
     with pytest.raises(SystemExit, match=cause):
         main(f"plan table.csv {flags}".split())
     assert Path("table.csv").read_text(encoding="utf-8") == CLEAN
+
+
+@pytest.mark.parametrize(
+    "labels", [("01", "02", "03"), ("0.5", "1.5", "2.5"), ("1.1", "1.10", "1"), ("True", "False", "2")]
+)
+def test_a_label_means_the_same_in_both_columns(labels):
+    rows = [f"{state},go,{reached},1,1" for state, reached in zip(labels, [*labels[1:], "end"], strict=True)]
+    mdp = from_text("\n".join([CLEAN.splitlines()[0], *rows]), start=labels[0])
+    assert ([*map(str, mdp.state_labels)], solve(mdp, 1, 0).start_value) == ([*labels, "end"], 3)
+
+
+def test_in_an_environment_with_its_labels_in_another_order_a_solution_is_looked_up_and_a_model_refused():
+    mdp, (header, *rows) = from_text(CLEAN, start="NA"), CLEAN.splitlines()
+    reordered, best = from_text("\n".join([header, *rows[::-1]]), start="NA", max_episode_steps=1), solve(mdp, 0.9, 0)
+    assert robustness_curve(best, reordered.to_env, ActionSlip, [0], 2).means == [2.5]
+    for model in (tabular(mdp.to_env()), make(RobustDQN, mdp.to_env(), buffer_size=1)):
+        with pytest.raises(ValueError, match="another order"):
+            robustness_curve(model, reordered.to_env, ActionSlip, [0], 2)
+
+
+def test_a_probability_beside_bounds_is_the_nominal_one():
+    rows = {"state": ["a"] * 2, "action": [0, 0], "next_state": ["won", "lost"], "reward": [1, 0]}
+    mdp = FiniteMDP.from_rows(rows | {"probability": [0.9, 0.1], "lower": [0.5, 0.05], "upper": [0.95, 0.5]})
+    values = [solve(mdp, **each).start_value for each in ({"contamination": 0}, {"uncertainty_set": "interval"})]
+    assert values == pytest.approx([0.9, 0.5])
+
+
+def test_dense_rewards_beside_a_list_of_matrices_go_by_action():
+    rewards = np.zeros((2, 2, 2))
+    rewards[1, 0, 0] = 1
+    assert solve(FiniteMDP.from_arrays([sparse.eye_array(2)] * 2, rewards), 0.5, 0).values == pytest.approx([2, 0])

@@ -47,9 +47,9 @@ Blackjack-v1:
 CartPole-v1:
   policy: TabularPolicy
   n_timesteps: !!float 5e5
-  learning_rate: lin_0.3
+  learning_rate: lin_0.5
   uncertainty_set: action
-  contamination: 0.2
+  contamination: 0.3
   policy_kwargs:
     bins: [6, 8, 16, 16]
     # Where an episode ends. The space's own bounds are twice as wide.
@@ -72,13 +72,15 @@ sb3_robust/Inventory-v0:
   policy: TabularPolicy
   n_timesteps: !!float 2e6
   gamma: 0.95
+  learning_rate: lin_0.1
   uncertainty_set: chi_square
-  radius: 0.1
+  radius: 0.2
 
 sb3_robust/Reservoir-v0:
   policy: TabularPolicy
   n_timesteps: !!float 2e6
+  learning_rate: lin_0.2
   uncertainty_set: action
-  contamination: 0.1
+  contamination: 0.2
   policy_kwargs:
-    bins: [25, 10]
+    bins: [15, 6]

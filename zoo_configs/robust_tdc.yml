@@ -3,10 +3,11 @@
 CartPole-v1:
   policy: LinearPolicy
   n_timesteps: !!float 5e5
-  learning_rate: lin_0.3
+  learning_rate: lin_0.1
   secondary_learning_rate: lin_0.005
   uncertainty_set: action
   contamination: 0.2
+  exploration_final_eps: 0.2
   policy_kwargs:
     features: tiles
     features_kwargs:
@@ -15,10 +16,10 @@ CartPole-v1:
 MountainCar-v0:
   policy: LinearPolicy
   n_timesteps: !!float 1e6
-  learning_rate: lin_0.5
+  learning_rate: lin_0.3
   secondary_learning_rate: lin_0.005
   uncertainty_set: action
-  contamination: 0.02
+  contamination: 0.1
   policy_kwargs:
     features: tiles
     features_kwargs:
@@ -68,7 +69,10 @@ sb3_robust/Inventory-v0:
 sb3_robust/Reservoir-v0:
   policy: LinearPolicy
   n_timesteps: !!float 1e6
-  learning_rate: lin_0.1
-  secondary_learning_rate: lin_0.005
+  learning_rate: lin_0.2
   uncertainty_set: action
-  contamination: 0.1
+  contamination: 0.2
+  policy_kwargs:
+    features_kwargs:
+      n_tilings: 8
+      n_tiles: 4

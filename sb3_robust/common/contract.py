@@ -15,6 +15,9 @@ from sb3_robust.common import validation
 from sb3_robust.common.migrations import FORMAT_VERSION, added_settings
 from sb3_robust.common.normalization import normalized_keys
 from sb3_robust.common.saving import Location, read_checked, replacing, zip_path
+from sb3_robust.envs.table import Labels
+from sb3_robust.envs.table_env import labels_of
+from sb3_robust.envs.wrappers import local_envs
 from sb3_robust.sets import make_set, overridden
 from sb3_robust.sets.interface import UncertaintySet
 
@@ -50,6 +53,8 @@ class RobustModel(BaseAlgorithm):
         self.format_version = FORMAT_VERSION
         self._last_masks: Any = None
         self._normalized_keys = normalized_keys(self.get_vec_normalize_env())
+        self._labels: Any = (None, None)
+        self._adopt_labels()
 
     @classmethod
     def keywords(cls) -> list[str]:
@@ -71,6 +76,18 @@ class RobustModel(BaseAlgorithm):
     def normalized_keys(self) -> list[str | None]:
         """The parts of the observations that it takes to be VecNormalize's z-scores."""
         return list(self._normalized_keys)
+
+    @property
+    def labels(self) -> Labels:
+        """Those of the MDP that it learned on."""
+        return Labels(*self._labels)
+
+    def _adopt_labels(self) -> None:
+        for env in local_envs(self.env)[:1] if self.env else ():
+            if (labels := labels_of(env.unwrapped)).states is not None:
+                if self.num_timesteps and self.labels.states is not None and list(labels) != list(self.labels):
+                    raise ValueError("The environment's labels differ from those learned, or are in another order.")
+                self._labels = tuple(labels)
 
     def _check_settings(self) -> None:
         """Check the attributes, which may come from the constructor, from ``load`` or from an assignment."""

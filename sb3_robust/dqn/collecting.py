@@ -55,6 +55,7 @@ class MaskedDQN(RobustModel, DQN):
     ) -> Any:
         self._check_env()
         self._check_settings()
+        self._adopt_labels()
         assert self.env is not None
         source = mask_source(self.env, self.use_masking)
         if source is not None:

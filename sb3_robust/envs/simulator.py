@@ -1,6 +1,9 @@
 """A Gymnasium environment from two plain functions, which this package's learners run compiled."""
 
+import dis
+import itertools
 import math
+import random
 import warnings
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -78,7 +81,11 @@ class Simulator(gym.Env):
         size = least if state_size is None else validation.whole_number("state_size", state_size, least)
         validation.check_size("The state", size, "Use a smaller state_size.")
         self.state, self._state_size = np.zeros(size), size
-        self._functions = (reset, step, legal)
+        self._functions, self._names = (reset, step, legal), tuple(self.parameters)
+        if any(map(_draws_from_elsewhere, (reset, step))):
+            warnings.warn(
+                "The Simulator draws from np.random or random, so no seed repeats a run. Use rng.", stacklevel=2
+            )
         if isinstance(self.program, str):
             warnings.warn(f"{self.program} The Simulator runs as Python, and trains stepwise.", stacklevel=2)
 
@@ -108,7 +115,9 @@ class Simulator(gym.Env):
         self.state = np.require(self.state, np.float64, ["C", "W"])
         if self.state.shape != (self._state_size,):
             raise ValueError(f"The Simulator's state must have shape ({self._state_size},), not {self.state.shape}.")
-        parameters = np.fromiter(self.parameters.values(), np.float64, len(self.parameters))
+        if self.parameters.keys() != set(self._names):
+            raise ValueError(f"The Simulator's parameters must stay {list(self._names)}, not {list(self.parameters)}.")
+        parameters = np.array([self.parameters[name] for name in self._names], dtype=np.float64)
         parameters.flags.writeable = False
         return self.state, parameters
 
@@ -190,3 +199,14 @@ class Simulator(gym.Env):
 
 def _parameter(name: str, value: Any) -> float:
     return float(value) if isinstance(value, bool) else validation.number(f"The parameter {name!r}", value)
+
+
+def _draws_from_elsewhere(function: Any) -> bool:
+    plain = getattr(function, "py_func", function)
+    if not hasattr(plain, "__code__"):
+        return False
+    for load, following in itertools.pairwise(dis.get_instructions(plain)):
+        value = plain.__globals__.get(load.argval) if load.opname == "LOAD_GLOBAL" else None
+        if value is random or value is np.random or (value is np and following.argval == "random"):
+            return True
+    return False

@@ -11,6 +11,7 @@ import hashlib
 import inspect
 import re
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -72,13 +73,24 @@ def caller(signature: Any) -> Any:
     return call
 
 
+def _names_in(code: CodeType) -> set[str]:
+    """The globals and the attributes that some code names, in nested functions too."""
+    return set(code.co_names).union(*(_names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
+
+
 def _fingerprint(function: Any) -> bytes:
-    """numba freezes the globals that a function reads, so those are part of what it is."""
-    used = inspect.getclosurevars(function)
-    parts = (function.__code__.co_code, function.__code__.co_consts, function.__code__.co_names, function.__defaults__)
-    values = [value for value in (*used.globals.values(), *used.nonlocals.values()) if not inspect.ismodule(value)]
+    """numba freezes the globals that a function reads, and modules' constants, so those are part of what it is."""
+    names = sorted(_names_in(function.__code__))
+    values = [cell.cell_contents for cell in function.__closure__ or ()]
+    values += [function.__globals__[name] for name in names if name in function.__globals__]
+    modules = [each for each in values if inspect.ismodule(each)]
+    for module in modules:
+        found = [vars(module)[name] for name in names if name in vars(module)]
+        modules += [each for each in found if inspect.ismodule(each) and each not in modules]
+        values += [each for each in found if not callable(each)]
     # A helper that is already compiled is not pickled: that would copy it.
-    return hashlib.sha256(cloudpickle.dumps((parts, [getattr(each, "py_func", each) for each in values]))).digest()
+    constants = [getattr(each, "py_func", each) for each in values if not inspect.ismodule(each)]
+    return hashlib.sha256(cloudpickle.dumps((function.__defaults__, constants))).digest()
 
 
 def compile_users(function: Callable[..., Any], signature: Any) -> Any:

@@ -89,6 +89,14 @@ class Layout(NamedTuple):
     action_first: bool
 
 
+def _for_list(given: Any, layout: Layout) -> Layout:
+    """Beside a list of one matrix an action, dense rewards by next state go by action too, if their shape allows."""
+    if _is_sparse_list(given) and not (sparse.issparse(layout.rewards) or _is_sparse_list(layout.rewards)):
+        shape = validation.float_array("rewards", layout.rewards).shape
+        return layout._replace(action_first=layout.action_first or shape == (len(given), *np.shape(given[0])))
+    return layout
+
+
 def _read(support: Any, layout: Layout) -> tuple[Entries, np.ndarray, np.ndarray]:
     """The legal pairs' entries of a matrix by pair, the terminal states, and the start distribution."""
     n_states, n_actions = support.shape[1], support.shape[0] // support.shape[1]
@@ -115,7 +123,7 @@ def _read(support: Any, layout: Layout) -> tuple[Entries, np.ndarray, np.ndarray
 
 def table_from_arrays(transitions: Any, layout: Layout) -> Table:
     matrix = _by_pair("transitions", transitions, layout.action_first)
-    entries, terminal, start = _read(matrix, layout)
+    entries, terminal, start = _read(matrix, _for_list(transitions, layout))
     n_actions = matrix.shape[0] // len(start)
     if terminal.any():
         entries = Entries.joined(entries, terminal_rows(terminal, n_actions))
@@ -126,6 +134,10 @@ def table_from_intervals(lower: Any, upper: Any, layout: Layout) -> tuple[Table,
     lows, highs = _by_pair("lower", lower, layout.action_first), _by_pair("upper", upper, layout.action_first)
     if lows.shape != highs.shape:
         raise ValueError("lower and upper must have the same shape.")
-    entries, terminal, start = _read(abs(sparse.csr_array(lows)) + abs(sparse.csr_array(highs)), layout)
+    entries, terminal, start = _read(
+        abs(sparse.csr_array(lows)) + abs(sparse.csr_array(highs)), _for_list(lower, layout)
+    )
     bounds = Bounds(*(_at(each, entries.pairs, entries.next_states) for each in (lows, highs)))
-    return interval_table(entries, bounds, terminal, lows.shape[0] // len(start), start, Labels())
+    return interval_table(
+        entries._replace(probabilities=None), bounds, terminal, lows.shape[0] // len(start), start, Labels()
+    )

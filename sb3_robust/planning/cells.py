@@ -15,6 +15,7 @@ _FLAGS = {
 }
 # With a leading zero it is a code, such as a postcode, and stays text.
 _WHOLE_NUMBER = re.compile(r"[-+]?(0|[1-9]\d*)(\.0+)?")
+_DECIMAL = re.compile(r"-?\d+\.\d+")
 _DECIMAL_COMMA = r"[-+]?\d*,\d+([eE][-+]?\d+)?%?"
 _THOUSANDS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
 
@@ -88,14 +89,15 @@ def as_label(value: Any) -> Any:
         return tuple(map(as_label, value)) if len(value) != 1 else as_label(value[0])
     if isinstance(value, str):
         text = value.strip()
-        return int(text.partition(".")[0]) if _WHOLE_NUMBER.fullmatch(text) else text
+        if _WHOLE_NUMBER.fullmatch(text):
+            return int(text.partition(".")[0])
+        # Only if it would be written back the same: 1.10 may be another section than 1.1.
+        return float(text) if _DECIMAL.fullmatch(text) and repr(float(text)) == text else text
     return int(value) if isinstance(value, Real) and float(value).is_integer() else value  # type: ignore[call-overload]
 
 
 def _distinct(sheet: Sheet, name: str) -> tuple[np.ndarray, list[Any]]:
     column = sheet.columns[name]
-    if isinstance(column, pd.Series) and isinstance(column.iloc[0], np.ndarray | list):
-        column = np.stack(column.tolist())
     if isinstance(column, pd.Series):
         codes, values = pd.factorize(_column(sheet, name))
         return codes, values.tolist()

@@ -7,7 +7,6 @@ from scipy.sparse.csgraph import breadth_first_order
 from sb3_robust.envs.table import Labels
 from sb3_robust.planning.game import Game
 from sb3_robust.planning.newton import newton
-from sb3_robust.sets.interface import TO_WORST_STATE
 
 _FIRST_SWEEPS, _NEWTON_STEPS = 64, 30
 WORK_LIMIT = 10_000_000_000
@@ -68,41 +67,55 @@ def episodic_values(game: Game, active: np.ndarray, labels: Labels) -> float:
     return np.inf
 
 
-def ending_actions(game: Game, active: np.ndarray, error_bound: float, labels: Labels) -> np.ndarray:
-    """
-    Among each state's best actions, one that leads toward the end. Walking into a wall is as good by its Q-value.
-
-    A state from which none leads there may rest for ever if it is worth 0.
-    """
-    table, response, q_values = game.plan.table, game.plan.response, game.choices.q_values
-    n_states, values = game.n_states, game.updated[: game.n_states]
-    tie = 1e-11 * np.abs(values[active[:n_states]]).max() + (2 * error_bound if error_bound < np.inf else 0.0)
-    is_best = (q_values >= q_values.max(axis=1, keepdims=True) - tie).ravel()
-
-    # A search backward, over the slots and then the pairs: from a successor to its pair, and from that to its state.
+def _toward_the_end(game: Game, is_best: np.ndarray, is_worthless: np.ndarray) -> np.ndarray:
+    """Search backward over the slots and the pairs: from a successor to its pair, and from that to its state."""
+    table, response, n_states = game.plan.table, game.plan.response, game.n_states
     first_pair, best, pairs = n_states + 2, np.flatnonzero(is_best), table.pairs()
     possible = is_best[pairs] & (response.probabilities > 0) & (response.diverted < 1)
     edges = [
         (game.model.successors[possible], first_pair + pairs[possible]),
         (first_pair + best, best // table.n_actions),
     ]
-    if response.diverted > 0:
-        diverted = response.diversions[best // table.n_actions]
-        slots = np.where(diverted == TO_WORST_STATE, n_states + 1, game.model.successors[diverted])
-        worst = game.worst.candidates[game.worst.shares > 0]
-        edges += [(slots, first_pair + best), (worst, np.full(len(worst), n_states + 1))]
+    actions = np.full(n_states, -1)
 
-    def search() -> np.ndarray:
+    def search() -> None:
         heads, tails = (np.concatenate(each).astype(np.int64) for each in zip(*edges, strict=True))
         graph = sparse.csr_array((np.ones(len(heads)), (heads, tails)), shape=(first_pair + len(is_best),) * 2)
-        return breadth_first_order(graph, n_states)[1][:n_states]
+        through = breadth_first_order(graph, n_states)[1][:n_states]
+        found = (actions < 0) & (through >= first_pair)
+        actions[found] = (through[found] - first_pair) % table.n_actions
 
-    resting = np.flatnonzero((search() < 0) & (np.abs(values) <= tie))
+    search()
+    # A state from which no best action leads to the end may rest for ever, if it is worth 0 and the rest is free.
+    is_free = (is_best & (game.model.mean_rewards == 0)).reshape(n_states, -1)
+    resting = np.flatnonzero((actions < 0) & is_worthless & is_free.any(axis=1))
+    actions[resting] = is_free[resting].argmax(axis=1)
     edges.append((np.full(len(resting), n_states), resting))
-    through = search()
-    if (stuck := (through < 0) & active[:n_states]).any() and response.slip == 0:
+    search()
+    return np.where(actions < 0, game.choices.actions, actions)
+
+
+def ending_actions(game: Game, active: np.ndarray, error_bound: float, labels: Labels) -> np.ndarray:
+    """Among each state's best actions, one that leads toward the end. Walking into a wall is as good by its Q-value."""
+    q_values, values = game.choices.q_values, game.updated.copy()
+    scale = np.abs(values[active]).max()
+    tie = 1e-11 * scale + (2 * error_bound if error_bound < np.inf else 0.0)
+    is_best = (q_values >= q_values.max(axis=1, keepdims=True) - tie).ravel()
+    actions = _toward_the_end(game, is_best, np.abs(values[: game.n_states]) <= tie)
+    if error_bound < np.inf:
+        return actions
+    # Where loops earn nothing, a horizon's value may be one that no policy without a last step has. So try this one.
+    game.choices.held[0], game.choices.actions[:] = True, actions
+    try:
+        episodic_values(game, active, labels)
+        shortfalls = (values - game.updated) * active
+    except UnsettledError:
+        shortfalls = np.where(active, np.inf, 0.0)
+    game.choices.held[0] = False
+    if shortfalls.max() > 1e-6 * (scale + game.model.largest_reward):
         raise UnsettledError(
-            f"At gamma 1 no policy earns the value of state {labels.state(int(stuck.argmax()))!r}: its best actions "
-            "put off the end for ever. Use gamma below 1, or a horizon."
+            f"At gamma 1 no policy was found that earns the value of state {labels.state(shortfalls.argmax())!r}: it "
+            "rests on loops that earn nothing, or on putting off the end. Use gamma below 1, or a horizon."
         )
-    return np.where(through >= first_pair, (through - first_pair) % table.n_actions, game.choices.actions)
+    game.residual(values)
+    return actions

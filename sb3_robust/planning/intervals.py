@@ -21,7 +21,11 @@ class Bounds(NamedTuple):
 def interval_table(
     entries: Entries, bounds: Bounds, terminal: np.ndarray, n_actions: int, start: np.ndarray, labels: Labels
 ) -> tuple[Table, Bounds]:
-    """The nominal table, ``lower + t * (upper - lower)`` with the t that sums to 1, and the bounds in its order."""
+    """
+    The nominal table, and the bounds in its order.
+
+    Entries with no probabilities get ``lower + t * (upper - lower)``, with the t that sums to 1.
+    """
     lower, upper = bounds
     if (wrong := ~((lower >= 0) & (lower <= upper) & np.isfinite(upper))).any():
         entry = wrong.argmax()
@@ -38,7 +42,9 @@ def interval_table(
         )
     share = np.clip(np.divide(1 - least, most - least, out=np.zeros(len(least)), where=most > least), 0, 1)
     kept, ends = upper > 0, terminal_rows(terminal, n_actions)
-    entries = Entries.joined(entries._replace(probabilities=lower + share * (upper - lower)).where(kept), ends)
+    if entries.probabilities is None:
+        entries = entries._replace(probabilities=lower + share * (upper - lower))
+    entries = Entries.joined(entries.where(kept), ends)
     order, certain = np.argsort(entries.pairs, kind="stable"), np.ones(len(ends.pairs))
     table = normalised(check_table(entries.where(order).to_table(n_actions, start), labels))
     lower, upper = (np.append(each[kept], certain)[order] for each in bounds)

@@ -13,6 +13,8 @@ from sb3_robust.planning.cells import read_flags, read_labels, read_numbers
 from sb3_robust.planning.rows import check_rewards, is_table, start_by_label
 from sb3_robust.planning.sheets import Sheet, read_sheet
 
+_OFTEN = 3
+
 
 class Counts(NamedTuple):
     labels: Labels
@@ -25,8 +27,10 @@ class Counts(NamedTuple):
 
 def _flat(values: Any) -> np.ndarray:
     """A row for each step, from what Minari holds for any space."""
-    if isinstance(values, Mapping | tuple):
-        return np.hstack([_flat(part) for part in (values.values() if isinstance(values, Mapping) else values)])
+    if isinstance(values, Mapping):
+        values = tuple(values[key] for key in sorted(values))
+    if isinstance(values, tuple):
+        return np.hstack([*map(_flat, values)])
     return np.asarray(values).reshape(len(values), -1)
 
 
@@ -43,14 +47,14 @@ def _from_minari(dataset: Any) -> Sheet:
     return read_sheet(columns)._replace(name="The Minari dataset")
 
 
-def _check_repeats(sheet: Sheet, origins: np.ndarray, states: list[Any]) -> None:
-    n_rows, n_distinct = len(origins), np.count_nonzero(np.bincount(origins))
-    parts = states[0] if isinstance(states[0], tuple) else (states[0],)
+def _check_repeats(sheet: Sheet, what: str, codes: np.ndarray, labels: list[Any]) -> None:
+    n_rows, n_distinct = len(codes), np.count_nonzero(np.bincount(codes))
+    parts = labels[0] if isinstance(labels[0], tuple) else (labels[0],)
     looks_measured = any(isinstance(part, float) or (isinstance(part, str) and "." in part) for part in parts)
     if n_rows >= (10 if looks_measured else 100) and n_distinct > (0.5 if looks_measured else 0.9) * n_rows:
         raise ValueError(
-            f"{sheet.name} has {n_distinct:,} different states in {n_rows:,} rows, so they hardly ever repeat and "
-            "nothing can be counted. Bin them first, for example with pandas.cut, the next states alike."
+            f"{sheet.name} has {n_distinct:,} different {what} in {n_rows:,} rows, so they hardly ever repeat and "
+            "nothing can be counted. Bin them first, for example with pandas.cut."
         )
 
 
@@ -72,13 +76,23 @@ def count_log(log: Any, start: Any) -> Counts:
         raise ValueError(f"{sheet.name} has probabilities, so it is a table. Read it with FiniteMDP.from_rows.")
     sheet.require("state", "action", "reward", "next_state")
     states, (origins, next_states) = read_labels(sheet, "state", "next_state")
-    _check_repeats(sheet, origins, states)
+    _check_repeats(sheet, "states", origins, states)
     actions, [taken] = read_labels(sheet, "action")
+    _check_repeats(sheet, "actions", taken, actions)
     shape = (len(states), len(actions))
     validation.check_size("The table of states and actions", shape[0] * shape[1], "Bin the states or the actions.")
     [rewards] = read_numbers(sheet, "reward")
     check_rewards(sheet, rewards)
     terminated, truncated = read_flags(sheet, "terminated"), read_flags(sheet, "truncated")
+    if "episode" in sheet.columns:
+        truncated = truncated | np.append(np.diff(read_labels(sheet, "episode")[1][0]) != 0, True)
+    dead_ends = np.bincount(next_states, minlength=len(states)) * (np.bincount(origins, minlength=len(states)) == 0)
+    if "terminated" not in sheet.columns and dead_ends.max() >= _OFTEN:
+        warnings.warn(
+            f"The log often reaches the state {states[dead_ends.argmax()]!r} and never acts from it, so it is taken to "
+            "be as bad as can be. If episodes end there, say so in a column named terminated.",
+            stacklevel=3,
+        )
     if start is None:
         first = _episode_starts(origins, next_states, terminated | truncated, len(states))
     else:

@@ -14,6 +14,7 @@ from sb3_robust.common.spaces import Actions
 from sb3_robust.common.spreadsheets import write_csv
 from sb3_robust.envs.table import Labels
 from sb3_robust.planning.cells import as_label
+from sb3_robust.planning.sheets import flattened
 
 
 class ThinState(NamedTuple):
@@ -92,11 +93,17 @@ class LogPlan(LogEvaluation):
 
     def _states(self, observation: Any) -> tuple[list[Any], bool]:
         example = self.labels.state(0)
+        is_compound = isinstance(example, tuple)
         if isinstance(observation, dict):
-            observation = tuple(observation.values())
-        if isinstance(observation, tuple) and len({np.ndim(part) for part in observation} - {0}):
-            observation = np.column_stack(observation)  # A batch from a Tuple space.
-        batched = np.ndim(observation) > isinstance(example, tuple)
+            observation = tuple(observation[key] for key in sorted(observation))
+        if isinstance(observation, tuple) and any(np.ndim(part) for part in observation):
+            if flattened(observation).size == np.size(example) and not all(
+                np.shape(part)[:1] == (1,) for part in observation
+            ):
+                observation = flattened(observation)
+            else:  # A batch from a Tuple or Dict space.
+                observation = np.hstack([np.reshape(part, (len(part), -1)) for part in observation])
+        batched = np.ndim(observation) > is_compound
         return [as_label(each) for each in (observation if batched else [observation])], batched
 
     def _allowed(self, wanted: list[Any], action_masks: Any) -> list[Any]:

@@ -13,11 +13,15 @@ from sb3_robust.planning.cells import as_label
 from sb3_robust.planning.mdp import FiniteMDP, checked_mdp
 
 
-def _has_other_labels(policy: Any, mdp: FiniteMDP) -> bool:
+def speaks_otherwise(policy: Any, mdp: FiniteMDP) -> bool:
+    """Whether its ``predict`` means other states or actions by the MDP's numbers. A plan's takes the labels."""
     labels = getattr(policy, "labels", None)
     if not isinstance(labels, Labels) or labels.states is None:
         return False
-    return (list(labels.states), list(labels.actions or ())) != (mdp.state_labels, mdp.action_labels)
+    return hasattr(policy, "fallback_actions") or (list(labels.states), list(labels.actions or ())) != (
+        mdp.state_labels,
+        mdp.action_labels,
+    )
 
 
 def _by_label(name: str, choices: Mapping[Any, Any], mdp: FiniteMDP, fallbacks: list[Any]) -> np.ndarray:
@@ -49,7 +53,7 @@ def check_legal(name: str, probabilities: np.ndarray, mdp: FiniteMDP) -> np.ndar
 def probabilities_of(policy: Any, mdp: FiniteMDP, name: str = "policy") -> np.ndarray:
     """``[S, A]``, from any form that ``evaluate`` takes."""
     legal = checked_mdp(mdp).action_mask
-    if _has_other_labels(policy, mdp):
+    if speaks_otherwise(policy, mdp):
         check_memoryless(name, policy)
         if not isinstance(policy.policy, Mapping):
             raise ValueError(f"{name} learned on an MDP whose labels differ from this one's, or are in another order.")
@@ -65,7 +69,7 @@ def steps_of(policy: Any, mdp: FiniteMDP) -> np.ndarray | None:
     steps = getattr(policy, "actions_by_step", None)
     if steps is None:
         return None
-    if policy.q_values.shape != (mdp.n_states, mdp.n_actions) or _has_other_labels(policy, mdp):
+    if policy.q_values.shape != (mdp.n_states, mdp.n_actions) or speaks_otherwise(policy, mdp):
         raise ValueError(f"policy was solved for other states or actions than those of {mdp}, or in another order.")
     used = np.zeros(policy.q_values.shape)
     used[np.arange(mdp.n_states), steps] = 1

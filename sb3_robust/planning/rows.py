@@ -38,12 +38,13 @@ def check_rewards(sheet: Sheet, rewards: np.ndarray) -> None:
 
 
 def table_from_rows(sheet: Sheet, start: Any) -> tuple[Table, Labels, Bounds | None]:
-    shares = ("lower", "upper") if {"lower", "upper"} & sheet.columns.keys() else ("probability",)
+    shares: tuple[str, ...] = ("lower", "upper") if {"lower", "upper"} & sheet.columns.keys() else ("probability",)
     sheet.require("state", "action", "next_state", *shares, "reward")
     states, (origins, next_states) = read_labels(sheet, "state", "next_state")
     actions, [taken] = read_labels(sheet, "action")
     labels, n_actions = Labels(states, actions), len(actions)
     validation.check_size("The table of states and actions", len(states) * n_actions, "Share labels between actions.")
+    shares = (*(name for name in ("probability",) if name in sheet.columns and name not in shares), *shares)
     rewards, *probabilities = read_numbers(sheet, "reward", *shares)
     for name, column in zip(shares, probabilities, strict=True):
         if (wrong := ~((column >= 0) & (column <= 1 + 1e-6))).any():
@@ -56,9 +57,12 @@ def table_from_rows(sheet: Sheet, start: Any) -> tuple[Table, Labels, Bounds | N
     entries = Entries(pairs, probabilities[-1], next_states, np.where(rewards == -np.inf, 0.0, rewards), ends)
     entries = entries.where(legal)
     first = ~terminal / np.count_nonzero(~terminal) if start is None else start_by_label(start, states)
-    if len(shares) == 2:
-        bounds = Bounds(*(column[legal] for column in probabilities))
-        table, bounds = interval_table(entries, bounds, terminal, n_actions, first, labels)
+    if len(shares) > 1:
+        *nominal, lower, upper = probabilities
+        if nominal and (wrong := (nominal[0] < lower) | (nominal[0] > upper)).any():
+            raise sheet.fault(wrong.argmax(), "the probability does not lie between lower and upper.")
+        entries = entries._replace(probabilities=nominal[0][legal] if nominal else None)
+        table, bounds = interval_table(entries, Bounds(lower[legal], upper[legal]), terminal, n_actions, first, labels)
         return table, labels, bounds
     table = Entries.joined(entries, terminal_rows(terminal, n_actions)).to_table(n_actions, first)
     return normalised(check_table(table, labels)), labels, None

@@ -16,8 +16,9 @@ _SPELLINGS = {
     "next_state": ("idstateto", "next_states", "next_observation", "next_observations", "next_obs"),
     "probability": ("probabilities", "prob"),
     "reward": ("rewards",),
-    "terminated": ("terminations", "terminal", "terminals"),
+    "terminated": ("terminations", "terminal", "terminals", "is_terminal"),
     "truncated": ("truncations", "timeouts"),
+    "episode": ("episodes", "episode_id"),
     "lower": (),
     "upper": (),
     "done": ("dones",),
@@ -25,7 +26,8 @@ _SPELLINGS = {
 _NAMES = {each.replace("_", ""): name for name, others in _SPELLINGS.items() for each in (name, *others)}
 _TITLE_LINES = 30
 # Room for cells past the header's, so that they are seen and not dropped.
-_SPARE_COLUMNS = 8
+_SPARE_COLUMNS = 2
+_TOO_MANY_CELLS = "Write decimal commas as points, and put quotes around a label with a separator in it."
 
 
 class Sheet(NamedTuple):
@@ -34,6 +36,8 @@ class Sheet(NamedTuple):
     """By their usual names. Each is a Series, or an array with a row for each observation of several components."""
     row_names: Sequence[Any]
     """As the user sees them: the lines of a file, or the index of a DataFrame."""
+    unread: Sequence[str] = ()
+    """The headers of the other columns."""
 
     def fault(self, row: Any, problem: str) -> ValueError:
         return ValueError(f"{self.name}, row {self.row_names[int(row)]}: {problem}")
@@ -95,7 +99,7 @@ def _read_file(path: str) -> tuple[list[str], pd.DataFrame]:
             sep=separator,
             names=range(len(headers) + _SPARE_COLUMNS),
             skiprows=line + 1,
-            dtype="category",
+            dtype=str,
             na_filter=False,
             skip_blank_lines=False,
             skipinitialspace=True,
@@ -104,29 +108,47 @@ def _read_file(path: str) -> tuple[list[str], pd.DataFrame]:
     except UnicodeError:
         raise ValueError(f"{path} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'.") from None
     except (pd.errors.ParserError, csv.Error) as error:
-        raise ValueError(f"{path} cannot be read as CSV: {error}") from None
+        raise ValueError(f"{path} cannot be read as CSV: {error} {_TOO_MANY_CELLS}") from None
+    if not isinstance(frame.index, pd.RangeIndex):
+        raise ValueError(f"{path}, row {line + 2}: there are more cells than the header has. {_TOO_MANY_CELLS}")
+    frame = frame.astype("category")
     frame.index = pd.RangeIndex(line + 2, line + 2 + len(frame))
     for spare in frame.columns[len(headers) :]:
         if not (blank := is_blank(frame[spare])).all():
-            raise ValueError(
-                f"{path}, row {frame.index[blank.argmin()]}: there are more cells than the header has. Write decimal "
-                f"commas as points, and put quotes around a label with {separator!r} in it."
-            )
+            row = frame.index[blank.argmin()]
+            raise ValueError(f"{path}, row {row}: there are more cells than the header has. {_TOO_MANY_CELLS}")
     return headers, frame
+
+
+def flattened(observation: Any) -> np.ndarray:
+    """An observation's numbers in one row. A dict's go by its sorted keys."""
+    if isinstance(observation, Mapping):
+        observation = tuple(observation[key] for key in sorted(observation))
+    return np.concatenate([*map(flattened, observation)]) if isinstance(observation, tuple) else np.ravel(observation)
+
+
+def _as_column(name: str, values: Any) -> Any:
+    """A Series of single values, or an array with a row for each observation of several components."""
+    if isinstance(values, np.ndarray) and values.ndim > 1:
+        return values
+    column = pd.Series(values)
+    if column.dtype != object or not any(isinstance(cell, np.ndarray | list | dict) for cell in column):
+        return column
+    rows = [*map(flattened, column)]
+    if (widths := np.array([*map(len, rows)])).min() != widths.max():
+        raise ValueError(
+            f"The {name} in row {column.index[(widths != widths[0]).argmax()]} differs in size from the first."
+        )
+    return pd.Series(np.concatenate(rows), column.index) if widths[0] == 1 else np.array(rows)
 
 
 def read_sheet(source: Any) -> Sheet:
     """The known columns, without the rows that are blank in all of them."""
     if isinstance(source, Sheet):
         return source
-    columns: dict[str, Any]
+    row_names: Any = None
     if isinstance(source, Mapping):
-        name, values = "The dict of arrays", list(source.values())
-        columns = {usual: values[position] for usual, position in _positions(name, list(source)).items()}
-        columns = {key: np.asarray(each) if np.ndim(each) > 1 else pd.Series(each) for key, each in columns.items()}
-        if len(lengths := {len(column) for column in columns.values()}) > 1:
-            raise ValueError(f"The arrays differ in length: { {key: len(each) for key, each in columns.items()} }.")
-        row_names: Any = pd.RangeIndex(max(lengths, default=0))
+        name, headers, values = "The dict of arrays", list(source), list(source.values())
     else:
         if isinstance(source, pd.DataFrame):
             name, headers, frame = "The DataFrame", list(source.columns), source
@@ -135,11 +157,17 @@ def read_sheet(source: Any) -> Sheet:
             headers, frame = _read_file(name)
         else:
             raise TypeError(f"Pass the path of a CSV file, a DataFrame or a dict of arrays, not {source!r:.60}.")
-        columns = {usual: frame.iloc[:, position] for usual, position in _positions(name, headers).items()}
-        kept = ~np.all([np.ones(len(frame), dtype=bool), *map(is_blank, columns.values())], axis=0)
-        row_names = frame.index
-        if columns and not kept.all():
+        row_names, values = frame.index, [column for _, column in frame.items()]
+    columns = {usual: _as_column(usual, values[position]) for usual, position in _positions(name, headers).items()}
+    if len(lengths := {len(column) for column in columns.values()}) > 1:
+        raise ValueError(f"The arrays differ in length: { {key: len(each) for key, each in columns.items()} }.")
+    row_names = pd.RangeIndex(max(lengths, default=0)) if row_names is None else row_names
+    if columns and all(isinstance(column, pd.Series) for column in columns.values()):
+        kept = ~np.all([*map(is_blank, columns.values())], axis=0)
+        if not kept.all():
             columns, row_names = {usual: column[kept] for usual, column in columns.items()}, row_names[kept]
     if columns and not len(row_names):
         raise ValueError(f"{name} has no rows.")
-    return Sheet(name, columns, row_names)
+    return Sheet(
+        name, columns, row_names, [str(each) for each in headers if str(each).strip() and not _usual_name(each)]
+    )

@@ -170,7 +170,7 @@ def choose(
         validation.whole_number("total_timesteps", total_timesteps),
         validation.whole_number("n_eval_episodes", n_eval_episodes, 1, MAX_EPISODES),
     )
-    baselines, variants = [ORDINARY, *rival_for(study.shifts)], _variants(algorithm, candidates)
+    baselines, variants = [ORDINARY, *rival_for(study.shifts, study.make_env)], _variants(algorithm, candidates)
     for variant in baselines + variants:  # A bad setting or level is reported once, before anything trains.
         study.build(variant, seed).get_env().close()
     for shift in study.shifts:

@@ -15,12 +15,14 @@ from sb3_robust.common.policy_table import needs_masks
 from sb3_robust.common.scaling import Grid
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.envs.mask_sources import MaskSource, mask_in, mask_source
+from sb3_robust.envs.table_env import labels_of
 from sb3_robust.envs.worlds import world_of
 from sb3_robust.envs.worlds.interface import World
 from sb3_robust.envs.worlds.stacks import StepwiseOnlyError
 from sb3_robust.envs.wrappers import has_own_methods
 from sb3_robust.kernels.encoders import Locator
-from sb3_robust.planning import Solution
+from sb3_robust.planning import FiniteMDP, Solution
+from sb3_robust.planning.policies import probabilities_of, speaks_otherwise
 from sb3_robust.robustness.viewing import view_of
 from sb3_robust.rollout.model import OnlineModel
 from sb3_robust.rollout.playing import Greedy, Player, ScoreTable
@@ -49,6 +51,7 @@ def play_episodes(
     :param make_more: Makes another environment like ``env``.
     :param count: Is told of finished episodes.
     """
+    model = _in_the_envs_numbers(model, env)
     use_masking = takes_masks(model) and (needs_masks(model) or getattr(model, "use_masking", None))
     source = mask_source(env, use_masking)
     if deterministic and not view_of(model, env.observation_space, 1) and (greedy := _greedy(model, env, source)):
@@ -65,6 +68,14 @@ def play_episodes(
             episodes += _play_stepwise(model, envs, source, seeds[first : first + _LANES], cap, deterministic)
             count(len(episodes) - first)
     return episodes
+
+
+def _in_the_envs_numbers(model: Any, env: gym.Env) -> Any:
+    """A policy with labels of its own is looked up by them, or refused."""
+    if labels_of(env.unwrapped).states is None or not speaks_otherwise(model, mdp := FiniteMDP.from_env(env.unwrapped)):
+        return model
+    chosen = probabilities_of(model, mdp)
+    return Solution(chosen, np.zeros(mdp.n_states), chosen.argmax(axis=1), 0.0, 0.0)
 
 
 def _greedy(model: Any, env: gym.Env, source: MaskSource | None) -> Greedy | None:

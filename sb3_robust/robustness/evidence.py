@@ -2,6 +2,7 @@
 
 import os
 import textwrap
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,9 +48,9 @@ class Variant(NamedTuple):
 ORDINARY = Variant()
 
 
-def rival_for(shifts: list[Shift]) -> list[Variant]:
+def rival_for(shifts: list[Shift], make_env: Callable[[], Any]) -> list[Variant]:
     """What users would try first: the ordinary learner, trained under the first shift at its strongest."""
-    level = shifts[0].strongest
+    level = shifts[0].strongest(make_env)
     return [] if level is None else [Variant(trained_under=(shifts[0].name, level))]
 
 

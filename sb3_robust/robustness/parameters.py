@@ -78,6 +78,9 @@ class ParameterShift(Perturbation):
             self.value = (
                 validation.number("value", value) if scale is None else nominal * validation.number("scale", scale)
             )
+        is_calm = name == "wind" and _is_lander(core) and not core.enable_wind
+        self.distance = abs(float(self.value) - (0.0 if is_calm else float(nominal)))
+        """How far the parameter has moved."""
         _write(core, name, self.value)
         if self.value != nominal and (reason := _why_idle(core, name)):
             warnings.warn(f"Shifting {name} changes nothing: {reason}", stacklevel=2)

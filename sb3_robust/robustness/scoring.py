@@ -18,19 +18,20 @@ class Shift(NamedTuple):
     levels: list[float]
 
     @property
-    def _is_scale(self) -> bool:
-        return getattr(self.perturbation, "func", self.perturbation) is ParameterShift
-
-    @property
     def label(self) -> str:
-        return f"{self.name} scale" if self._is_scale else self.name
+        is_scale = getattr(self.perturbation, "func", self.perturbation) is ParameterShift
+        return f"{self.name} scale" if is_scale else self.name
 
-    @property
-    def strongest(self) -> float | None:
+    def strongest(self, make_env: Callable[[], gym.Env]) -> float | None:
         """The level furthest from no shift, if any is one."""
-        neutral = 1.0 if self._is_scale and 0 not in self.levels else 0.0
-        level = max(self.levels, key=lambda each: abs(each - neutral))
-        return None if level == neutral else level
+
+        def strength(level: float) -> float:
+            shifted = self.perturbation(make_env(), level)
+            shifted.close()
+            return shifted.distance if isinstance(shifted, ParameterShift) else abs(level)
+
+        furthest, level = max((strength(level), level) for level in self.levels)
+        return level if furthest else None
 
 
 def _leave_alone(env: gym.Env, level: float) -> gym.Env:

@@ -23,9 +23,7 @@ from sb3_robust.common.normalization import seen_space
 from sb3_robust.common.policy import ArrayPolicy
 from sb3_robust.common.schedules import Rate
 from sb3_robust.common.spaces import Actions, Observations
-from sb3_robust.envs.table import Labels
-from sb3_robust.envs.table_env import labels_of
-from sb3_robust.envs.wrappers import is_unseeded, local_envs
+from sb3_robust.envs.wrappers import is_unseeded
 from sb3_robust.kernels.streams import read_stream, spawn_generator
 from sb3_robust.rollout.env_watch import EnvWatch
 from sb3_robust.rollout.learner import ABSOLUTE_ERROR, N_UPDATES, SQUARED_ERROR, STEP_SIZE, TALLY, Learner
@@ -71,8 +69,6 @@ class OnlineModel(RobustModel):
         self._recent_starts: deque[list[float]] = deque()
         self._tally = np.zeros(len(TALLY))
         self._env_watch: EnvWatch | None = None
-        self._labels: Any = (None, None)
-        self._adopt_labels()
 
     @property
     def lr_schedule(self) -> Schedule:
@@ -82,11 +78,6 @@ class OnlineModel(RobustModel):
     @lr_schedule.setter
     def lr_schedule(self, schedule: Schedule) -> None:
         self.learning_rate = schedule
-
-    @property
-    def labels(self) -> Labels:
-        """Those of the MDP that it learned on."""
-        return Labels(*self._labels)
 
     @abstractmethod
     def _make_policy(self, observation_space: gym.Space) -> ArrayPolicy: ...
@@ -103,13 +94,6 @@ class OnlineModel(RobustModel):
 
     @abstractmethod
     def _divergence_error(self) -> ValueError: ...
-
-    def _adopt_labels(self) -> None:
-        for env in local_envs(self.env)[:1] if self.env else ():
-            if (labels := labels_of(env.unwrapped)).states is not None:
-                if self.num_timesteps and self.labels.states is not None and list(labels) != list(self.labels):
-                    raise ValueError("The environment's labels differ from those learned, or are in another order.")
-                self._labels = tuple(labels)
 
     def _check_settings(self) -> None:
         super()._check_settings()

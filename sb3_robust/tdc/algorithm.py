@@ -13,6 +13,7 @@ from sb3_robust.common.policy_table import check_coverage, policy_table
 from sb3_robust.common.schedules import Rate, step_size
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.envs.mask_sources import mask_source
+from sb3_robust.envs.table import Labels
 from sb3_robust.kernels.soft_minimum import soft_minimum
 from sb3_robust.rollout.algorithm import OnlineAlgorithm
 from sb3_robust.sets import check_smoothing
@@ -164,6 +165,11 @@ class RobustTDC(OnlineAlgorithm):
             (Observations(observation_space), Actions(self.action_space)),
             Observations(self.observation_space),
         )
+        for given in (self.target_policy, self.behavior_policy):
+            labels = getattr(given, "labels", self.labels)
+            is_labelled = isinstance(labels, Labels) and labels.states is not None and self.labels.states is not None
+            if is_labelled and (hasattr(given, "fallback_actions") or list(labels) != list(self.labels)):
+                raise ValueError("The policy to evaluate numbers the states otherwise. Pass evaluate(mdp, policy).")
         self.target_policy = freeze("target_policy", self.target_policy, *spaces, raw)
         self.behavior_policy = freeze("behavior_policy", self.behavior_policy, *spaces, raw)
         both = (self.target_policy, self.behavior_policy)

@@ -129,11 +129,10 @@ def main(flags: list[str]) -> None:
         policy, lines = _plan_table(sheet, arguments, gamma)
     else:
         policy = plan_from_log(sheet, gamma, start=arguments.start, **_given(arguments, _FOR_LOGS))
-        lines = [
-            f"A log of {len(sheet.row_names):,} rows from {len(policy.policy):,} states, at gamma {gamma:g}.",
-            "",
-            policy,
-        ]
+        size = f"{len(sheet.row_names):,} rows from {len(policy.policy):,} states"
+        lines = [f"With no probability column, this is a log: {size}, at gamma {gamma:g}.", "", policy]
+    if sheet.unread:
+        lines.insert(1, f"Columns that were not read: {', '.join(sheet.unread)}")
     if arguments.output:
         policy.to_csv(arguments.output)
         lines += ["", f"The policy is written to {arguments.output}."]

@@ -80,6 +80,8 @@ def _variants(arguments: argparse.Namespace, entry: dict[str, Any], shifts: list
     sets = arguments.sets or [own["uncertainty_set"]]
     if arguments.radii and not any(class_of(name).size_name == "radius" for name in sets):
         raise ValueError("--radii are for balls. Name one with --sets.")
+    if any(arguments.contaminations or ()) and all(class_of(name).size_name == "radius" for name in sets):
+        raise ValueError("A ball takes --radii, not --contaminations. For those, name another set with --sets.")
     variants = [ORDINARY] * (0 in (arguments.contaminations or [0]))
     for name in sets:
         size_name = class_of(name).size_name
@@ -88,7 +90,11 @@ def _variants(arguments: argparse.Namespace, entry: dict[str, Any], shifts: list
             if not isinstance(checked, float):
                 raise ValueError(f"A sweep needs one radius for each run of {name}. Give some with --radii.")
             variants.append(Variant(name, checked) if checked else ORDINARY)
-    rivals = rival_for(shifts) if ORDINARY in variants and not arguments.no_rival else []
+    rivals = (
+        rival_for(shifts, unshifted_env_maker(arguments.env, entry))
+        if ORDINARY in variants and not arguments.no_rival
+        else []
+    )
     return list(dict.fromkeys(variants + rivals))
 
 
