@@ -11,7 +11,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor, VecNormalize
 
 from helpers import ALGORITHMS, Scripted, linear, make, run, tabular
 from sb3_robust import RobustQLearning
@@ -208,3 +208,30 @@ def test_a_damaged_tally_in_a_file_is_refused(algorithm):
 def test_a_trace_of_the_policy_is_refused(algorithm):
     with pytest.raises(ValueError, match="trace or an export"):
         th.jit.trace(make(algorithm, "FrozenLake-v1").policy, th.zeros(4, dtype=th.int64), check_trace=False)
+
+
+class Bandit(VecEnv):
+    """A VecEnv written from nothing, with the usual stubs."""
+
+    def __init__(self):
+        super().__init__(2, spaces.Discrete(1), spaces.Discrete(2))
+
+    def reset(self):
+        return np.zeros(2, dtype=int)
+
+    def step_async(self, actions):
+        self.actions = actions
+
+    def step_wait(self):
+        return self.reset(), 1.0 + self.actions, np.ones(2, dtype=bool), [{}, {}]
+
+    def get_attr(self, *_):
+        return [None, None]
+
+    close = set_attr = env_method = env_is_wrapped = get_attr
+
+
+@both
+def test_a_vec_env_that_answers_every_question_with_none_has_no_masks(algorithm):
+    model = make(algorithm, Bandit(), contamination=0, learning_rate=1).learn(60)
+    assert model.predict_q_values(0) == pytest.approx([1, 2])

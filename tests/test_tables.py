@@ -275,3 +275,9 @@ def test_dense_rewards_beside_a_list_of_matrices_go_by_action():
     rewards = np.zeros((2, 2, 2))
     rewards[1, 0, 0] = 1
     assert solve(FiniteMDP.from_arrays([sparse.eye_array(2)] * 2, rewards), 0.5, 0).values == pytest.approx([2, 0])
+
+
+def test_labels_that_look_alike_are_one_or_are_warned_of():
+    assert from_text(CLEAN + "=worn,sell,scrap e\N{COMBINING ACUTE ACCENT},1,0\n").n_states == 3
+    with pytest.warns(UserWarning, match="both 'NA' and 'Na'"):
+        from_text(CLEAN.replace("mend,NA", "mend,Na"))

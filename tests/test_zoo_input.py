@@ -38,7 +38,7 @@ def refusal(action, *arguments):
 @pytest.mark.parametrize(("algo", "env_id"), PACKAGED)
 def test_every_packaged_entry_trains_with_r_above_zero(algo, env_id):
     main(["train", "--algo", algo, "--env", env_id, "-n", "320", "--eval-freq", "320", "--eval-episodes", "1"])
-    model = ALGORITHMS[algo].load(f"logs/{algo}/{env_id}_1/best_model.zip")
+    model = ALGORITHMS[algo].load(f"logs/{algo}/{env_id.replace('/', '-')}_1/best_model.zip")
     assert model.num_timesteps == 320
     assert model.uncertainty.size > 0
 

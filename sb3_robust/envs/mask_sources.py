@@ -5,13 +5,14 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_robust.envs.perturbation import ActionPerturbation
 from sb3_robust.envs.table_env import TableEnv
 from sb3_robust.envs.wrappers import layers_of, local_envs
 
 INFO_KEY = "action_mask"
+_FOLLOW = ActionPerturbation.follow_info_masks.__name__
 
 
 class MaskSource(Enum):
@@ -35,22 +36,31 @@ def _check_perturbations_see_masks(env: gym.Env) -> None:
                 )
 
 
+def _offers(env: gym.Env | VecEnv, method: str) -> bool:
+    if not isinstance(env, VecEnv):
+        return env.has_wrapper_attr(method)
+    if isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv):
+        return env.has_attr(method)
+    try:  # Other people's VecEnvs often answer every get_attr with None, or not at all.
+        return callable(env.get_attr(method)[0])
+    except (AttributeError, LookupError, NotImplementedError, TypeError):
+        return False
+
+
 def mask_source(env: gym.Env | VecEnv, use_masking: bool | None) -> MaskSource | None:
     """For a model with this setting. If it is the infos, the environment's perturbations are told to read them too."""
     if use_masking is False:
         return None
-    is_vector = isinstance(env, VecEnv)
-    has: Any = env.has_attr if isinstance(env, VecEnv) else env.has_wrapper_attr
-    if has("action_masks"):
+    if _offers(env, "action_masks"):
         envs = local_envs(env) if isinstance(env, VecEnv) else [env]
         for each in envs:
             _check_perturbations_see_masks(each)
         return None if envs and all(map(_masks_nothing, envs)) else MaskSource.METHOD
     if not use_masking:
         return None
-    if has("follow_info_masks"):
-        call: Any = env
-        call.env_method("follow_info_masks") if is_vector else call.get_wrapper_attr("follow_info_masks")()
+    if _offers(env, _FOLLOW):
+        call = env.env_method if isinstance(env, VecEnv) else lambda name: env.get_wrapper_attr(name)()
+        call(_FOLLOW)
     return MaskSource.INFO
 
 

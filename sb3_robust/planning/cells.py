@@ -1,6 +1,8 @@
 """Turns the cells of a sheet into numbers, flags and labels, or names the row at fault."""
 
 import re
+import unicodedata
+import warnings
 from numbers import Real
 from typing import Any
 
@@ -88,7 +90,7 @@ def as_label(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(as_label, value)) if len(value) != 1 else as_label(value[0])
     if isinstance(value, str):
-        text = value.strip()
+        text = unicodedata.normalize("NFC", value.strip())
         if _WHOLE_NUMBER.fullmatch(text):
             return int(text.partition(".")[0])
         # Only if it would be written back the same: 1.10 may be another section than 1.1.
@@ -107,6 +109,20 @@ def _distinct(sheet: Sheet, name: str) -> tuple[np.ndarray, list[Any]]:
     return parts.groupby(list(parts.columns), sort=False).ngroup().to_numpy(), parts.drop_duplicates().values.tolist()
 
 
+def _warn_of_look_alikes(sheet: Sheet, labels: list[Any]) -> None:
+    """A slip of the pen would silently split one state in two."""
+    seen: dict[str, Any] = {}
+    for label in labels if any(isinstance(each, str) for each in labels) else ():
+        plain = " ".join(unicodedata.normalize("NFKC", str(label)).casefold().rstrip(".").split())
+        if (first := seen.setdefault(plain, label)) != label:
+            warnings.warn(
+                f"{sheet.name} has both {first!r} and {label!r}, which count as two labels. If they are one, spell "
+                "them alike.",
+                stacklevel=2,
+            )
+            return
+
+
 def read_labels(sheet: Sheet, *names: str) -> tuple[list[Any], list[np.ndarray]]:
     """The labels that some columns share, and each column as indices. Whole numbers are sorted, text is as met."""
     indices: dict[Any, int] = {}
@@ -115,6 +131,7 @@ def read_labels(sheet: Sheet, *names: str) -> tuple[list[Any], list[np.ndarray]]
         codes, values = _distinct(sheet, name)
         columns.append(np.array([indices.setdefault(as_label(value), len(indices)) for value in values])[codes])
     labels = list(indices)
+    _warn_of_look_alikes(sheet, labels)
     if all(isinstance(label, int) for label in labels):
         order = np.array(sorted(range(len(labels)), key=labels.__getitem__))
     else:

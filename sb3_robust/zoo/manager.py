@@ -82,7 +82,8 @@ class RobustExperimentManager(exp_manager.ExperimentManager):
         env_id, path = self.env_name.gym_id, Path(self.config)
         if path.suffix in (".yml", ".yaml"):
             try:
-                entries = yaml.safe_load(path.read_text(encoding="utf-8"))
+                with open(path, encoding="utf-8") as file:
+                    entries = yaml.safe_load(file)
             except UnicodeError as error:
                 raise ValueError(f"{path} cannot be read: {error}. Is it saved as UTF-8?") from None
             names = [name for name in (env_id, "atari" * self._is_atari, "default") if name in (entries or ())]
