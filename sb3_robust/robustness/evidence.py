@@ -127,7 +127,7 @@ class Evidence:
             else:
                 text = (
                     f"Use contamination=0. Robustness buys nothing here: the best candidate, {scores} for R = 0, "
-                    f"which is no gain beyond the noise of {noise:.3g}."
+                    f"which is no gain beyond the noise of {noise:.3g}.{' More seeds may show one.' * (gain > noise / 2)}"
                 )
         for rival in (each for each in self.runs if each.trained_under):
             gain, noise = self.gain(rival, winner)
