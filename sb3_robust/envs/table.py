@@ -75,10 +75,10 @@ class Labels(NamedTuple):
     actions: Sequence[Any] | None = None
 
     def state(self, index: int | np.integer) -> Any:
-        return int(index) if self.states is None else self.states[index]
+        return int(index) if self.states is None else self.states[int(index)]
 
     def action(self, index: int | np.integer) -> Any:
-        return int(index) if self.actions is None else self.actions[index]
+        return int(index) if self.actions is None else self.actions[int(index)]
 
     def pair(self, pair: int | np.integer, n_actions: int) -> str:
         return f"state {self.state(pair // n_actions)!r} and action {self.action(pair % n_actions)!r}"

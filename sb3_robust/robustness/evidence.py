@@ -127,8 +127,10 @@ class Evidence:
             else:
                 text = (
                     f"Use contamination=0. Robustness buys nothing here: the best candidate, {scores} for R = 0, "
-                    f"which is no gain beyond the noise of {noise:.3g}.{' More seeds may show one.' * (gain > noise / 2)}"
+                    f"which is no gain beyond the noise of {noise:.3g}."
                 )
+                if gain > noise / 2:
+                    text += " More seeds may show one."
         for rival in (each for each in self.runs if each.trained_under):
             gain, noise = self.gain(rival, winner)
             compared = "about the same" if abs(gain) <= noise else "better" if gain > 0 else "worse"
