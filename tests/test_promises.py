@@ -4,14 +4,16 @@ import ast
 import graphlib
 import inspect
 import json
+import runpy
 import shutil
 from importlib import import_module
 from pathlib import Path
 
+import numba
 import pytest
 
 from helpers import ROOT
-from sb3_robust.kernels.jit import digest_of_sources
+from sb3_robust.kernels.cache import digest_of_sources
 from sb3_robust.sets import SETS
 
 PACKAGE = ROOT / "sb3_robust"
@@ -45,6 +47,20 @@ def test_the_kernels_cache_key_changes_with_any_source():
         path.write_text(path.read_text() + "#")
         digests.append(digest_of_sources(Path("copy")))
     assert len(set(digests)) == len(TREES) + 1
+
+
+def test_a_kernel_that_another_process_saved_for_other_types_is_not_run(monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    Path("twice.py").write_text("from sb3_robust.kernels.jit import kernel\n@kernel\ndef twice(x): return x + x")
+
+    def use():
+        twice = runpy.run_path("twice.py", run_name="helpers")["twice"]
+        return twice(3), twice(0.75), sum(twice.stats.cache_hits.values())
+
+    assert [use(), use()] == [(6, 1.5, 0), (6, 1.5, 2)]
+    for_integers, for_floats = sorted(Path().rglob("*.nbc"))
+    shutil.copy(for_integers, for_floats)  # What is left when both processes take the same number.
+    assert [use(), use()] == [(6, 1.5, 1), (6, 1.5, 2)]
 
 
 def test_no_files_import_each_other():

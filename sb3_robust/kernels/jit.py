@@ -1,17 +1,13 @@
 """How this package uses numba."""
 
-import hashlib
-import sys
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from llvmlite import ir
-from numba import config, njit, typeof, types
-from numba.core import event
+from numba import config, typeof, types
 from numba.extending import intrinsic, overload, register_jitable
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from sb3_robust.kernels.cache import Function, cached
 
 if config.DISABLE_JIT:  # type: ignore[attr-defined]
     raise ImportError("sb3_robust cannot run with NUMBA_DISABLE_JIT=1: parts of it exist only compiled. Unset it.")
@@ -20,42 +16,6 @@ if config.DISABLE_JIT:  # type: ignore[attr-defined]
 _OPTIONS: Any = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INLINE_OPTIONS = _OPTIONS | {"forceinline": True}
 _IMPLEMENTATIONS: dict[Callable[..., Any], dict[type, Callable[..., Any]]] = {}
-
-
-def digest_of_sources(package: Path) -> str:
-    """numba's cache watches only a kernel's own file, and would miss a change in what it calls or in its options."""
-    sources = b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))
-    return hashlib.sha256(sources + repr(config.BOUNDSCHECK).encode()).hexdigest()[:12]  # type: ignore[attr-defined]
-
-
-_DIGEST = digest_of_sources(Path(__file__).parent.parent)
-
-
-class _Announcer(event.Listener):
-    """Explains the one long wait, to someone who is watching."""
-
-    has_spoken = False
-
-    def on_start(self, started: Any) -> None:
-        is_ours = started.data["dispatcher"].py_func.__qualname__.endswith(_DIGEST)
-        if is_ours and not self.has_spoken and sys.stderr is not None and sys.stderr.isatty():
-            self.has_spoken = True
-            print("sb3_robust is compiling its kernels. That takes some seconds, once.", file=sys.stderr, flush=True)
-
-    def on_end(self, ended: Any) -> None:
-        pass
-
-
-event.register("numba:compile", _Announcer())
-
-
-def cached(function: Function, **options: Any) -> Function:
-    """Compile on first use with numba's ``options``, and keep the result on disk."""
-    function.__qualname__ = f"{function.__name__}_{_DIGEST}"
-    try:
-        return njit(cache=True, **options)(function)
-    except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
-        return njit(**options)(function)
 
 
 def kernel(function: Function) -> Function:

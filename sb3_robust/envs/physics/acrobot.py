@@ -12,7 +12,8 @@ from gymnasium.envs.classic_control import AcrobotEnv
 from numba import objmode
 
 from sb3_robust.envs.physics.copies import Physics
-from sb3_robust.kernels.jit import cached, inline, kernel
+from sb3_robust.kernels.cache import cached
+from sb3_robust.kernels.jit import inline, kernel
 
 _GRAVITY = 9.8
 

@@ -1,0 +1,69 @@
+"""Keeps compiled kernels on disk, and never takes a stale or a wrong one from there."""
+
+import hashlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from numba import config, njit
+from numba.core import event
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def digest_of_sources(package: Path) -> str:
+    """numba's cache watches only a kernel's own file, and would miss a change in what it calls or in its options."""
+    sources = b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))
+    return hashlib.sha256(sources + repr(config.BOUNDSCHECK).encode()).hexdigest()[:12]  # type: ignore[attr-defined]
+
+
+_DIGEST = digest_of_sources(Path(__file__).parent.parent)
+
+
+class _Announcer(event.Listener):
+    """Explains the one long wait, to someone who is watching."""
+
+    has_spoken = False
+
+    def on_start(self, started: Any) -> None:
+        is_ours = started.data["dispatcher"].py_func.__qualname__.endswith(_DIGEST)
+        if is_ours and not self.has_spoken and sys.stderr is not None and sys.stderr.isatty():
+            self.has_spoken = True
+            print("sb3_robust is compiling its kernels. That takes some seconds, once.", file=sys.stderr, flush=True)
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Announcer())
+
+
+class _KeyedFiles:
+    """
+    Stores each kernel with the types that it was compiled for, and checks them on loading.
+
+    numba numbers a function's files without a lock. Two processes that compile it for different types at once, as a
+    sweep's do, can take the same number, and its index then leads to the other's code for good.
+    """
+
+    def __init__(self, files: Any) -> None:
+        self._files, self.flush = files, files.flush
+
+    def save(self, key: Any, compiled: Any) -> None:
+        self._files.save(key, (key, compiled))
+
+    def load(self, key: Any) -> Any:
+        found_key, compiled = self._files.load(key) or (None, None)
+        return compiled if found_key == key else None
+
+
+def cached(function: Function, **options: Any) -> Function:
+    """Compile on first use with numba's ``options``, and keep the result on disk."""
+    function.__qualname__ = f"{function.__name__}_{_DIGEST}"
+    try:
+        dispatcher: Any = njit(cache=True, **options)(function)
+    except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
+        return njit(**options)(function)
+    dispatcher._cache._cache_file = _KeyedFiles(dispatcher._cache._cache_file)
+    return dispatcher
