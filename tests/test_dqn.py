@@ -63,7 +63,8 @@ def test_the_target_of_a_batch_worked_out_on_paper(uncertainty_set, double, mask
     target = th.tensor([[7.0, 6.0, 5.0], [2.0, 4.0, 8.0], [-9.0, -9.0, -9.0]])
     online = th.tensor([[0.0, 1.0, 0.0], [1.0, 2.0, 0.0], [0.0, 0.0, 0.0]])
     masks = th.tensor([[False, True, True]] * 2) if masked else None
-    batch = Batch([0, 1], masks, th.tensor([[1.0], [3.0]]), [1, 2], masks, th.tensor([[0.0], [1.0]]), 0.5)
+    states = th.tensor([0, 1])
+    batch = Batch(states, masks, th.tensor([[1.0], [3.0]]), states + 1, masks, th.tensor([[0.0], [1.0]]), 0.5)
     chooser = online.__getitem__ if double else None
     found, _ = robust_targets(target.__getitem__, chooser, batch, make_set(uncertainty_set, 0.25), any_terminated)
     assert found.ravel().tolist() == expected

@@ -39,6 +39,15 @@ def parse_masks(masks: Any, actions: Actions, n_rows: int) -> np.ndarray:
     return legal
 
 
+def best_legal(q_values: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
+    """For each row, the legal action of highest value. The lowest wins a tie."""
+    return without_illegal(q_values, legal).argmax(axis=1)
+
+
+def without_illegal(q_values: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
+    return q_values if legal is None else np.where(legal, q_values, -np.inf)
+
+
 def draw_legal(legal: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
     """For each row, the legal action that a number in [0, 1) picks."""
     counts = legal.cumsum(axis=1)

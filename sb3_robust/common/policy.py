@@ -9,7 +9,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 
-from sb3_robust.common.masks import parse_masks, warn_of_unknown_mask
+from sb3_robust.common.masks import best_legal, parse_masks, warn_of_unknown_mask
 from sb3_robust.common.migrations import with_added_tensors
 from sb3_robust.common.scaling import Grid
 from sb3_robust.common.spaces import Actions, Observations
@@ -116,9 +116,8 @@ class ArrayPolicy(BasePolicy):
         self._check_indices({name: self.view(name) for name in self._layouts})
 
     def best_actions(self, points: np.ndarray, legal: np.ndarray | None = None) -> np.ndarray:
-        """Action indices. The lowest wins a tie."""
-        q_values = self.q_values(points)
-        return (q_values if legal is None else np.where(legal, q_values, -np.inf)).argmax(axis=1)
+        """Action indices."""
+        return best_legal(self.q_values(points), legal)
 
     def predict(
         self,

@@ -11,6 +11,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch.nn import functional
 
 from sb3_robust.common import validation
+from sb3_robust.common.masks import without_illegal
 from sb3_robust.common.migrations import FORMAT_VERSION
 from sb3_robust.common.saving import Location, read_whole
 from sb3_robust.common.schedules import step_size
@@ -197,7 +198,7 @@ class RobustDQN(MaskedDQN):
     def predict_q_values(self, observation: Any, *, action_masks: Any = None) -> np.ndarray:
         """The robust values Q, -inf if illegal: ``[n_actions]`` for one observation, ``[n, n_actions]`` for a batch."""
         q_values, legal, batched = self._q_values(observation, action_masks)
-        q_values = q_values if legal is None else np.where(legal, q_values, -np.inf)
+        q_values = without_illegal(q_values, legal)
         return q_values if batched else q_values[0]
 
     def learn(

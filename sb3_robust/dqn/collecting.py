@@ -11,7 +11,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_robust.common.contract import RobustModel
-from sb3_robust.common.masks import draw_legal, parse_masks, warn_of_unknown_mask
+from sb3_robust.common.masks import best_legal, draw_legal, parse_masks, warn_of_unknown_mask
 from sb3_robust.common.normalization import normalized_keys
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.dqn.masking import (
@@ -186,5 +186,5 @@ class MaskedDQN(RobustModel, DQN):
         if not deterministic and np.random.rand() < self.exploration_rate:
             actions = draw_legal(legal, np.random.random(len(legal)))
         else:
-            actions = np.where(legal, q_values, -np.inf).argmax(axis=1)
+            actions = best_legal(q_values, legal)
         return (actions if batched else actions[0]), state

@@ -47,14 +47,22 @@ def lowest_value(next_values: th.Tensor, terminated: th.Tensor, any_terminated: 
     return lowest.clamp(max=0.0) if any_terminated else lowest
 
 
+def _joined(first: Any, second: Any) -> Any:
+    if isinstance(first, dict):
+        return {key: th.cat([part, second[key]]) for key, part in first.items()}
+    return None if first is None else th.cat([first, second])
+
+
 def robust_targets(
     valuer: Network, chooser: Network | None, batch: Batch, uncertainty: UncertaintySet, any_terminated: bool
 ) -> tuple[th.Tensor, tuple[th.Tensor, ...]]:
     """The targets, and the values that were worked out on the way: the next states', and perhaps the states'."""
-    next_values = state_values(valuer, chooser, batch.next_observations, batch.next_masks, uncertainty.slip)
-    going_on = (1 - batch.terminated) * next_values
     if not uncertainty.jump:
-        return batch.rewards + batch.discounts * going_on, (next_values,)
-    values = state_values(valuer, chooser, batch.observations, batch.masks, uncertainty.slip)
+        next_values = state_values(valuer, chooser, batch.next_observations, batch.next_masks, uncertainty.slip)
+        return batch.rewards + batch.discounts * ((1 - batch.terminated) * next_values), (next_values,)
+    # One pass over both, since a small network's time goes on the call.
+    both = _joined(batch.next_observations, batch.observations), _joined(batch.next_masks, batch.masks)
+    next_values, values = state_values(valuer, chooser, *both, uncertainty.slip).chunk(2)
+    going_on = (1 - batch.terminated) * next_values
     worst = lowest_value(next_values, batch.terminated, any_terminated, values)
     return jump_target(batch.discounts, uncertainty.jump, batch.rewards, going_on, worst), (next_values, values)

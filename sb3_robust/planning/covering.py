@@ -8,15 +8,15 @@ import pandas as pd
 from scipy import sparse
 
 from sb3_robust.common import validation
-from sb3_robust.planning.mdp import FiniteMDP
+from sb3_robust.planning.mdp import FiniteMDP, checked_mdp
 from sb3_robust.sets import BALLS, Ball
 
 _OUTCOME = ["pairs", "next_states", "terminated"]
 
 
 def _live_pairs(nominal: FiniteMDP, shifted: FiniteMDP) -> np.ndarray:
-    if not (isinstance(nominal, FiniteMDP) and isinstance(shifted, FiniteMDP)):
-        raise TypeError("Both MDPs must be FiniteMDPs. Use FiniteMDP.from_env(env).")
+    checked_mdp(nominal, "The nominal MDP")
+    checked_mdp(shifted, "The shifted MDP")
     if (nominal.n_states, nominal.n_actions) != (shifted.n_states, shifted.n_actions):
         raise ValueError(f"The two MDPs must have the same states and actions, but are {nominal} and {shifted}.")
     if (nominal.state_labels, nominal.action_labels) != (shifted.state_labels, shifted.action_labels):

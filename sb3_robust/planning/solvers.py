@@ -185,9 +185,9 @@ def _solution(
 
             def undiscounted(active: np.ndarray) -> tuple[float, np.ndarray]:
                 bound = episodic_values(game, active, mdp._labels)
-                return bound, ending_actions(game, active, bound, mdp._labels) if game.chooses else best_actions(
-                    game, 0
-                )
+                if not game.chooses:
+                    return bound, best_actions(game, 0)
+                return bound, ending_actions(game, active, bound, mdp._labels)
 
             (error_bound, actions), settled = _where_it_settles(mdp, undiscounted)
     q_values, values = _settled_values(game, settled)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_robust.common.masks import best_legal
 from sb3_robust.common.spreadsheets import write_csv
 from sb3_robust.envs.table import Labels
 from sb3_robust.q_learning.policy import TabularPolicy
@@ -36,7 +37,7 @@ def write_policy(path: str | os.PathLike[str], policy: TabularPolicy, labels: La
     legal = policy.view("action_masks")[states] if policy.is_masked else np.ones(q_values.shape, dtype=bool)
     if not policy.observations.finite and policy.is_masked:  # A bin has no one mask.
         legal = policy.view("visits")[states] > 0
-    actions = np.where(legal, q_values, -np.inf).argmax(axis=1)
+    actions = best_legal(q_values, legal)
     if labels.states is None:
         columns = _state_columns(policy, states) | _named("action", policy.actions.from_indices(actions))
     else:

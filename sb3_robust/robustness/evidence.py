@@ -116,10 +116,8 @@ class Evidence:
             if noise == np.inf:
                 text = f"{scores} for R = 0. One seed cannot tell that from noise, so train on more."
             elif gain > noise:
-                winner, settings = (
-                    leader,
-                    ", ".join(f"{key}={name_of(value)}" for key, value in leader.settings.items()),
-                )
+                winner = leader
+                settings = ", ".join(f"{key}={name_of(value)}" for key, value in leader.settings.items())
                 text = (
                     f"Use {settings}. Over the levels, {scores} for R = 0 (noise: {noise:.3g}). In the unshifted "
                     f"world it {'costs' if self.cost(leader) >= 0 else 'gains'} {abs(self.cost(leader)):.4g}."
@@ -153,11 +151,8 @@ class Evidence:
             for variant in self.runs:
                 curve, settings = self.curve(variant, shift), variant.settings
                 columns = (curve.levels, curve.means, curve.lows, curve.highs, np.median(curve.returns, axis=1))
-                start = (
-                    variant.name,
-                    float(settings["contamination"]) if "contamination" in settings else "",
-                    shift.name,
-                )
+                contamination = float(settings["contamination"]) if "contamination" in settings else ""
+                start = (variant.name, contamination, shift.name)
                 for *figures, n_capped in zip(*columns, curve.n_capped, strict=True):
                     rows.append((*start, *figures, curve.returns.shape[1], n_capped, settings.get("radius", "")))
         write_csv(path, _COLUMNS, rows)

@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_robust.common import validation
 from sb3_robust.common.contract import RobustModel
-from sb3_robust.common.masks import draw_legal
+from sb3_robust.common.masks import draw_legal, without_illegal
 from sb3_robust.common.normalization import seen_space
 from sb3_robust.common.policy import ArrayPolicy
 from sb3_robust.common.schedules import Rate
@@ -216,8 +216,7 @@ class OnlineModel(RobustModel):
     def predict_q_values(self, observation: Any, *, action_masks: Any = None) -> np.ndarray:
         """The robust values Q, -inf if illegal: ``[n_actions]`` for one observation, ``[n, n_actions]`` for a batch."""
         points, batched = self.policy.observations.parse(observation)
-        q_values, legal = self.policy.q_values(points), self.policy.legal_actions(points, action_masks)
-        q_values = q_values if legal is None else np.where(legal, q_values, -np.inf)
+        q_values = without_illegal(self.policy.q_values(points), self.policy.legal_actions(points, action_masks))
         return q_values if batched else q_values[0]
 
     def _excluded_save_params(self) -> list[str]:

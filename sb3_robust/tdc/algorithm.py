@@ -161,10 +161,8 @@ class RobustTDC(OnlineAlgorithm):
     def _make_policy(self, observation_space: gym.Space) -> LinearPolicy:
         if self.n_anchors is not None:
             self.n_anchors = validation.whole_number("n_anchors", self.n_anchors)
-        spaces, raw = (
-            (Observations(observation_space), Actions(self.action_space)),
-            Observations(self.observation_space),
-        )
+        spaces = Observations(observation_space), Actions(self.action_space)
+        raw = Observations(self.observation_space)
         for given in (self.target_policy, self.behavior_policy):
             labels = getattr(given, "labels", self.labels)
             is_labelled = isinstance(labels, Labels) and labels.states is not None and self.labels.states is not None

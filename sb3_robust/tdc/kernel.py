@@ -75,10 +75,8 @@ def _extremes(arrays: LinearArrays, row: int) -> tuple[float, int, float, int]:
     for action in range(len(theta)):
         if len(theta) == 1 or is_legal(arrays.legal, row, action):
             value = arrays.scores[0, action]
-            best_action, worst_action = (
-                action if value > best else best_action,
-                action if value < worst else worst_action,
-            )
+            best_action = action if value > best else best_action
+            worst_action = action if value < worst else worst_action
             best, worst = max(best, value), min(worst, value)
     return best, best_action, worst, worst_action
 
