@@ -175,3 +175,52 @@ def test_episodes_are_told_by_their_column_and_missing_endings_are_warned_of():
         plan_from_log(log.drop(columns="terminated"), 0.9)
     with pytest.raises(ValueError, match="different actions"):
         plan_from_log(log.assign(action=np.random.default_rng(0).normal(size=300)), 0.9)
+
+
+def fleet():
+    """A new machine costs 100 in its first week, and then earns 10 a week. At gamma 0.9 that is worth -10."""
+    weeks = [(week, "old" if week else "new", "run", 10 if week else -100, "old") for week in range(20)]
+    rows = [(machine, *week) for machine in range(30) for week in weeks]
+    return pd.DataFrame(rows, columns=["episode", "week", *COLUMNS[:4]])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "log",
+    [
+        fleet().sort_values(["week", "episode"]),
+        fleet().sort_values(["week", "episode"])[::-1],
+        fleet()[::-1],
+        fleet().drop(columns="episode"),
+        fleet().assign(truncated=fleet().week == 19).drop(columns="episode")[::-1],
+        fleet().assign(truncated=np.where(fleet().week == 19, "yes", "")),
+    ],
+    ids=["by date", "by date, newest first", "newest first", "no marks", "marks, newest first", "only true marks"],
+)
+def test_the_start_is_found_in_the_orders_that_logs_are_kept_in(log):
+    plan = plan_from_log(log, 0.9)
+    assert (plan.start, plan.estimate) == ({"new": 1}, pytest.approx(-10))
+    assert "Starting from: new (100%)" in str(plan)
+
+
+@pytest.mark.parametrize("log", [fleet().sample(frac=1, random_state=0), fleet().drop(columns="episode")[::-1]])
+def test_rows_in_another_order_are_warned_of_until_a_start_is_given(log, recwarn):
+    assert (plan_from_log(log, 0.9, start="new").estimate, len(recwarn)) == (pytest.approx(-10), 0)
+    with pytest.warns(UserWarning, match="episodes cannot be told"):
+        plan_from_log(log, 0.9)
+
+
+def test_counts_or_a_table_whose_probabilities_have_another_name_do_not_pass_for_a_log():
+    counts = fleet().groupby(COLUMNS[:4]).size().reset_index(name="count")
+    table = {"state": [0] * 4, "action": [0] * 4, "next_state": [0, 0, 1, 1], "reward": [1, 2] * 2, "p": [0.25] * 4}
+    for summary in (counts, table):
+        with pytest.raises(ValueError, match=r"looks like a table.*not read: (count|p)\."):
+            plan_from_log(summary, 0.9, start=0)
+
+
+def test_a_policy_in_pandas_goes_by_its_labels_and_a_misspelt_action_is_named():
+    log = pd.concat([fleet(), fleet().assign(action="rest", reward=0)])
+    for policy in (pd.Series({"old": "run", "new": "rest"}), pd.DataFrame(np.eye(2), ["old", "new"], ["run", "rest"])):
+        assert evaluate_on_log(log, policy, 0.9, start="new").estimate == pytest.approx(90)
+    with pytest.warns(UserWarning, match="the action 'Run'"):
+        evaluate_on_log(log, {"old": "Run", "new": "rest"}, 0.9, start="new")

@@ -44,15 +44,20 @@ def read_numbers(sheet: Sheet, *names: str) -> list[np.ndarray]:
     texts = {name: _distinct_texts(each) for name, each in columns.items() if not pd.api.types.is_numeric_dtype(each)}
     commas = pd.concat([pd.Series([], dtype=str), *(each[each.str.contains(",")] for _, each in texts.values())])
     has_decimal_commas = (commas.str.fullmatch(_DECIMAL_COMMA) & ~commas.str.fullmatch(_THOUSANDS)).any()
+    if sheet.separator not in (None, ",") and not len(commas):
+        # Such a file may well come from where 1.200 is twelve hundred, unless one of its points cannot mean that.
+        has_decimal_commas = all(
+            cells[cells.str.contains(".", regex=False)].str.fullmatch(_THOUSANDS).all() for _, cells in texts.values()
+        )
     results = {name: column.to_numpy(np.float64) for name, column in columns.items() if name not in texts}
     for name, (codes, cells) in texts.items():
-        if len(commas):
+        if len(commas) or has_decimal_commas:
             unclear = cells.str.contains(".", regex=False) if has_decimal_commas else cells.str.contains(",")
             if (rows := unclear.to_numpy()[codes]).any():
                 raise sheet.fault(
                     rows.argmax(),
                     f"the {name} {cells[codes[rows.argmax()]]!r} is unclear, as the file may have decimal commas or "
-                    "thousands separators. Write numbers with a decimal point and no separators, like 1234.5.",
+                    "thousands separators. Write numbers like 1234.5, with commas only between the cells.",
                 )
         results[name] = _parse_numbers(cells)[codes]
         if (wrong := np.isnan(results[name])).any():
@@ -76,6 +81,11 @@ def read_flags(sheet: Sheet, name: str) -> np.ndarray:
     """All False if the column is absent."""
     if name not in sheet.columns:
         return np.zeros(len(sheet.row_names), dtype=bool)
+    column = sheet.columns[name]
+    if isinstance(column, pd.Series) and (blank := is_blank(column)).any():
+        marks = _distinct_texts(column[~blank])[1]
+        if marks.str.lower().map(_FLAGS).eq(True).all():  # People often mark only the rows where it is true.
+            return ~blank
     codes, cells = _distinct_texts(_column(sheet, name))
     flags = cells.str.lower().map(_FLAGS)
     if (wrong := flags.isna().to_numpy()[codes]).any():
@@ -138,3 +148,14 @@ def read_labels(sheet: Sheet, *names: str) -> tuple[list[Any], list[np.ndarray]]
         order = pd.unique(np.column_stack(columns).ravel())
     places = np.argsort(order)
     return [labels[index] for index in order], [places[column] for column in columns]
+
+
+def in_order(name: str, frame: pd.DataFrame, rows: list[Any], columns: list[Any]) -> pd.DataFrame:
+    """A labelled grid, in the order of an MDP's labels."""
+    frame = frame.rename(index=as_label, columns=as_label)
+    for side, found, wanted in (("row", frame.index, rows), ("column", frame.columns, columns)):
+        if len(found) != len(wanted) or set(found) != set(wanted):
+            raise ValueError(
+                f"{name} must have one {side} for each of {wanted!r:.200}, labelled so, but has {list(found)!r:.200}."
+            )
+    return frame.loc[rows, columns]

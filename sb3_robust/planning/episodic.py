@@ -40,7 +40,7 @@ def _unsettled(residual: np.ndarray, n_sweeps: int, labels: Labels, is_steady: b
         return UnsettledError(f"At gamma 1 the values converge too slowly. {change}. Use a gamma such as 0.99999.")
     return UnsettledError(
         f"At gamma 1 the values are not finite, or have no limit. {change} a step: a loop pays, or the policy, the MDP "
-        "or the adversary keeps the episode from ending. Use gamma below 1, a horizon, or solve_average."
+        "or the adversary keeps the episode from ending. Use gamma below 1, a horizon, or the average reward."
     )
 
 

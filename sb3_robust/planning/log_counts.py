@@ -10,6 +10,7 @@ import pandas as pd
 from sb3_robust.common import validation
 from sb3_robust.envs.table import Entries, Labels
 from sb3_robust.planning.cells import read_flags, read_labels, read_numbers
+from sb3_robust.planning.log_starts import episode_starts
 from sb3_robust.planning.rows import check_rewards, is_table, start_by_label
 from sb3_robust.planning.sheets import Sheet, read_sheet
 
@@ -58,16 +59,15 @@ def _check_repeats(sheet: Sheet, what: str, codes: np.ndarray, labels: list[Any]
         )
 
 
-def _episode_starts(origins: np.ndarray, next_states: np.ndarray, ends: np.ndarray, n_states: int) -> np.ndarray:
-    breaks = ~ends[:-1] & (origins[1:] != next_states[:-1])
-    if breaks.sum() > max(len(breaks) / 3, 10):
-        warnings.warn(
-            "Many rows do not start where the row before ended, so the log's episodes cannot be told, and each such "
-            "row counts as a start. Pass start, or sort the rows by episode and time.",
-            stacklevel=4,
+def _check_is_no_summary(sheet: Sheet, n_moves: int, n_outcomes: int, n_rewards: int) -> None:
+    """A table whose probabilities have another name, or a log's counts, would pass for a log of one row an outcome."""
+    n_rows = len(sheet.row_names)
+    if sheet.unread and n_outcomes == n_rows > 1 and (n_moves == n_rows or 2 * n_rewards <= n_rows):
+        raise ValueError(
+            f"No transition occurs twice in {sheet.name}, so it looks like a table, and these columns were not read: "
+            f"{', '.join(sheet.unread)}. For a table, name one probability, or two lower and upper. For a log, which "
+            "has a row for each step, drop them."
         )
-    firsts = origins[np.append(True, ends[:-1] | breaks)]
-    return np.bincount(firsts, minlength=n_states) / len(firsts)
 
 
 def count_log(log: Any, start: Any) -> Counts:
@@ -84,8 +84,6 @@ def count_log(log: Any, start: Any) -> Counts:
     [rewards] = read_numbers(sheet, "reward")
     check_rewards(sheet, rewards)
     terminated, truncated = read_flags(sheet, "terminated"), read_flags(sheet, "truncated")
-    if "episode" in sheet.columns:
-        truncated = truncated | np.append(np.diff(read_labels(sheet, "episode")[1][0]) != 0, True)
     dead_ends = np.bincount(next_states, minlength=len(states)) * (np.bincount(origins, minlength=len(states)) == 0)
     if "terminated" not in sheet.columns and dead_ends.max() >= _OFTEN:
         warnings.warn(
@@ -93,18 +91,20 @@ def count_log(log: Any, start: Any) -> Counts:
             "be as bad as can be. If episodes end there, say so in a column named terminated.",
             stacklevel=3,
         )
-    if start is None:
-        first = _episode_starts(origins, next_states, terminated | truncated, len(states))
-    else:
-        first = start_by_label(start, states)
 
     # Hashing, in two stages so that the keys fit, keeps the time in proportion to the rows.
     pairs = origins * len(actions) + taken
-    moves, _ = pd.factorize((pairs * len(states) + next_states) * 2 + terminated)
+    moves, distinct_moves = pd.factorize((pairs * len(states) + next_states) * 2 + terminated)
     reward_codes, distinct_rewards = pd.factorize(rewards)
     outcomes, distinct = pd.factorize(moves * len(distinct_rewards) + reward_codes)
+    _check_is_no_summary(sheet, len(distinct_moves), len(distinct), len(distinct_rewards))
     examples = np.empty(len(distinct), dtype=np.int64)
     examples[outcomes] = np.arange(len(outcomes))
     counted = Entries(pairs, pairs, next_states, rewards, terminated).where(examples)
     by_pair = np.bincount(pairs, minlength=shape[0] * shape[1]).reshape(shape)
+    if start is None:
+        episodes = read_labels(sheet, "episode")[1][0] if "episode" in sheet.columns else None
+        first = episode_starts(origins, next_states, terminated | truncated, episodes, len(states))
+    else:
+        first = start_by_label(start, states)
     return Counts(Labels(states, actions), counted._replace(probabilities=np.bincount(outcomes)), by_pair, first)

@@ -1,9 +1,11 @@
 """What a given policy does in the states of a log."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from sb3_robust.common import validation
 from sb3_robust.common.policy_table import best_actions_of, check_memoryless
@@ -38,11 +40,13 @@ def _choices(policy: Any, states: list[Any]) -> list[Mapping[Any, float]]:
         check_memoryless("policy", policy)
         fallback = getattr(policy, "fallback_actions", [])[:1]
         policy = {**{state: action for state in states for action in fallback}, **policy.policy}
-    if isinstance(policy, Mapping):
+    if isinstance(policy, Mapping | pd.Series):
         given = {as_label(state): choice for state, choice in policy.items()}
         if missing := [state for state in states if state not in given]:
             raise ValueError(f"policy has no action for the state {missing[0]!r}, which the log acts from.")
         chosen = [given[state] for state in states]
+    elif isinstance(policy, pd.DataFrame):
+        return _choices(policy.to_dict("index"), states)
     elif hasattr(policy, "predict"):
         chosen = _models_choices(policy, states)
     elif callable(policy):
@@ -69,6 +73,13 @@ def probabilities_on_log(policy: Any, counts: Counts) -> np.ndarray:
     choices = _choices(policy, [labels.state(state) for state in acted])
     if not any(as_label(action) in indices for shares in choices for action in shares):
         raise ValueError(f"None of the policy's actions is among the log's, {list(indices)[:9]}. Use the same labels.")
+    taken = (action for shares in choices for action, share in shares.items() if share)
+    if unknown := [action for action in taken if isinstance(action, str) and as_label(action) not in indices]:
+        warnings.warn(
+            f"policy takes the action {unknown[0]!r}, which is not among the log's, {list(indices)[:9]}, and so counts "
+            "as bad as can be. Is it spelt alike?",
+            stacklevel=3,
+        )
     for state, shares in zip(acted, choices, strict=True):
         for action, share in shares.items():
             index = indices.get(as_label(action), -1)

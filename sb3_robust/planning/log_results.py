@@ -1,5 +1,6 @@
 """What a log says of a policy."""
 
+import itertools
 import os
 import textwrap
 import warnings
@@ -40,6 +41,7 @@ class LogEvaluation:
     :ivar thin_states: Where more rows would raise the bound the most, the costliest first.
     :ivar bound_is_useful: False if the bound lies more than half of the way from the estimate to 0, or to the least
         value possible.
+    :ivar start: ``{state: probability}``, the likeliest first.
     """
 
     estimate: float
@@ -48,6 +50,7 @@ class LogEvaluation:
     worst_reward: float
     thin_states: list[ThinState]
     bound_is_useful: bool
+    start: dict[Any, float] = field(repr=False)
 
     def _notes(self) -> list[str]:
         low = "The bound is too low to be of use: the log is too thin to vouch for this policy. Collect more rows."
@@ -58,17 +61,18 @@ class LogEvaluation:
         ]
 
     def __str__(self) -> str:
+        starts = ", ".join(f"{state} ({share:.0%})" for state, share in itertools.islice(self.start.items(), 5))
         lines = [
+            f"Starting from: {starts}{' ...' * (len(self.start) > 5)}",
             f"Estimated value: {self.estimate:.6g}",
             f"Lower bound at {100 * self.confidence:g}% confidence: {self.lower_bound:.6g}",
         ]
         if self.thin_states:
-            lines += ["", "Where the log is thin, and what that takes off the bound:"]
+            lines += ["", "Where the log is thin:"]
         for state, action, n_rows, cost in self.thin_states[:5]:
-            tried = (
-                "an action that the log never tries there" if action is None else f"action {action}: {n_rows:,} rows"
-            )
-            lines.append(f"  state {state}, {tried}, {cost:.3g}")
+            rows = f"action {action}, in {n_rows:,} row{'s' * (n_rows != 1)}"
+            tried = "an action that the log never tries there" if action is None else rows
+            lines.append(f"  state {state}, {tried}, takes {cost:.3g} off the bound")
         return "\n".join([*lines, *(f"\n{textwrap.fill(note, 100)}" for note in self._notes())])
 
 

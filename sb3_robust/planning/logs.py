@@ -94,7 +94,9 @@ class _LogGames:
                 action = labels.action(actions[state]) if n_rows else None
                 thin.append(ThinState(labels.state(state), action, n_rows, float(costs[state])))
         is_useful = estimate - lower_bound < min(abs(estimate), estimate - self.floor) / 2
-        return LogEvaluation(estimate, lower_bound, confidence, self.worst_reward, thin, is_useful), estimates, bounds
+        shares = {labels.state(each): float(start[each]) for each in np.argsort(-start, kind="stable") if start[each]}
+        result = LogEvaluation(estimate, lower_bound, confidence, self.worst_reward, thin, is_useful, shares)
+        return result, estimates, bounds
 
 
 def _checked_confidence(confidence: float) -> float:

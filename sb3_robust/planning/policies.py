@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from gymnasium import spaces
 
 from sb3_robust.common.policy_table import check_memoryless, policy_table
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.envs.table import Labels
-from sb3_robust.planning.cells import as_label
+from sb3_robust.planning.cells import as_label, in_order
 from sb3_robust.planning.mdp import FiniteMDP, checked_mdp
 
 
@@ -58,8 +59,10 @@ def probabilities_of(policy: Any, mdp: FiniteMDP, name: str = "policy") -> np.nd
         if not isinstance(policy.policy, Mapping):
             raise ValueError(f"{name} learned on an MDP whose labels differ from this one's, or are in another order.")
         policy = _by_label(name, policy.policy, mdp, getattr(policy, "fallback_actions", []))
-    elif isinstance(policy, Mapping):
-        policy = _by_label(name, policy, mdp, [])
+    elif isinstance(policy, Mapping) or (isinstance(policy, pd.Series) and mdp._labels.states is not None):
+        policy = _by_label(name, dict(policy), mdp, [])
+    elif isinstance(policy, pd.DataFrame) and mdp._labels.states is not None:
+        policy = in_order(name, policy, mdp.state_labels, mdp.action_labels)
     observations, actions = Observations(spaces.Discrete(mdp.n_states)), Actions(spaces.Discrete(mdp.n_actions))
     return check_legal(name, policy_table(name, policy, observations, actions, None if legal.all() else legal), mdp)
 

@@ -14,7 +14,7 @@ _SPELLINGS = {
     "state": ("idstatefrom", "states", "observation", "observations", "obs"),
     "action": ("idaction", "actions"),
     "next_state": ("idstateto", "next_states", "next_observation", "next_observations", "next_obs"),
-    "probability": ("probabilities", "prob"),
+    "probability": ("probabilities", "prob", "transition_probability"),
     "reward": ("rewards",),
     "terminated": ("terminations", "terminal", "terminals", "is_terminal"),
     "truncated": ("truncations", "timeouts"),
@@ -38,13 +38,16 @@ class Sheet(NamedTuple):
     """As the user sees them: the lines of a file, or the index of a DataFrame."""
     unread: Sequence[str] = ()
     """The headers of the other columns."""
+    separator: str | None = None
+    """Of a file."""
 
     def fault(self, row: Any, problem: str) -> ValueError:
         return ValueError(f"{self.name}, row {self.row_names[int(row)]}: {problem}")
 
     def require(self, *names: str) -> None:
         if missing := [name for name in names if name not in self.columns]:
-            raise ValueError(f"{self.name} has no column {missing[0]!r}. It needs the columns {', '.join(names)}.")
+            costs = " Enter a cost as a negative reward." * (missing[0] == "reward")
+            raise ValueError(f"{self.name} has no column {missing[0]!r}. It needs {', '.join(names)}.{costs}")
 
 
 def _usual_name(header: Any) -> str | None:
@@ -91,7 +94,21 @@ def is_blank(column: pd.Series) -> np.ndarray:
     return np.array([*(isinstance(value, str) and not value.strip() for value in values.tolist()), True])[codes]
 
 
-def _read_file(path: str) -> tuple[list[str], pd.DataFrame]:
+def _check_reward_is_not_split(path: str, headers: list[str], frame: pd.DataFrame) -> None:
+    """An unquoted 1,200 spills into the next column. If that one is for notes, no row has too many cells."""
+    for position, (header, following) in enumerate(itertools.pairwise(headers)):
+        if _usual_name(header) == "reward" and not _usual_name(following):
+            notes = frame[position + 1]
+            is_split = notes.str.fullmatch(r"\d{3}(\.\d+)?") & frame[position].str.fullmatch(r"[-+]?[1-9]\d{0,2}")
+            if is_split.any() and not is_split.all() and not notes[~is_split].str.contains(r"^[-+]?\d").any():
+                row = is_split.idxmax()
+                raise ValueError(
+                    f"{path}, row {row}: the reward may be {frame[position][row]},{notes[row]}, split at a thousands "
+                    f"separator. Write it with no separator, or drop the column {following!r}."
+                )
+
+
+def _read_file(path: str) -> tuple[list[str], pd.DataFrame, str]:
     try:
         line, separator, headers = _find_header(path)
         frame = pd.read_csv(
@@ -117,7 +134,9 @@ def _read_file(path: str) -> tuple[list[str], pd.DataFrame]:
         if not (blank := is_blank(frame[spare])).all():
             row = frame.index[blank.argmin()]
             raise ValueError(f"{path}, row {row}: there are more cells than the header has. {_TOO_MANY_CELLS}")
-    return headers, frame
+    if separator == ",":
+        _check_reward_is_not_split(path, headers, frame)
+    return headers, frame, separator
 
 
 def flattened(observation: Any) -> np.ndarray:
@@ -147,6 +166,7 @@ def read_sheet(source: Any) -> Sheet:
     if isinstance(source, Sheet):
         return source
     row_names: Any = None
+    separator = None
     if isinstance(source, Mapping):
         name, headers, values = "The dict of arrays", list(source), list(source.values())
     else:
@@ -154,7 +174,7 @@ def read_sheet(source: Any) -> Sheet:
             name, headers, frame = "The DataFrame", list(source.columns), source
         elif isinstance(source, str | os.PathLike):
             name = os.fspath(source)
-            headers, frame = _read_file(name)
+            headers, frame, separator = _read_file(name)
         else:
             raise TypeError(f"Pass the path of a CSV file, a DataFrame or a dict of arrays, not {source!r:.60}.")
         row_names, values = frame.index, [column for _, column in frame.items()]
@@ -168,6 +188,5 @@ def read_sheet(source: Any) -> Sheet:
             columns, row_names = {usual: column[kept] for usual, column in columns.items()}, row_names[kept]
     if columns and not len(row_names):
         raise ValueError(f"{name} has no rows.")
-    return Sheet(
-        name, columns, row_names, [str(each) for each in headers if str(each).strip() and not _usual_name(each)]
-    )
+    unread = [str(each) for each in headers if str(each).strip() and not _usual_name(each)]
+    return Sheet(name, columns, row_names, unread, separator)

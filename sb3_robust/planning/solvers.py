@@ -144,7 +144,7 @@ def _by_step(game: Game, horizon: int, steps: np.ndarray | None) -> tuple[np.nda
     """Backward induction. Gives the actions of each step, and a bound on the error."""
     validation.check_size("The policy by step", horizon * game.n_states, "Use a shorter horizon, or none.")
     if horizon > MAX_HORIZON:
-        raise ValueError(f"horizon is past the limit of {MAX_HORIZON:,}. Use none, or solve_average.")
+        raise ValueError(f"horizon is past the limit of {MAX_HORIZON:,}. Use none, or the average reward.")
     values, error_bound = game.zeros(), 0.0
     actions = np.empty((horizon, game.n_states), dtype=np.int64)
     game.choices.held[0] = steps is not None

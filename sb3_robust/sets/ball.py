@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from sb3_robust.common import validation
 from sb3_robust.envs.table import Table, merged
@@ -61,6 +62,13 @@ class Ball(UncertaintySet):
         self.kind, self.name = kind, kind.name
         validation.reject_unknown(f"set_kwargs for {self.name!r}", set_kwargs, ("distance",) * kind.uses_distance)
         self._distance = set_kwargs.get("distance")
+        for name, grid in (("radius", radius), ("distance", self._distance)):
+            if isinstance(grid, pd.DataFrame):
+                columns = "action_labels" if name == "radius" else "state_labels"
+                raise TypeError(
+                    f"{name} is taken in the MDP's order, and a DataFrame's labels would be ignored. Pass "
+                    f"frame.loc[mdp.state_labels, mdp.{columns}].to_numpy()."
+                )
         if radius is None and not kind.uses_bounds:
             raise self._needs_radius()
         self.size = radius
@@ -98,7 +106,8 @@ class Ball(UncertaintySet):
             if problem.positions is None:
                 raise ValueError(
                     f"The default distance of {self.name!r}, abs(s - s'), means nothing for text labels, bins or "
-                    'states of several components. Give your own: set_kwargs={"distance": an [S, S] array}.'
+                    'states of several components. Give your own: set_kwargs={"distance": an [S, S] array}, or '
+                    "--distance in the command plan."
                 )
             return Extras.for_up_to(n_outcomes, positions=problem.positions)
         distance = validation.finite_array("distance", self._distance, (problem.n_states, problem.n_states))

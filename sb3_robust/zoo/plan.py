@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from sb3_robust.planning import FiniteMDP, Solution, evaluate, evaluate_average, plan_from_log, solve, solve_average
+from sb3_robust.planning.cells import in_order
 from sb3_robust.planning.episodic import UnsettledError
 from sb3_robust.planning.rows import is_table
 from sb3_robust.planning.sheets import Sheet, read_sheet
@@ -35,9 +37,7 @@ def _parse(flags: list[str]) -> argparse.Namespace:
     add("--set", help=f"{', '.join(SETS)}, or your.module.function (default: {GlobalSet.name})")
     add("--contamination", type=float, metavar="R", help="for the first three sets (default: 0.01)")
     add("--radius", type=float, help="for the others")
-    add(
-        "--distance", type=Path, metavar="CSV", help="for wasserstein: numbers alone, a row and a column for each state"
-    )
+    add("--distance", type=Path, metavar="CSV", help="for wasserstein: a grid, with the states above and on its left")
     add("--horizon", type=int, help="the number of steps, if there is a last one")
     add("--average", action="store_true", default=None, help="maximise the reward a step, in the long run")
     add("-P", "--progress", action="store_true", help="show a progress bar")
@@ -71,11 +71,21 @@ def _differences(mdp: FiniteMDP, ordinary: Solution, robust: Solution) -> list[s
     ]
 
 
+def _read_distances(path: Path, states: list[Any]) -> np.ndarray:
+    cells = pd.read_csv(path, header=None, dtype=str, na_filter=False, encoding="utf-8-sig").to_numpy()
+    grid = pd.DataFrame(cells[1:, 1:], cells[1:, 0], cells[0, 1:])
+    return in_order(f"{path}, with commas between its cells,", grid, states, states).to_numpy()
+
+
+def _listed(labels: list[Any]) -> str:
+    return ", ".join(map(str, labels[:_N_SHOWN])) + " ..." * (len(labels) > _N_SHOWN)
+
+
 def _plan_table(sheet: Sheet, arguments: argparse.Namespace, gamma: float) -> tuple[Solution, list[str]]:
     mdp = FiniteMDP.from_rows(sheet, arguments.start)
     settings = {"uncertainty_set": arguments.set or GlobalSet.name, **_given(arguments, ("contamination", "radius"))}
     if arguments.distance:
-        settings["set_kwargs"] = {"distance": np.loadtxt(arguments.distance, delimiter=",", encoding="utf-8-sig")}
+        settings["set_kwargs"] = {"distance": _read_distances(arguments.distance, mdp.state_labels)}
     uncertainty = make_set(**settings)
     best: Any
     if arguments.average:
@@ -95,10 +105,11 @@ def _plan_table(sheet: Sheet, arguments: argparse.Namespace, gamma: float) -> tu
             return f"{'no limit':>16}"
 
     acting = robust.policy
-    terminal = [str(label) for label in mdp.state_labels if label not in acting]
+    terminal = [label for label in mdp.state_labels if label not in acting]
     lines = [
-        f"{mdp.n_states:,} states and {mdp.n_actions:,} actions.",
-        *[f"Terminal states: {', '.join(terminal[:_N_SHOWN])}{' ...' * (len(terminal) > _N_SHOWN)}"] * bool(terminal),
+        f"States ({mdp.n_states:,}): {_listed(mdp.state_labels)}",
+        f"Actions ({mdp.n_actions:,}): {_listed(mdp.action_labels)}",
+        *[f"Terminal states: {_listed(terminal)}"] * bool(terminal),
         "",
         f"{objective}, exact, under {uncertainty.name} with {uncertainty.size_in_words}:",
         f"{'':18}{'nominal world':>16}{'worst world':>16}",
@@ -123,16 +134,17 @@ def main(flags: list[str]) -> None:
     sheet, gamma = read_sheet(arguments.file), _DEFAULT_GAMMA if arguments.gamma is None else arguments.gamma
     if misplaced := _given(arguments, _FOR_LOGS if is_table(sheet) else _FOR_TABLES):
         kind = "has probabilities, so it is a table" if is_table(sheet) else "has no probability column, so it is a log"
-        raise ValueError(f"{arguments.file} {kind}, and takes no --{min(misplaced).replace('_', '-')}.")
+        named = " or ".join(f"--{name.replace('_', '-')}" for name in misplaced)
+        raise ValueError(f"{arguments.file} {kind}, and takes no {named}.")
     policy: Any
     if is_table(sheet):
         policy, lines = _plan_table(sheet, arguments, gamma)
     else:
         policy = plan_from_log(sheet, gamma, start=arguments.start, **_given(arguments, _FOR_LOGS))
-        size = f"{len(sheet.row_names):,} rows from {len(policy.policy):,} states"
-        lines = [f"With no probability column, this is a log: {size}, at gamma {gamma:g}.", "", policy]
+        size = f"Rows: {len(sheet.row_names):,}. States acted from: {len(policy.policy):,}."
+        lines = [f"With no probability column, this is a log. {size} Gamma: {gamma:g}.", "", policy]
     if sheet.unread:
-        lines.insert(1, f"Columns that were not read: {', '.join(sheet.unread)}")
+        lines.insert(0, f"Columns that were not read: {', '.join(sheet.unread)}")
     if arguments.output:
         policy.to_csv(arguments.output)
         lines += ["", f"The policy is written to {arguments.output}."]
