@@ -93,7 +93,9 @@ def failing(state, action, parameters, rng):
     fault = parameters[0] if rng.random() < 0.002 else 0
     if fault == 1:
         raise RuntimeError(f"The pump broke after {int(state[1])} steps.")
-    state[0] = state[int(fault == 2) * 7] if fault < 3 else (np.nan, 5.0, 0.5, 0.0)[int(fault) - 3]
+    state[0] = state[int(fault == 2) * 7] if fault < 3 else (np.nan, 5.0, 0.5, 0.0, 0.0)[int(fault) - 3]
+    if fault == 7:
+        return False, 2.5
     return np.nan if fault == 6 else 1.0, False
 
 
@@ -107,6 +109,7 @@ def failing(state, action, parameters, rng):
         (4, ValueError, r"5.0 lies outside Discrete\(5\)"),
         (5, ValueError, "0.5 lies outside"),
         (6, ValueError, "reward.*NaN"),
+        (7, ValueError, "in that order"),
     ],
 )
 def test_a_fault_gives_a_clear_error_and_nothing_is_lost(rollout, fault, error, cause):
@@ -175,3 +178,21 @@ def test_parameters_go_by_their_names_and_draws_from_elsewhere_are_warned_of():
     assert env.step(1)[:2] == (1, -7)
     with pytest.warns(UserWarning, match="Use rng"):
         walk(lambda state, action, parameters, rng: (np.random.random(), True))
+
+
+def test_changes_that_would_not_reach_the_simulator_are_warned_of(recwarn):
+    def in_place(state, action, parameters, rng):
+        state += 1
+        return 0, True
+
+    def rebinding(state, action, parameters, rng):
+        state = state + 1
+        return state[0], True
+
+    env = walk(in_place)
+    env.cost = 1.0
+    assert (env.step(0)[0], len(recwarn)) == (1, 0)
+    with pytest.warns(UserWarning, match=r"step assigns to state itself"):
+        walk(rebinding)
+    with pytest.warns(UserWarning, match=r"Set parameters\['grip'\]"):
+        env.grip = 0.5

@@ -9,7 +9,9 @@ from sb3_robust.kernels.jit import inline
 from sb3_robust.kernels.pointers import FLAGS, GENERATOR, INTEGERS, VECTOR, caller, generator_at
 
 _PARAMETERS = types.Array(types.float64, 1, "C", readonly=True)
-_RESULT = types.Tuple((types.float64, types.boolean))
+# The flag comes as a number, since a cast to bool would hide a reward that stands in its place.
+_RESULT = types.UniTuple(types.float64, 2)
+NO_FLAG = "The Simulator's step must return (reward, terminated) in that order, but the second is not True or False."
 RESET = types.none(VECTOR, _PARAMETERS, GENERATOR)
 STEP = _RESULT(VECTOR, types.int64, _PARAMETERS, GENERATOR)
 STEP_WITH_COMPONENTS = _RESULT(VECTOR, INTEGERS.copy(readonly=True), _PARAMETERS, GENERATOR)
@@ -40,8 +42,12 @@ def run_reset(program: Program, state: np.ndarray, parameters: np.ndarray, gener
 @inline
 def run_step(program: Program, state: np.ndarray, action: np.ndarray, parameters: np.ndarray, generator: int) -> Any:
     if program.takes_components:
-        return _call_step_with_components(program.step, (state, action, parameters, generator_at(generator)))
-    return _call_step(program.step, (state, action[0], parameters, generator_at(generator)))
+        reward, flag = _call_step_with_components(program.step, (state, action, parameters, generator_at(generator)))
+    else:
+        reward, flag = _call_step(program.step, (state, action[0], parameters, generator_at(generator)))
+    if flag != 0 and flag != 1:
+        raise ValueError(NO_FLAG)
+    return reward, flag == 1
 
 
 @inline

@@ -1,9 +1,6 @@
 """A Gymnasium environment from two plain functions, which this package's learners run compiled."""
 
-import dis
-import itertools
 import math
-import random
 import warnings
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -18,6 +15,7 @@ from sb3_robust.common import validation
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.envs import program
 from sb3_robust.envs.program import Program
+from sb3_robust.envs.simulator_checks import warn_of_mistakes
 from sb3_robust.kernels.jit import kernel
 from sb3_robust.kernels.pointers import CompileError, address_of, compile_users, generator_address
 
@@ -82,10 +80,7 @@ class Simulator(gym.Env):
         validation.check_size("The state", size, "Use a smaller state_size.")
         self.state, self._state_size = np.zeros(size), size
         self._functions, self._names = (reset, step, legal), tuple(self.parameters)
-        if any(map(_draws_from_elsewhere, (reset, step))):
-            warnings.warn(
-                "The Simulator draws from np.random or random, so no seed repeats a run. Use rng.", stacklevel=2
-            )
+        warn_of_mistakes(reset, step, legal)
         if isinstance(self.program, str):
             warnings.warn(f"{self.program} The Simulator runs as Python, and trains stepwise.", stacklevel=2)
 
@@ -102,6 +97,11 @@ class Simulator(gym.Env):
         except CompileError as error:
             return str(error)
         return Program(reset, step, legal, takes_components)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_names", ()) and not hasattr(self, name) and np.any(value != self.parameters[name]):
+            warnings.warn(f"The Simulator does not read the attribute {name}. Set parameters[{name!r}].", stacklevel=2)
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "program"}
@@ -124,7 +124,8 @@ class Simulator(gym.Env):
     def index_error(self) -> IndexError:
         return IndexError(
             f"One of the Simulator's functions used an index out of range. The state has {self._state_size} entries "
-            f"(see state_size), the parameters {len(self.parameters)}, and the mask {self.actions.sizes.sum()}."
+            f"(see state_size), the parameters {len(self.parameters)}, and the mask {self.actions.sizes.sum()}. "
+            "All three are vectors, which take positions and not names."
         )
 
     def _call(self, compiled: Callable[[Program], Any], plain: Callable[[], Any]) -> Any:
@@ -172,6 +173,8 @@ class Simulator(gym.Env):
         )
         if not (isinstance(result, tuple) and len(result) == 2):
             raise ValueError(f"The Simulator's step must return (reward, terminated), not {result!r:.60}.")
+        if result[1] not in (0, 1):
+            raise ValueError(program.NO_FLAG)
         if not math.isfinite(result[0]):
             raise ValueError(f"The Simulator's step gave the reward {result[0]}. A reward must be finite, not NaN.")
         self.elapsed_steps += 1
@@ -199,14 +202,3 @@ class Simulator(gym.Env):
 
 def _parameter(name: str, value: Any) -> float:
     return float(value) if isinstance(value, bool) else validation.number(f"The parameter {name!r}", value)
-
-
-def _draws_from_elsewhere(function: Any) -> bool:
-    plain = getattr(function, "py_func", function)
-    if not hasattr(plain, "__code__"):
-        return False
-    for load, following in itertools.pairwise(dis.get_instructions(plain)):
-        value = plain.__globals__.get(load.argval) if load.opname == "LOAD_GLOBAL" else None
-        if value is random or value is np.random or (value is np and following.argval == "random"):
-            return True
-    return False
