@@ -10,6 +10,8 @@ from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv, FakeImageEnv, SimpleMultiObsEnv
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from helpers import UNIFORM, Recorder, make, masked_arrays
 from sb3_robust import RobustDQN
@@ -196,3 +198,31 @@ def test_actions_that_do_not_start_at_zero_are_refused():
     env.action_space = spaces.Discrete(2, start=1)
     with pytest.raises(ValueError, match="from 0"):
         small(env)
+
+
+class NoisyExtractor(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 4)
+        self.layers = th.nn.Sequential(th.nn.BatchNorm1d(4), th.nn.Dropout(0.5))
+
+    def forward(self, observations):
+        return self.layers(observations)
+
+
+@pytest.mark.parametrize("uncertainty_set", ["action", "global"])
+def test_picking_the_targets_actions_leaves_the_batch_statistics_alone(uncertainty_set):
+    layout = {"features_extractor_class": NoisyExtractor}
+    model = small("CartPole-v1", uncertainty_set=uncertainty_set, policy_kwargs=layout).learn(80)
+    assert model.q_net.features_extractor.layers[0].num_batches_tracked == model._n_updates == 10
+
+
+@pytest.mark.parametrize(("saved", "asked"), [(3, 1), (1, 3), (3, 5), (3, 3)])
+def test_n_steps_and_gamma_reach_the_buffer_on_loading(saved, asked):
+    make(DQN, "CartPole-v1", n_steps=saved, **SMALL).save("dqn")
+    model = RobustDQN.load("dqn", "CartPole-v1", n_steps=asked, gamma=0.5, contamination=0.1 * (asked == 1))
+    assert (getattr(model.replay_buffer, "n_steps", 1), getattr(model.replay_buffer, "gamma", 0.5)) == (asked, 0.5)
+
+
+def test_frames_stacked_outside_vec_normalize_are_refused_with_the_cure():
+    with pytest.raises(ValueError, match="outer wrapper"):
+        small(VecFrameStack(VecNormalize(make_vec_env("CartPole-v1"), norm_reward=False), 2)).learn(1)

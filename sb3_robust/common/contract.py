@@ -10,6 +10,7 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.logger import HParam
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_robust.common import validation
 from sb3_robust.common.migrations import FORMAT_VERSION, added_settings
@@ -46,6 +47,12 @@ class RobustModel(BaseAlgorithm):
     radius: Any
     set_kwargs: Any
     use_masking: bool | None
+
+    @staticmethod
+    def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        if hasattr(env, "to_env"):  # SB3 would ask for the old gym to be installed.
+            raise TypeError("A model learns on an environment, not on a FiniteMDP. Pass mdp.to_env(max_episode_steps).")
+        return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
 
     def _init_robustness(self, **settings: Any) -> None:
         vars(self).update(settings)
@@ -150,6 +157,11 @@ class RobustModel(BaseAlgorithm):
         """Refuse what ``load`` cannot honour. ``saved`` is the file's JSON part."""
         validation.reject_unknown(f"{cls.algorithm_name}.load", overrides, cls.keywords())
 
+    @classmethod
+    def _implied_by(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+        """Saved attributes that must give way, for the overrides to take effect."""
+        return {}
+
     def check_same_policy_kwargs(self, given: Any) -> None:
         if given is not None and not _same(given, self.policy_kwargs):
             raise ValueError(
@@ -189,7 +201,7 @@ class RobustModel(BaseAlgorithm):
         if isinstance(env, str):
             env = maybe_make_env(env, verbose=0)
         arguments: Any = (content, env, cls._device_for_loading(device), custom_objects, print_system_info, force_reset)
-        attributes: dict[str, Any] = lacking | dropped | overrides
+        attributes: dict[str, Any] = lacking | dropped | cls._implied_by(saved, overrides) | overrides
         try:
             model = super().load(*arguments, **attributes)
         except KeyError as error:  # SB3 answers a ValueError from the policy by looking for an optimizer.

@@ -125,6 +125,23 @@ class RobustDQN(MaskedDQN):
             return content, saved, own | {"format_version": FORMAT_VERSION}
         return super()._read(path)
 
+    def _choosing_q_values(self, observations: Any) -> th.Tensor:
+        """The online network's as it acts: with no dropout, and no change to its batch statistics."""
+        self.q_net.set_training_mode(False)
+        q_values = self.q_net(observations)
+        self.q_net.set_training_mode(True)
+        return q_values
+
+    @classmethod
+    def _implied_by(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+        """A file holds the buffer that DQN chose for its ``n_steps`` and ``gamma``. That is chosen again."""
+        if max(saved.get("n_steps", 1), validation.whole_number("n_steps", overrides.get("n_steps", 1))) == 1:
+            return {}
+        if saved["replay_buffer_class"].get("__module__") != ReplayBuffer.__module__:
+            return {}
+        kept = {name: each for name, each in saved["replay_buffer_kwargs"].items() if name not in ("n_steps", "gamma")}
+        return {"replay_buffer_class": None, "replay_buffer_kwargs": kept}
+
     def _loss(self, samples: Any) -> tuple[th.Tensor, Batch, tuple[th.Tensor, ...]]:
         actions, masks, next_masks = unpacked(samples.actions)
         is_known = None if next_masks is None else next_masks.any(dim=1, keepdim=True)
@@ -139,7 +156,7 @@ class RobustDQN(MaskedDQN):
             self.gamma if samples.discounts is None else samples.discounts,
         )
         with th.no_grad():
-            chooser = self.q_net if self.double else None
+            chooser = self._choosing_q_values if self.double else None
             targets, values = robust_targets(self.q_net_target, chooser, batch, self.uncertainty, self._any_terminated)
         q_values = self.q_net(samples.observations).gather(1, actions)
         if is_known is not None:

@@ -62,6 +62,12 @@ class MaskedDQN(RobustModel, DQN):
             if getattr(self.replay_buffer, "n_steps", 1) > 1:
                 raise ValueError("n_steps above 1 cannot be used with legal actions: it loses the last state's mask.")
             make_room_for_masks(self.replay_buffer, int(self.action_space.n))
+        normalizer = self.get_vec_normalize_env()
+        if normalizer is not None and normalizer.observation_space.shape != self.observation_space.shape:
+            raise ValueError(
+                "DQN stores what VecNormalize is given, so that must be the outer wrapper: VecNormalize(VecFrameStack("
+                "env, n_stack)). In a zoo config with normalize, stack frames under vec_env_wrapper."
+            )
         warn_of_endless_evaluation(callback)
         self._warn_of_normalized_rewards()
         self._normalized_keys = normalized_keys(self.get_vec_normalize_env())
