@@ -66,8 +66,16 @@ def test_it_takes_several_shifts_and_the_network():
     assert [shift.name for shift in choice.evidence.shifts] == ["ActionSlip", "StuckAction"]
 
 
-@pytest.mark.parametrize(("robust", "wins"), [([11, 12, 13], False), ([15, 16, 17], True), ([10, 10, 40], False)])
-def test_a_candidate_wins_only_by_more_than_the_noise(robust, wins):
+@pytest.mark.parametrize(
+    ("robust", "wins", "words"),
+    [
+        ([11, 12, 13], False, "too few to tell"),
+        ([15, 16, 17], True, "Use uncertainty_set=action"),
+        ([10, 10, 40], False, "too few to tell"),
+        ([7, 8, 9], False, "buys nothing"),
+    ],
+)
+def test_a_candidate_wins_only_by_more_than_the_noise(robust, wins, words):
     def runs(means):
         return [{("slip", 0.1): Score(mean, 0), (UNSHIFTED.name, 0.0): Score(0, 0)} for mean in means]
 
@@ -75,6 +83,7 @@ def test_a_candidate_wins_only_by_more_than_the_noise(robust, wins):
     evidence = Evidence([Shift("slip", ActionSlip, [0.1])], {ORDINARY: runs([9, 10, 11]), candidate: runs(robust)})
     assert evidence.gain(candidate)[0] == np.mean(robust) - 10
     assert evidence.verdict()[0] == (candidate if wins else ORDINARY)
+    assert words in evidence.verdict()[1]
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,19 @@ def test_endless_episodes_are_capped_and_reported():
     assert (curve.means.tolist(), curve.n_capped.tolist()) == ([-1000], [3])
 
 
+@pytest.mark.parametrize(
+    ("wrong", "cause"),
+    [
+        ({"model": "model.zip"}, "Load a saved model"),
+        ({"env": lambda: make_vec_env(cliff)}, "not a VecEnv"),
+        ({"levels": 0.1}, "list of one or more"),
+    ],
+)
+def test_a_wrong_argument_is_named(wrong, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        robustness_curve(**{"model": tabular(cliff()), "env": cliff, "perturbation": ActionSlip, "levels": [0]} | wrong)
+
+
 def test_the_csv_holds_students_intervals_and_the_bar_counts_episodes(capsys):
     curve = robustness_curve(tabular(cliff()), cliff, ActionSlip, [0.5], 30, progress_bar=True)
     curve.to_csv("curve.csv")

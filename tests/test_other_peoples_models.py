@@ -121,7 +121,22 @@ def test_a_curve_stacks_frames_after_normalising_them_as_training_did():
         robustness_curve(PPO.load("model"), "Pendulum-v1", ActionSlip, [0], 3)
 
 
+def test_a_curve_notices_a_training_wrapper_that_is_left_out():
+    def rescaled(env, bound=1):
+        return gym.wrappers.RescaleAction(env, np.float32(-bound), np.float32(bound))
+
+    model = PPO("MlpPolicy", rescaled(gym.make("Pendulum-v1")), seed=0)
+    with pytest.raises(ValueError, match="takes actions from"):
+        robustness_curve(model, "Pendulum-v1", ActionSlip, [0], 1)
+    as_a_shift = robustness_curve(model, lambda: rescaled(gym.make("Pendulum-v1")), rescaled, [2, 1], 1)
+    assert as_a_shift.means[1] == robustness_curve(model, "Pendulum-v1", rescaled, [1], 1).means[0]
+    model = PPO("MlpPolicy", gym.wrappers.NormalizeObservation(gym.make("CartPole-v1")), seed=0)
+    with pytest.warns(UserWarning, match="takes observations from"):
+        robustness_curve(model, "CartPole-v1", ActionSlip, [0], 1)
+
+
 SHORT = "n_steps: 8, batch_size: 8"
+STACK = "vec_env_wrapper: {stable_baselines3.common.vec_env.VecFrameStack: {n_stack: 2}}"
 
 
 @pytest.mark.parametrize(
@@ -132,6 +147,7 @@ SHORT = "n_steps: 8, batch_size: 8"
         ("trpo", "FrozenLake-v1", f"policy: MlpPolicy, {SHORT}", "certified"),
         ("qrdqn", "FrozenLake-v1", "policy: MlpPolicy", "certified"),
         ("a2c", "CartPole-v1", "policy: MlpPolicy, frame_stack: 2, normalize: true", "No certificate"),
+        ("robust_dqn", "CartPole-v1", f"normalize: true, buffer_size: 1e2, {STACK}", "No certificate"),
         ("sac", "Pendulum-v1", "policy: MlpPolicy", "No certificate"),
         ("robust_tdc", "MountainCar-v0", "frame_stack: 2", "No certificate"),
         ("robust_q", "FrozenLake-v1", "uncertainty_set: kl, radius: 1e-1", "set kl, radius 0.1"),

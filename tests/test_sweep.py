@@ -60,6 +60,15 @@ def test_a_sweep_switches_to_a_ball_and_drops_the_old_size():
     assert sizes == [("none", "0.0", ""), ("kl", "", "0.05"), ("kl", "", "0.2"), ("action", "0.1", "")]
 
 
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [("--sets kl --contaminations 0.1", "takes --radii"), ("--sets action --radii 0.1", "for balls")],
+)
+def test_a_size_that_no_set_of_a_sweep_takes_is_refused(flags, cause):
+    with pytest.raises(SystemExit, match=cause):
+        main(f"sweep --env FrozenLake-v1 {flags}".split())
+
+
 def test_a_killed_sweep_takes_its_workers_along():
     Path("endless.py").write_text(
         "import os, pathlib, time, gymnasium\n"

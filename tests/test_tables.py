@@ -142,6 +142,8 @@ def test_rows_keep_their_labels_and_a_state_with_none_is_terminal():
         CLEAN.replace("\n", "\n\n,,,,\n"),
         CLEAN.replace("\n", ",note\n"),
         CLEAN.replace("0.75", "75%"),
+        CLEAN.replace("\n", ",123\n"),
+        CLEAN.replace("probability", "Transition Probability"),
         "Machine states, 2026\n\n" + CLEAN,
     ],
 )
@@ -164,11 +166,14 @@ def test_a_dataframe_gives_the_same_mdp():
     [
         (CLEAN.replace(".", ","), "row 2: .*decimal commas"),
         (CLEAN.replace("-20", '"1,200"'), "row 6: .*thousands"),
+        ("state;action;next_state;probability;reward\na;x;a;100%;900\na;y;a;100%;1.200", "row 3: .*thousands"),
+        ("state,action,next_state,probability,reward,note\na,x,a,1,900,\na,y,a,1,1,200,", "row 3: .*1,200"),
+        ("state,action,next_state,probability,reward,note\na,x,a,1,900,new\na,y,a,1,1,200", "row 3: .*1,200"),
         (CLEAN.replace("NA,rest", ",rest"), "row 4: the state is missing"),
         (CLEAN.replace("-20", "ruin"), "row 6: the reward 'ruin' is not a number"),
         (CLEAN.replace("0.75", "75"), "row 2: the probability 75"),
         (CLEAN.replace("0.75", "0.7"), "state 'NA' and action 'run' sum to 0.95"),
-        (CLEAN.replace(",reward", ",cost"), "no column 'reward'"),
+        (CLEAN.replace(",reward", ",cost"), "no column 'reward'.*negative reward"),
         (CLEAN.replace("\n", ",done\n"), "'terminated'"),
         (CLEAN.encode("cp1252"), "UTF-8"),
         (CLEAN.splitlines()[0], "no rows"),
@@ -237,6 +242,8 @@ def test_the_command_needs_no_extra_and_compares_both_policies(capsys, monkeypat
         ("--confidence 0.9", "is a table"),
         ("--start nowhere", "'nowhere'"),
         ("--set kl", "radius"),
+        ("--set wasserstein --radius 1", "--distance"),
+        ("--set wasserstein --radius 1 --distance table.csv", "one row for each of"),
     ],
 )
 def test_bad_flags_of_the_command_are_answered_in_a_line(flags, cause):
@@ -281,3 +288,42 @@ def test_labels_that_look_alike_are_one_or_are_warned_of():
     assert from_text(CLEAN + "=worn,sell,scrap e\N{COMBINING ACUTE ACCENT},1,0\n").n_states == 3
     with pytest.warns(UserWarning, match="both 'NA' and 'Na'"):
         from_text(CLEAN.replace("mend,NA", "mend,Na"))
+
+
+def test_grids_with_labels_go_by_them_or_are_refused(capsys):
+    mdp = from_text(CLEAN)
+    distance = pd.DataFrame([[0, 1, 9], [1, 0, 4], [9, 4, 0]], mdp.state_labels, mdp.state_labels)
+    distance.iloc[[1, 2, 0], ::-1].to_csv("distance.csv")
+    main(
+        [
+            "plan",
+            "table.csv",
+            "--set",
+            "wasserstein",
+            "--radius",
+            "0.1",
+            "--distance",
+            "distance.csv",
+            "-o",
+            "policy.csv",
+        ]
+    )
+    best = solve(mdp, uncertainty_set="wasserstein", radius=0.1, set_kwargs={"distance": distance.to_numpy()})
+    assert pd.read_csv("policy.csv").value.tolist() == pytest.approx(best.values[:2])
+
+    shares = pd.DataFrame(np.eye(3)[best.actions], mdp.state_labels, mdp.action_labels).iloc[::-1, [1, 2, 0]]
+    for policy in (shares, pd.Series(best.policy)[::-1]):
+        assert evaluate(mdp, policy).start_value == evaluate(mdp, best).start_value
+    for settings in ({"radius": distance}, {"radius": 1, "set_kwargs": {"distance": distance}}):
+        with pytest.raises(TypeError, match=r"frame\.loc"):
+            solve(mdp, uncertainty_set="wasserstein", **settings)
+
+
+def test_an_mdp_is_played_in_a_curve_and_a_model_asks_for_its_environment():
+    mdp = from_text(CLEAN, start="NA", max_episode_steps=1)
+    assert robustness_curve(solve(mdp, 0.9, 0), mdp, ActionSlip, [0], 2).means == [2.5]
+    for use in (lambda: tabular(mdp), lambda: make(RobustDQN, mdp), lambda: tabular(mdp.to_env()).set_env(mdp)):
+        with pytest.raises(TypeError, match="to_env"):
+            use()
+    with pytest.raises(TypeError, match="ParameterShift"):
+        robustness_curve(solve(mdp), mdp, "demand", [0])

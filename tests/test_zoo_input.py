@@ -20,6 +20,7 @@ PACKAGED = [
 @pytest.fixture(autouse=True)
 def own_argv(monkeypatch):
     monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(sys, "path", sys.path.copy())
 
 
 def train(config):
@@ -65,6 +66,7 @@ def test_a_config_as_users_type_it_gives_the_same_model(typed):
         (CLEAN + "  buffer_size: 1000", "buffer_size"),
         (CLEAN + "  gama: 0.9", "Did you mean 'gamma'"),
         (CLEAN + "  learning_rate: exp_0.1", "learning_rate"),
+        (CLEAN + "  env_wrapper: gymnasium.wrappers.ClipRewad", "ClipRewad"),
         (CLEAN + "  seed: 3", "--seed"),
         (CLEAN.replace("0.01", "0,01"), "contamination must be a number"),
         (CLEAN.replace("0.01", "2"), "contamination"),
@@ -88,6 +90,7 @@ def test_a_bad_config_is_answered_in_a_line(config, cause):
         ("report nowhere", "not the folder of one zoo run"),
         ("sweep --env Taxi-v4 --contaminations 2", "contamination"),
         ("sweep --env Taxi-v4 --shift length=2", "no parameter 'length'"),
+        ("sweep --env Taxi-v4 --shift action_slp=0.1", "action_slip"),
         ("sweep --env Taxi-v4 --algo robust_tdc --sets adjacent", "uncertainty_set"),
     ],
 )
@@ -145,8 +148,7 @@ gym.register("Offering-v0", Offering, max_episode_steps=5)
         ("robust_dqn", "Offering-v0", ""),
     ],
 )
-def test_the_zoo_passes_masks_where_none_can_be_remembered(algo, env_id, entry, capsys, monkeypatch):
-    monkeypatch.syspath_prepend(".")
+def test_the_zoo_passes_masks_where_none_can_be_remembered(algo, env_id, entry, capsys):
     Path("strict_envs.py").write_text(STRICT)
     Path("own.yml").write_text(f"{env_id}: {{n_timesteps: 40, {entry}}}")
     shared = f"--algo {algo} --env {env_id} --gym-packages strict_envs"
@@ -162,3 +164,21 @@ def test_a_flag_that_switches_to_a_ball_drops_the_configs_contamination():
     main(["train", "--env", "FrozenLake-v1", "-n", "100", "-params", "uncertainty_set:'cvar'", "radius:0.2"])
     model = RobustQLearning.load("logs/robust_q/FrozenLake-v1_1/FrozenLake-v1.zip")
     assert (model.uncertainty_set, model.radius, model.contamination) == ("cvar", 0.2, None)
+
+
+def test_enjoying_an_environment_that_is_not_registered_names_the_flag():
+    Path("logs/robust_q/Mine-v0_1").mkdir(parents=True)
+    Path("logs/robust_q/Mine-v0_1/Mine-v0.zip").touch()
+    assert "--gym-packages" in refusal(main, ["enjoy", "--env", "Mine-v0"])
+
+
+def test_episodes_that_are_cut_short_are_counted_beside_the_scores(capsys):
+    Path("own.yml").write_text("CliffWalking-v1: {n_timesteps: 1}")
+    shared, shift = "--env CliffWalking-v1 -conf own.yml", "--shift action_slip=0 --eval-episodes 2"
+    main(f"train {shared} --eval-freq -1 --seed 0".split())
+    main(f"report logs/robust_q/CliffWalking-v1_1 {shift} --max-episode-steps 7 -o out".split())
+    assert all(words in Path("out/report.txt").read_text() for words in ("(-7 to -7)", "2 episodes were cut short"))
+    for _ in ("trained", "kept"):
+        capsys.readouterr()
+        main(f"sweep {shared} {shift} --seeds 0 --contaminations 0 --n-jobs 1".split())
+        assert "2 episodes were cut short" in capsys.readouterr().out

@@ -17,6 +17,7 @@ from sb3_robust.robustness.curves import (
     Perturb,
     RobustnessCurve,
     checked_levels,
+    checked_perturbation,
     make_env,
     robustness_curve,
 )
@@ -51,7 +52,7 @@ class RobustnessCallback(BaseCallback):
     ) -> None:
         super().__init__(verbose)
         self.env = env
-        self.perturbation = perturbation
+        self.perturbation = checked_perturbation(perturbation)
         self.levels = checked_levels(levels).tolist()
         self.n_eval_episodes = validation.whole_number("n_eval_episodes", n_eval_episodes, 1, MAX_EPISODES)
         self.eval_freq = validation.whole_number("eval_freq", eval_freq)

@@ -14,12 +14,12 @@ from tqdm.auto import tqdm
 
 from sb3_robust.common import validation
 from sb3_robust.common.contract import RobustModel
-from sb3_robust.planning import FiniteMDP
 from sb3_robust.robustness.curves import (
     MAX_EPISODES,
     EnvSource,
     Perturb,
     checked_levels,
+    checked_perturbation,
     make_env,
     name_of_perturbation,
 )
@@ -97,13 +97,11 @@ def _shifts(perturbation: Any, levels: Iterable[float] | None) -> list[Shift]:
     for each, own in perturbation.items() if levels is None else [(perturbation, levels)]:
         name = getattr(each, "keywords", {}).get("parameter") or name_of_perturbation(each)
         name += f" {len(shifts) + 1}" * any(shift.name == name for shift in [UNSHIFTED, *shifts])
-        shifts.append(Shift(name, each, list(dict.fromkeys(checked_levels(own).tolist()))))
+        shifts.append(Shift(name, checked_perturbation(each), list(dict.fromkeys(checked_levels(own).tolist()))))
     return shifts
 
 
-def _env_maker(env: EnvSource | FiniteMDP) -> Callable[[], gym.Env]:
-    if isinstance(env, FiniteMDP):
-        return env.to_env
+def _env_maker(env: EnvSource) -> Callable[[], gym.Env]:
     made = make_env(env)
     made.close()
     # A worker may not know the id, if a script has registered it.
@@ -124,7 +122,7 @@ def _variants(algorithm: Any, candidates: Mapping[Any, Iterable[float]] | None) 
 
 def choose(
     algorithm: type[RobustModel],
-    env: EnvSource | FiniteMDP,
+    env: EnvSource,
     perturbation: Perturb | Mapping[Perturb, Iterable[float]],
     levels: Iterable[float] | None = None,
     total_timesteps: int = 500_000,

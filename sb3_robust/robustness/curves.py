@@ -12,20 +12,22 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from scipy import stats
+from stable_baselines3.common.vec_env import VecEnv
 from tqdm.auto import tqdm
 
 from sb3_robust.common import validation
 from sb3_robust.envs.table_env import TABLE_ENVS
 from sb3_robust.envs.wrappers import layers_of, time_limit_of
+from sb3_robust.planning import FiniteMDP, Solution
 from sb3_robust.robustness.episodes import Episode, play_episodes
 from sb3_robust.robustness.parameters import ParameterShift
 from sb3_robust.robustness.plots import plot_curves
-from sb3_robust.robustness.viewing import warn_of_hidden_wrappers
+from sb3_robust.robustness.viewing import check_spaces, warn_of_hidden_wrappers
 
 DEFAULT_CAP = 1000
 MAX_EPISODES = 10_000_000
 
-EnvSource = str | Callable[[], gym.Env]
+EnvSource = str | FiniteMDP | Callable[[], gym.Env]
 Perturb = Callable[[gym.Env, Any], gym.Env]
 
 
@@ -79,16 +81,29 @@ class RobustnessCurve:
 def make_env(source: EnvSource) -> gym.Env:
     if isinstance(source, str):
         return gym.make(source)
+    if isinstance(source, FiniteMDP):
+        return source.to_env()
     if not callable(source):
         raise TypeError("env must be an id, or a function that makes a new environment: each level needs its own.")
-    return source()
+    if isinstance(env := source(), VecEnv):
+        raise TypeError("env must make one Gymnasium environment, not a VecEnv. A curve applies the model's wrappers.")
+    return env
 
 
 def checked_levels(levels: Iterable[float]) -> np.ndarray:
-    array = validation.finite_array("levels", list(levels))
+    array = validation.finite_array("levels", list(levels) if isinstance(levels, Iterable) else levels)
     if array.ndim != 1 or array.size == 0:
         raise ValueError(f"levels must be a list of one or more numbers, not {levels!r}.")
     return array
+
+
+def checked_perturbation(perturbation: Perturb) -> Perturb:
+    if not callable(perturbation):
+        raise TypeError(
+            f"perturbation must be a wrapper such as ActionSlip, not {perturbation!r}. To scale a parameter, pass "
+            'functools.partial(ParameterShift, parameter="its name").'
+        )
+    return perturbation
 
 
 def robustness_curve(
@@ -109,12 +124,14 @@ def robustness_curve(
 
     :param model: Any SB3 model. It sees observations through the VecNormalize and the frame stack that it is
         attached to, and is given the masks if it takes any.
-    :param env: An id, or a function that makes a new environment.
+    :param env: An id, a function that makes a new environment, or a FiniteMDP.
     :param perturbation: Any ``(env, level) -> env``, such as :class:`ActionSlip`.
     :param max_episode_steps: The cap on an episode. By default the environment's time limit or, without one, 1000.
         Episodes that it cuts short are counted in ``n_capped``, with a warning.
     """
-    checked = checked_levels(levels)
+    if not hasattr(model, "predict"):
+        raise TypeError(f"model must have predict, and {model!r:.60} has none. Load a saved model first.")
+    checked, perturbation = checked_levels(levels), checked_perturbation(perturbation)
     n_episodes = validation.whole_number("n_eval_episodes", n_eval_episodes, 1, MAX_EPISODES)
     confidence = validation.fraction("confidence", confidence)
     if max_episode_steps is not None:
@@ -126,6 +143,8 @@ def robustness_curve(
         if envs[0].unwrapped is first.unwrapped:
             raise ValueError("env must make a new environment on each call, but returns the same one.")
         warn_of_hidden_wrappers(model)
+        if not (isinstance(model, Solution) and model.labels.states):  # That one is looked up by its labels.
+            check_spaces(model, first, envs[0])
         cap = max_episode_steps or (np.inf if time_limit_of(envs[0]) else DEFAULT_CAP)
         bar = stack.enter_context(tqdm(total=len(envs) * n_episodes, unit="episode", disable=not progress_bar))
         played = []

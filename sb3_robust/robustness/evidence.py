@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from sb3_robust.common.spreadsheets import write_csv
-from sb3_robust.robustness.curves import RobustnessCurve
+from sb3_robust.robustness.curves import DEFAULT_CAP, RobustnessCurve
 from sb3_robust.robustness.plots import plot_curves
 from sb3_robust.robustness.scoring import UNSHIFTED, Scores, Shift
 from sb3_robust.sets import GlobalSet, name_of, sized
@@ -18,6 +18,8 @@ from sb3_robust.sets import GlobalSet, name_of, sized
 _COLUMNS = ("set", "contamination", "shift", "level", "mean", "low", "high", "median", "n_seeds", "n_capped", "radius")
 # Exact scores can have no noise at all. A gain below this share of the ordinary returns' size counts as none.
 _LEAST_GAIN = 0.01
+# And while the noise could hide a gain of this share, the question is still open.
+_WORTHWHILE_GAIN = 0.1
 
 
 class Variant(NamedTuple):
@@ -85,6 +87,9 @@ class Evidence:
         """What it gives up in the unshifted world."""
         return float(self.curve(ORDINARY, UNSHIFTED).means[0] - self.curve(variant, UNSHIFTED).means[0])
 
+    def _scale(self, variant: Variant) -> float:
+        return max(np.abs(self.curve(variant, shift).means).max() for shift in self.shifts)
+
     def gain(self, variant: Variant, over: Variant = ORDINARY) -> tuple[float, float]:
         """The difference of the scores, and its noise: half the width of Welch's 95% interval."""
         own, other = self.scores(variant), self.scores(over)
@@ -92,7 +97,7 @@ class Evidence:
         if sizes.min() < 2:
             return gain, np.inf
         variances = np.array([own.var(ddof=1), other.var(ddof=1)]) / sizes
-        least = _LEAST_GAIN * max(np.abs(self.curve(over, shift).means).max() for shift in self.shifts)
+        least = _LEAST_GAIN * self._scale(over)
         if variances.sum() < 1e-100:
             return gain, least
         freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum()
@@ -123,12 +128,12 @@ class Evidence:
                     f"world it {'costs' if self.cost(leader) >= 0 else 'gains'} {abs(self.cost(leader)):.4g}."
                 )
             else:
+                is_open = bool(gain + noise > _WORTHWHILE_GAIN * self._scale(ORDINARY))
+                finding = "These seeds are too few to tell" if is_open else "Robustness buys nothing here"
                 text = (
-                    f"Use contamination=0. Robustness buys nothing here: the best candidate, {scores} for R = 0, "
+                    f"Use contamination=0{' for now' * is_open}. {finding}: the best candidate, {scores} for R = 0, "
                     f"which is no gain beyond the noise of {noise:.3g}."
                 )
-                if gain > noise / 2:
-                    text += " More seeds may show one."
         for rival in (each for each in self.runs if each.trained_under):
             gain, noise = self.gain(rival, winner)
             compared = "about the same" if abs(gain) <= noise else "better" if gain > 0 else "worse"
@@ -143,6 +148,8 @@ class Evidence:
                 curve = self.curve(variant, shift)
                 cells = map(_cell, curve.means, curve.highs - curve.means)
                 lines.append(f"{self._label(variant):{width}}" + "".join(f"{cell:>20}" for cell in cells))
+            if n_capped := sum(self.curve(variant, shift).n_capped.sum() for variant in self.runs):
+                lines.append(f"{n_capped:,} episodes were cut short at {DEFAULT_CAP} steps. Set max_episode_steps.")
         return "\n".join(lines)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:

@@ -24,7 +24,7 @@ class ObservationNoise(Perturbation):
         super().__init__(env, scale=scale)
         space = env.observation_space
         if not isinstance(space, spaces.Box) or not np.issubdtype(space.dtype, np.floating):
-            raise ValueError(f"ObservationNoise needs a Box of floats, not {space}. On a table, try RandomJump.")
+            raise ValueError(f"ObservationNoise needs a Box of floats, not {space}. Try ActionSlip or RandomJump.")
         scales = [validation.number("scale", each, 0.0) for each in per_dimension("scale", scale, space.low.size)]
         self.scale = np.reshape(scales, space.shape)
 

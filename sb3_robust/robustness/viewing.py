@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import vec_env
@@ -37,6 +38,24 @@ def warn_of_hidden_wrappers(model: Any) -> None:
         warnings.warn(
             "The model was trained under VecNormalize, but is scored without its statistics. Load it with "
             "env=VecNormalize.load(path, vec_env).",
+            stacklevel=3,
+        )
+
+
+def check_spaces(model: Any, bare: gym.Env, shifted: gym.Env) -> None:
+    """A wrapper that was left out would go unnoticed. Either environment may fit, as a shift may change a space."""
+    actions, env = getattr(model, "action_space", None), getattr(model, "env", None)
+    if actions is not None and actions not in (bare.action_space, shifted.action_space):
+        raise ValueError(
+            f"The model takes actions from {actions}, and the environment from {bare.action_space}. Give env the "
+            "wrappers that the model was trained with."
+        )
+    seen = getattr(env.unwrapped if isinstance(env, vec_env.VecEnv) else model, "observation_space", None)
+    has_same_shape = seen is not None and seen.shape is not None and seen.shape == bare.observation_space.shape
+    if has_same_shape and seen not in (bare.observation_space, shifted.observation_space):
+        warnings.warn(
+            f"The model takes observations from {seen}, and the environment gives {bare.observation_space}. If it was "
+            "trained with a wrapper that changes them, give env that too.",
             stacklevel=3,
         )
 

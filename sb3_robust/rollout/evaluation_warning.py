@@ -22,8 +22,8 @@ def warn_of_endless_evaluation(callback: Any) -> None:
             warn_of_endless_evaluation(child)
     elif isinstance(callback, EvalCallback) and _may_never_end(callback.eval_env):
         warnings.warn(
-            "The evaluation environment has no time limit, so evaluation hangs if the policy never ends an episode. "
-            "Pass max_episode_steps to gym.make, or put it under env_kwargs in a zoo config.",
+            "The evaluation environment has no time limit that shows, so evaluation may hang. Unless it ends every "
+            "episode itself, pass max_episode_steps to gym.make, or put it under env_kwargs in a zoo config.",
             stacklevel=3,
         )
     elif isinstance(callback, EventCallback):

@@ -1,10 +1,14 @@
 """The ``sb3-robust`` command."""
 
 import argparse
+import itertools
 import os
 import runpy
 import sys
+import warnings
 from importlib import import_module
+from types import ModuleType
+from typing import Any
 
 from gymnasium.error import Error as GymnasiumError
 
@@ -23,11 +27,19 @@ _COMMANDS = {
 _SHOW_TRACEBACK = "SB3_ROBUST_TRACEBACK"
 
 
+def _show_warning(message: Warning | str, *_where: Any, **_more: Any) -> None:
+    print(f"sb3-robust: warning: {message}", file=sys.stderr)
+
+
 def _run(command: str, flags: list[str]) -> None:
+    if os.getcwd() not in sys.path:  # As under python -m, a module beside the user's config can be named.
+        sys.path.append(os.getcwd())
     if command != "plan":
         register()
     if command in ("plan", "report", "sweep"):
-        import_module(f"sb3_robust.zoo.{command}").main(flags)
+        with warnings.catch_warnings():  # It puts showwarning back.
+            warnings.showwarning = _show_warning
+            import_module(f"sb3_robust.zoo.{command}").main(flags)
         return
     # Later flags win. The zoo's own defaults are PPO, and a folder that it would fill by downloading.
     sys.argv = [f"sb3-robust {command}", "--algo", "robust_q", "-f", "logs", *flags]
@@ -45,7 +57,8 @@ def _run(command: str, flags: list[str]) -> None:
 
 def _is_bad_input(error: Exception) -> bool:
     expected = (ValueError, TypeError, OSError, ImportError, AssertionError, NameError, SyntaxError, GymnasiumError)
-    return isinstance(error, expected) or type(error).__module__.startswith("yaml.")
+    is_misspelt_import = isinstance(error, AttributeError) and isinstance(error.obj, ModuleType)
+    return isinstance(error, expected) or is_misspelt_import or type(error).__module__.startswith("yaml.")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -66,6 +79,8 @@ def main(argv: list[str] | None = None) -> None:
     except Exception as error:
         # With -P, the zoo closes a progress bar that an earlier error kept from opening.
         cause = error.__context__ if getattr(error, "name", None) == "pbar" else error
+        if isinstance(cause, KeyError) and ("--env", *cause.args) in itertools.pairwise(arguments.flags):
+            cause = ValueError(f"No environment {cause} is registered. Name its module with --gym-packages.")
         if not isinstance(cause, Exception) or not _is_bad_input(cause) or os.environ.get(_SHOW_TRACEBACK):
             raise
         message = " ".join(str(cause).split()) or type(cause).__name__

@@ -32,6 +32,7 @@ def _parse(flags: list[str]) -> argparse.Namespace:
     parser.add_argument("-o", "--output", type=Path, help="where to write (default: report, in the run's folder)")
     parser.add_argument("--load-best", action="store_true", help="use best_model.zip")
     add_shift_flags(parser)
+    parser.add_argument("--max-episode-steps", type=int, help="default: the time limit, or 1000 without one")
     parser.add_argument("--seed", type=int, default=0, help="of the episodes")
     parser.add_argument("--set", help=f"of the certificate: {', '.join(SETS)} (default: the model's, or global)")
     parser.add_argument("--contamination", type=float, help="R of the certificate (default: the model's, or 0.1)")
@@ -100,14 +101,15 @@ def main(flags: list[str]) -> None:
 
     figure = Figure(figsize=(5.5 * len(shifts), 4), layout="constrained")
     for ax, shift in zip(figure.subplots(1, len(shifts), squeeze=False)[0], shifts, strict=True):
-        curve = curve_of(
-            model, make_env, shift, arguments.eval_episodes, arguments.seed, progress_bar=arguments.progress
-        )
+        options = {"max_episode_steps": arguments.max_episode_steps, "progress_bar": arguments.progress}
+        curve = curve_of(model, make_env, shift, arguments.eval_episodes, arguments.seed, **options)
         curve.to_csv(output / f"{shift.name}.csv")
         replace(curve, perturbation=shift.label).plot(ax)
         lines += ["", f"Mean return of {arguments.eval_episodes} episodes by {shift.label}, with 95% interval"]
         for level, mean, low, high in zip(curve.levels, curve.means, curve.lows, curve.highs, strict=True):
             lines.append(f"  {level:<6g}{mean:10.4g}   ({low:.4g} to {high:.4g})")
+        if curve.n_capped.any():
+            lines.append(f"  {curve.n_capped.sum():,} episodes were cut short. Raise --max-episode-steps.")
     figure.savefig(output / "curves.png", dpi=120)
     (output / "report.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
     print(*lines, "", f"Written to {output}", sep="\n")

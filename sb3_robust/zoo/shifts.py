@@ -64,7 +64,12 @@ def choose_shifts(given: list[Shift] | None, make_env: Callable[[], gym.Env]) ->
         raise ValueError("A shift is named twice. List all its levels once, like action_slip=0,0.1,0.2.")
     for shift in shifts:
         for level in shift.levels:
-            shift.perturbation(make_env(), level).close()
+            try:
+                shift.perturbation(make_env(), level).close()
+            except ValueError as error:
+                if shift.name in _PERTURBATIONS:
+                    raise
+                raise ValueError(f"{error} Shifts that are no parameter: {', '.join(_PERTURBATIONS)}.") from None
     return shifts
 
 
