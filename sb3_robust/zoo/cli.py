@@ -79,7 +79,8 @@ def main(argv: list[str] | None = None) -> None:
     except Exception as error:
         # With -P, the zoo closes a progress bar that an earlier error kept from opening.
         cause = error.__context__ if getattr(error, "name", None) == "pbar" else error
-        if isinstance(cause, KeyError) and ("--env", *cause.args) in itertools.pairwise(arguments.flags):
+        env_ids = [(value,) for flag, value in itertools.pairwise(arguments.flags) if flag == "--env"]
+        if isinstance(cause, KeyError) and cause.args in env_ids:
             cause = ValueError(f"No environment {cause} is registered. Name its module with --gym-packages.")
         if not isinstance(cause, Exception) or not _is_bad_input(cause) or os.environ.get(_SHOW_TRACEBACK):
             raise
