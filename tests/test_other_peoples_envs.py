@@ -154,7 +154,7 @@ def test_spaces_that_cannot_be_learned_are_named(algorithm):
     [
         (lambda: linear("CartPole-v1", policy_kwargs={"features_kwargs": {"n_tiles": 10**19}}), "n_tiles"),
         (lambda: linear("CartPole-v1", policy_kwargs={"features_kwargs": {"n_tilings": 10**400}}), "n_tilings"),
-        (lambda: robustness_curve(None, "CartPole-v1", ActionSlip, [0], 10**11), "n_eval_episodes"),
+        (lambda: robustness_curve(linear("CartPole-v1"), "CartPole-v1", ActionSlip, [0], 10**11), "n_eval_episodes"),
         (lambda: linear(Scripted([], spaces.Discrete(10**6), 1000), target_policy="uniform"), "too large"),
     ],
 )
