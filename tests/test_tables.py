@@ -290,6 +290,17 @@ def test_labels_that_look_alike_are_one_or_are_warned_of():
         from_text(CLEAN.replace("mend,NA", "mend,Na"))
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_misspelt_next_state_is_warned_of():
+    with pytest.warns(UserWarning, match="no rows for the state '=wron'.* Is it '=worn'?"):
+        from_text(CLEAN.replace("run,=worn,0.25", "run,=wron,0.25"))
+    header = "state,action,next_state,probability,reward"
+    assert from_text(f"{header}\nroom 1,go,room 10,1,0\n").n_states == 2
+    assert from_text(f"{header},terminated\nstored,go,store,1,0,true\n").n_states == 2
+    with pytest.warns(UserWarning, match="no rows for the state 11"):
+        from_text(f"{header},terminated\n0,go,11,1,0,false\n1,go,2,1,0,true\n")
+
+
 def test_grids_with_labels_go_by_them_or_are_refused(capsys):
     mdp = from_text(CLEAN)
     distance = pd.DataFrame([[0, 1, 9], [1, 0, 4], [9, 4, 0]], mdp.state_labels, mdp.state_labels)

@@ -1,5 +1,8 @@
 """Reads a table that has a row for each outcome."""
 
+import difflib
+import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +14,9 @@ from sb3_robust.envs.table_checks import check_table, checked_start, normalised,
 from sb3_robust.planning.cells import as_label, read_flags, read_labels, read_numbers
 from sb3_robust.planning.intervals import Bounds, interval_table
 from sb3_robust.planning.sheets import Sheet
+
+# Each is compared with every state's label.
+_MOST_SPELLINGS_CHECKED = 10
 
 
 def is_table(sheet: Sheet) -> bool:
@@ -37,6 +43,31 @@ def check_rewards(sheet: Sheet, rewards: np.ndarray) -> None:
         raise sheet.fault(wrong.argmax(), f"the reward {rewards[wrong.argmax()]} is not finite, also as a float32.")
 
 
+def _near_spelling(label: Any, others: list[str]) -> str | None:
+    """Labels with other numbers in them, as room 1 and room 10, are no slips."""
+    digits = re.findall(r"\d+", str(label))
+    candidates = [other for other in others if re.findall(r"\d+", other) == digits]
+    return next(iter(difflib.get_close_matches(str(label), candidates, 1, 0.75)), None)
+
+
+def _warn_of_unmeant_ending(sheet: Sheet, states: list[Any], terminal: np.ndarray, unmarked: np.ndarray) -> None:
+    """
+    A misspelt next state has no rows, and would end the episode without a word.
+
+    :param unmarked: The next states of the rows that are not marked as terminated.
+    """
+    acting = [label for label, ends in zip(states, terminal, strict=True) if isinstance(label, str) and not ends]
+    for state in np.unique(unmarked[terminal[unmarked]])[:_MOST_SPELLINGS_CHECKED]:
+        if (near := _near_spelling(states[state], acting)) or "terminated" in sheet.columns:
+            warnings.warn(
+                f"{sheet.name} has no rows for the state {states[state]!r}, so entering it ends the episode. "
+                f"{f'Is it {near!r}?' if near else 'Is it misspelt?'} If it is meant as an end, mark the rows that "
+                "lead there in a column named terminated.",
+                stacklevel=4,
+            )
+            return
+
+
 def table_from_rows(sheet: Sheet, start: Any) -> tuple[Table, Labels, Bounds | None]:
     shares: tuple[str, ...] = ("lower", "upper") if {"lower", "upper"} & sheet.columns.keys() else ("probability",)
     sheet.require("state", "action", "next_state", *shares, "reward")
@@ -52,7 +83,9 @@ def table_from_rows(sheet: Sheet, start: Any) -> tuple[Table, Labels, Bounds | N
     check_rewards(sheet, np.where(rewards == -np.inf, 0.0, rewards))
 
     terminal = np.bincount(origins, minlength=len(states)) == 0
-    pairs, ends = origins * n_actions + taken, read_flags(sheet, "terminated") | terminal[next_states]
+    marked = read_flags(sheet, "terminated")
+    _warn_of_unmeant_ending(sheet, states, terminal, next_states[~marked])
+    pairs, ends = origins * n_actions + taken, marked | terminal[next_states]
     legal = ~np.isin(pairs, pairs[(rewards == -np.inf) & (probabilities[-1] > 0)])
     entries = Entries(pairs, probabilities[-1], next_states, np.where(rewards == -np.inf, 0.0, rewards), ends)
     entries = entries.where(legal)
