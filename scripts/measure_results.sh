@@ -43,4 +43,5 @@ few --algo dqn --env CartPole-v1 $POLE
 few --algo robust_dqn --env CartPole-v1 $POLE --contaminations 0.2
 LANDER="--env LunarLander-v3 --shift action_slip=0,0.2 wind=1 observation_noise=0.05 --eval-episodes 50"
 few --algo robust_dqn $LANDER
-sweep --algo dqn $LANDER --seeds 0 1 2
+few --algo dqn $LANDER
+for env in Acrobot-v1 MountainCar-v0; do few --algo robust_dqn --env $env --shift $SLIP --eval-episodes 50 --no-rival; done

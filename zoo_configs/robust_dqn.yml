@@ -31,10 +31,10 @@ Acrobot-v1:
   exploration_final_eps: 0.1
   policy_kwargs: "dict(net_arch=[128, 128], optimizer_kwargs=dict(fused=True))"
 
+# One environment: with 16 side by side, as above, it seldom finds the goal.
 MountainCar-v0:
   policy: MlpPolicy
-  n_timesteps: !!float 1.6e5
-  n_envs: 16
+  n_timesteps: !!float 1.5e5
   contamination: 0.02
   learning_rate: lin_4e-3
   batch_size: 128
@@ -42,11 +42,11 @@ MountainCar-v0:
   learning_starts: 1000
   gamma: 0.98
   target_update_interval: 600
-  train_freq: 1
-  gradient_steps: 4
+  train_freq: 16
+  gradient_steps: 8
   exploration_fraction: 0.2
   exploration_final_eps: 0.07
-  policy_kwargs: "dict(net_arch=[256, 256], optimizer_kwargs=dict(fused=True))"
+  policy_kwargs: "dict(net_arch=[128, 128], optimizer_kwargs=dict(fused=True))"
 
 # Needs the extra box2d. A larger buffer keeps so many early steps that the lander learns to hover.
 LunarLander-v3:
