@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.logger import KVWriter, Logger
+from stable_baselines3.common.vec_env import DummyVecEnv
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_robust import RobustQLearning, RobustTDC, sets
@@ -112,6 +113,13 @@ class Scripted(gym.Env):
     def step(self, action):
         self.actions.append(int(action))
         return *next(self.steps), {}
+
+
+class OwnVecEnv(DummyVecEnv):
+    """Resets before the last mask can be read, as other libraries' do."""
+
+    def step_wait(self):
+        return super().step_wait()
 
 
 class Recorder(KVWriter):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv, FakeImageEnv, SimpleMultiObsEnv
@@ -13,7 +14,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from helpers import UNIFORM, Recorder, make, masked_arrays
+from helpers import UNIFORM, OwnVecEnv, Recorder, Scripted, make, masked_arrays
 from sb3_robust import RobustDQN
 from sb3_robust.common.migrations import FORMAT_VERSION
 from sb3_robust.dqn.target import Batch, robust_targets
@@ -70,6 +71,26 @@ def test_the_target_of_a_batch_worked_out_on_paper(uncertainty_set, double, mask
     chooser = online.__getitem__ if double else None
     found, _ = robust_targets(target.__getitem__, chooser, batch, make_set(uncertainty_set, 0.25), any_terminated)
     assert found.ravel().tolist() == expected
+
+
+def test_a_state_and_the_next_are_each_valued_under_their_own_mask():
+    q_values, first, second = th.tensor([[1.0, 5.0], [4.0, 8.0]]), th.tensor([0]), th.tensor([1])
+    zero, masks = th.zeros(1, 1), th.tensor([[True, False]])
+    batch = Batch(first, masks, zero, second, ~masks, zero, 0.5)
+    found, _ = robust_targets(q_values.__getitem__, None, batch, make_set("global", 0.25), False)
+    assert found.item() == 0.5 * (0.75 * 8 + 0.25 * 1)
+
+
+@pytest.mark.parametrize(("terminated", "worst"), [(True, 0), (False, 5)])
+def test_an_ending_in_a_loaded_buffer_is_open_to_the_adversary(terminated, worst):
+    small(Scripted([(1, 0.0, terminated, True)]), train_freq=1).learn(1).save_replay_buffer("buffer")
+    model = small(Scripted([]), uncertainty_set="global", policy_kwargs={"net_arch": []})
+    model.q_net_target.load_state_dict({"q_net.0.weight": th.zeros(1, 3), "q_net.0.bias": th.tensor([5.0])})
+    recorder = Recorder(model)
+    model.load_replay_buffer("buffer")
+    model.learn(0).train(1)
+    model.dump_logs()
+    assert recorder.dumps[-1]["robust/worst_value"] == worst
 
 
 @pytest.mark.parametrize("uncertainty_set", ["action", "global"])
@@ -145,6 +166,15 @@ def test_masks_are_kept_in_the_replay_buffer_and_remembered():
     for deterministic in (True, False):
         evaluate_policy(RobustDQN.load("model"), make_vec_env(MDP.to_env), 20, deterministic)
     assert np.isfinite(robustness_curve(loaded, MDP.to_env, ActionSlip, [0.5], 20).means).all()
+
+
+def test_nothing_is_learned_from_a_step_whose_last_mask_is_lost():
+    def never_acted_from():
+        return ActionMasker(Scripted([(1, 5.0, False, True)] * 60, n_actions=2), lambda _: [True, False])
+
+    model = small(OwnVecEnv([never_acted_from])).learn(60)
+    assert model._n_updates == 5
+    assert_same_weights(model, small(OwnVecEnv([never_acted_from])))
 
 
 def test_it_reads_masks_from_the_infos_when_asked():

@@ -13,20 +13,24 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor
 
-from helpers import ALGORITHMS, SETS, UNIFORM, Scripted, assert_same_model, linear, make, masked_arrays, tabular
+from helpers import (
+    ALGORITHMS,
+    SETS,
+    UNIFORM,
+    OwnVecEnv,
+    Scripted,
+    assert_same_model,
+    linear,
+    make,
+    masked_arrays,
+    tabular,
+)
 from sb3_robust.planning import FiniteMDP, episode_return, evaluate, solve
 from sb3_robust.robustness import ActionSlip, DelayedAction, StuckAction, plot_maps, robustness_curve
 
 both = pytest.mark.parametrize("algorithm", ALGORITHMS)
 MDP = FiniteMDP.from_arrays(**masked_arrays(0, n_actions=4), max_episode_steps=3)
 STATES = np.flatnonzero(MDP.live)
-
-
-class OwnVecEnv(DummyVecEnv):
-    """Resets before the last mask can be read, as other libraries' do."""
-
-    def step_wait(self):
-        return super().step_wait()
 
 
 class StrictTaxi(gym.Wrapper):
@@ -193,3 +197,12 @@ def test_a_mask_that_changes_in_a_state_is_warned_of(algorithm):
     env = ActionMasker(Scripted([(0, 0.0, False, False)] * 9, n_actions=2), lambda env: [True, len(env.actions) < 4])
     with pytest.warns(UserWarning, match="mask of a state has changed"):
         make(algorithm, env).learn(9)
+
+
+def test_the_worst_state_follows_a_mask_that_changes():
+    steps = [(state, 0.0, False, False) for state in (1, 0, 1)]
+    env = ActionMasker(Scripted(steps, n_actions=2), lambda env: [len(env.actions) < 3, len(env.actions) == 3])
+    model = tabular(env, learning_rate=1.0, gamma=0.5, contamination=1.0)
+    model.policy.view("q_table")[1] = [0, -8]
+    with pytest.warns(UserWarning, match="mask of a state has changed"):
+        assert model.learn(3).policy.view("q_table")[0, 0] == 0.5 * -8

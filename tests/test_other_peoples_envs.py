@@ -52,6 +52,14 @@ def test_under_vecnormalize_bounds_fit_the_scores_and_are_saved(algorithm):
         algorithm.load("model", env=far_line()).learn(1)
 
 
+def test_a_part_that_vecnormalize_leaves_raw_keeps_its_own_bounds():
+    space = spaces.Dict(scored=spaces.Box(0, 1, (1,)), raw=spaces.Box(0, 100, (1,)))
+    near, far = ({"scored": np.float32([0]), "raw": np.float32([raw])} for raw in (60, 90))
+    env = DummyVecEnv([lambda: Scripted([(far, 0.0, False, False), (near, 1.0, True, False)], space, start=near)])
+    model = tabular(VecNormalize(env, norm_reward=False, norm_obs_keys=["scored"]), contamination=0).learn(2)
+    assert [model.predict_values(each) for each in (near, far)] == [0, 1]
+
+
 @both
 def test_normalized_rewards_are_warned_of(algorithm):
     with pytest.warns(UserWarning, match="norm_reward"):

@@ -1,4 +1,5 @@
 import itertools
+from fractions import Fraction
 
 import gymnasium as gym
 import numpy as np
@@ -103,6 +104,14 @@ def test_the_error_bound_holds(seed, uncertainty_set, tolerance):
     assert np.abs(rough.q_values - exact.q_values).max() <= rough.error_bound + exact.error_bound
     assert rough.error_bound <= tolerance
     assert exact.error_bound < 1e-11
+
+
+@pytest.mark.parametrize("gamma", [0.3, 0.9, 0.999])
+@pytest.mark.parametrize("tolerance", [0, 1e4])
+def test_the_error_bound_holds_in_exact_fractions_from_the_first_sweep_to_the_last_bit(gamma, tolerance):
+    found = solve(FiniteMDP.from_arrays([[[1.0]]], [[1.0]]), gamma, 0, tolerance=tolerance)
+    error = abs(Fraction(found.start_value) - 1 / (1 - Fraction(gamma)))
+    assert 0 < error <= found.error_bound
 
 
 @given(seeds, st.floats(0.01, 1), st.booleans())

@@ -9,7 +9,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
-from helpers import SETS, UNIFORM, Scripted, assert_same_model, cliff, random_mdp, tabular
+from helpers import EVERY_SET, SETS, UNIFORM, Scripted, assert_same_model, cliff, random_mdp, set_name, tabular
 from sb3_robust.kernels.min_tree import empty_tree, lowest_leaf, set_leaf
 from sb3_robust.planning import FiniteMDP, episode_return, solve
 from sb3_robust.robustness import ActionSlip
@@ -44,6 +44,13 @@ def test_only_truncation_bootstraps_and_from_the_last_observation(terminated, tr
     model = tabular(Scripted([(2, 1.0, terminated, truncated)]), gamma=0.5, contamination=0)
     table_of(model)[:, 0] = [-100, 0, 10]
     assert table_of(model.learn(1))[0, 0] == expected
+
+
+@pytest.mark.parametrize("settings", EVERY_SET, ids=set_name)
+def test_an_ending_is_worth_nothing_to_the_adversary_though_its_observation_has_a_value(settings):
+    model = tabular(Scripted([(2, 1.0, True, False)]), gamma=0.5, **settings)
+    table_of(model)[2] = -100
+    assert table_of(model.learn(1))[0, 0] == pytest.approx(1)
 
 
 def test_one_state_with_a_time_limit_of_one_is_worth_ten():
