@@ -15,7 +15,7 @@ from sb3_robust.planning.cells import as_label, read_flags, read_labels, read_nu
 from sb3_robust.planning.intervals import Bounds, interval_table
 from sb3_robust.planning.sheets import Sheet
 
-# Each is compared with every state's label.
+# Each may be compared with every state's label.
 _MOST_SPELLINGS_CHECKED = 10
 
 
@@ -43,11 +43,9 @@ def check_rewards(sheet: Sheet, rewards: np.ndarray) -> None:
         raise sheet.fault(wrong.argmax(), f"the reward {rewards[wrong.argmax()]} is not finite, also as a float32.")
 
 
-def _near_spelling(label: Any, others: list[str]) -> str | None:
+def _numbers_in(label: Any) -> str:
     """Labels with other numbers in them, as room 1 and room 10, are no slips."""
-    digits = re.findall(r"\d+", str(label))
-    candidates = [other for other in others if re.findall(r"\d+", other) == digits]
-    return next(iter(difflib.get_close_matches(str(label), candidates, 1, 0.75)), None)
+    return " ".join(re.findall(r"\d+", str(label)))
 
 
 def _warn_of_unmeant_ending(sheet: Sheet, states: list[Any], terminal: np.ndarray, unmarked: np.ndarray) -> None:
@@ -56,11 +54,18 @@ def _warn_of_unmeant_ending(sheet: Sheet, states: list[Any], terminal: np.ndarra
 
     :param unmarked: The next states of the rows that are not marked as terminated.
     """
-    acting = [label for label, ends in zip(states, terminal, strict=True) if isinstance(label, str) and not ends]
-    for state in np.unique(unmarked[terminal[unmarked]])[:_MOST_SPELLINGS_CHECKED]:
-        if (near := _near_spelling(states[state], acting)) or "terminated" in sheet.columns:
+    endings = [states[state] for state in np.unique(unmarked[terminal[unmarked]])[:_MOST_SPELLINGS_CHECKED]]
+    if not endings:
+        return
+    alike: dict[str, list[str]] = {_numbers_in(ending): [] for ending in endings}
+    for label, ends in zip(states, terminal, strict=True):
+        if isinstance(label, str) and not ends and (numbers := _numbers_in(label)) in alike:
+            alike[numbers].append(label)
+    for ending in endings:
+        near = next(iter(difflib.get_close_matches(str(ending), alike[_numbers_in(ending)], 1, 0.75)), None)
+        if near or "terminated" in sheet.columns:
             warnings.warn(
-                f"{sheet.name} has no rows for the state {states[state]!r}, so entering it ends the episode. "
+                f"{sheet.name} has no rows for the state {ending!r}, so entering it ends the episode. "
                 f"{f'Is it {near!r}?' if near else 'Is it misspelt?'} If it is meant as an end, mark the rows that "
                 "lead there in a column named terminated.",
                 stacklevel=4,
