@@ -22,13 +22,13 @@ from sb3_robust.robustness.episodes import Episode
 from sb3_robust.robustness.evaluation import (
     DEFAULT_CAP,
     Evaluation,
-    as_model,
     check_model,
     half_widths,
     rests_on_rare_episodes,
 )
 from sb3_robust.robustness.exact import exact_return
 from sb3_robust.robustness.plots import plot_curves
+from sb3_robust.robustness.policy_forms import as_model
 from sb3_robust.robustness.sources import (
     EnvSource,
     Perturb,

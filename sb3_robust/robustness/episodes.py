@@ -19,11 +19,10 @@ from sb3_robust.envs.compiled import compile_envs
 from sb3_robust.envs.compiled.interface import CompiledEnvs
 from sb3_robust.envs.compiled.stacks import StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource, mask_source, read_mask
-from sb3_robust.envs.table_env import labels_of
 from sb3_robust.kernels.encoders import Locator
-from sb3_robust.mdp.policies import probabilities_of, speaks_otherwise
-from sb3_robust.planning import FiniteMDP, Solution
+from sb3_robust.planning import Solution
 from sb3_robust.robustness.exact import masking_of
+from sb3_robust.robustness.policy_forms import in_the_envs_numbers
 from sb3_robust.robustness.viewing import view_of
 from sb3_robust.rollout.model import OnlineModel
 from sb3_robust.rollout.playing import Greedy, Player, ScoreTable
@@ -54,7 +53,7 @@ def play_episodes(
     :param make_more: Makes another environment like ``env``.
     :param count: Is told of finished episodes.
     """
-    model = _in_the_envs_numbers(model, env)
+    model = in_the_envs_numbers(model, env)
     use_masking = masking_of(model)
     source = mask_source(env, use_masking)
     if deterministic and not view_of(model, env.observation_space, 1) and (greedy := _greedy(model, env, source)):
@@ -71,14 +70,6 @@ def play_episodes(
             episodes += _play_stepwise(model, envs, source, seeds[first : first + _MAX_BATCH], cap, deterministic)
             count(len(episodes) - first)
     return episodes
-
-
-def _in_the_envs_numbers(model: PolicyPredictor, env: gym.Env) -> Any:
-    """A policy with labels of its own is looked up by them, or refused."""
-    if labels_of(env.unwrapped).states is None or not speaks_otherwise(model, mdp := FiniteMDP.from_env(env.unwrapped)):
-        return model
-    chosen = probabilities_of(model, mdp)
-    return Solution(chosen, np.zeros(mdp.n_states), chosen.argmax(axis=1), 0.0, 0.0)
 
 
 def _greedy(model: PolicyPredictor, env: gym.Env, source: MaskSource | None) -> Greedy | None:

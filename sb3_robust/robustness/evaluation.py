@@ -1,11 +1,9 @@
 """What curves and grids share: how episodes are played, and the figures that follow from them."""
 
-import os
 import warnings
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -14,11 +12,8 @@ from stable_baselines3.common.type_aliases import PolicyPredictor
 
 from sb3_robust.common import validation
 from sb3_robust.envs.wrappers import time_limit_of
-from sb3_robust.mdp.policies import probabilities_of, steps_of
-from sb3_robust.mdp.policy_files import loaded
-from sb3_robust.planning import FiniteMDP, Solution
+from sb3_robust.planning import Solution
 from sb3_robust.robustness.episodes import Episode, play_episodes
-from sb3_robust.robustness.sources import EnvSource, make_env
 from sb3_robust.robustness.viewing import check_spaces, warn_of_hidden_wrappers
 
 DEFAULT_CAP = 1000
@@ -72,30 +67,7 @@ class Evaluation:
             )
 
 
-def as_model(policy: Any, source: EnvSource) -> PolicyPredictor:
-    """A model as it is. Any other form of a policy is read for the environment's transition table."""
-    if hasattr(policy, "predict"):
-        return policy
-    if isinstance(policy, str | os.PathLike) and os.fspath(policy).endswith(".zip"):
-        raise TypeError(f"model is the path {os.fspath(policy)!r}. Load a saved model first.")
-    with make_env(source) as env:
-        try:
-            mdp = FiniteMDP.from_env(env)
-        except (TypeError, ValueError) as error:
-            raise TypeError(
-                f"model must have predict where the environment has no transition table, and {policy!r:.60} has none. "
-                "Load a saved model first."
-            ) from error
-    steps = steps_of(policy := loaded(policy, mdp._state_columns), mdp)
-    chosen = probabilities_of(policy if steps is None else steps[0], mdp, "model")
-    if (chosen[mdp._live].max(axis=1) < 1).any():
-        raise ValueError("model mixes its actions, and only one action a state can be played. Use episode_return.")
-    return Solution(chosen, np.zeros(mdp.n_states), chosen.argmax(axis=1), 0.0, 0.0, actions_by_step=steps)
-
-
 def check_model(model: PolicyPredictor, bare: gym.Env, shifted: gym.Env) -> None:
-    if not hasattr(model, "predict"):
-        raise TypeError(f"model must have predict, and {model!r:.60} has none.")
     warn_of_hidden_wrappers(model)
     if not (isinstance(model, Solution) and model.labels.states):  # That one is looked up by its labels.
         check_spaces(model, bare, shifted)

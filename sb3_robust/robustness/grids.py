@@ -20,10 +20,11 @@ from tqdm.auto import tqdm
 from sb3_robust.common import validation
 from sb3_robust.common.files import write_csv
 from sb3_robust.perturbations.ranges import Range, RangesByName, fixed_at, read_ranges
-from sb3_robust.robustness.evaluation import MAX_EPISODES, Evaluation, as_model, check_model, half_widths
+from sb3_robust.robustness.evaluation import MAX_EPISODES, Evaluation, check_model, half_widths
 from sb3_robust.robustness.exact import exact_return, policy_to_score
 from sb3_robust.robustness.grid_plots import draw_grid
 from sb3_robust.robustness.packing import PackedModel
+from sb3_robust.robustness.policy_forms import as_model
 from sb3_robust.robustness.sources import EnvSource, env_maker, shifted_env
 from sb3_robust.robustness.workers import perform_all
 

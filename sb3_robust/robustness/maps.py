@@ -14,6 +14,7 @@ from sb3_robust.mdp.model_actions import needs_masks
 from sb3_robust.mdp.policies import probabilities_of
 from sb3_robust.planning import FiniteMDP, Solution, evaluate
 from sb3_robust.robustness.exact import masking_of
+from sb3_robust.robustness.policy_forms import warn_of_unused_labels
 
 GRID_ENVS = (FrozenLakeEnv, CliffWalkingEnv, TaxiEnv)
 
@@ -61,6 +62,7 @@ def _values_and_actions(agent: Any, mdp: FiniteMDP) -> tuple[np.ndarray, np.ndar
     if isinstance(agent, Solution):
         if agent.q_values.shape != (mdp.n_states, mdp.n_actions):
             raise ValueError(f"A solution of shape {agent.q_values.shape} does not belong to {mdp}.")
+        warn_of_unused_labels(agent)
         return agent.values, agent.actions
     actions = probabilities_of(agent, mdp).argmax(axis=1)
     if hasattr(agent, "predict_values"):

@@ -292,6 +292,16 @@ def test_in_an_environment_with_its_labels_in_another_order_a_solution_is_looked
             robustness_curve(model, reordered.to_env, ActionSlip, [0], 2)
 
 
+def test_a_solution_with_a_horizon_is_looked_up_at_every_step():
+    rows = pd.DataFrame(
+        [("poor", "cash", "poor", 1, 1), ("poor", "invest", "rich", 1, 0), ("rich", "cash", "poor", 1, 3)],
+        columns=["state", "action", "next_state", "probability", "reward"],
+    )
+    best = solve(FiniteMDP.from_rows(rows, start="poor"), 1.0, 0, horizon=3)
+    reordered = FiniteMDP.from_rows(rows[::-1], start="poor", max_episode_steps=3)
+    assert robustness_curve(best, reordered, ActionSlip, [0], 2).means == [4]
+
+
 def test_a_probability_beside_bounds_is_the_nominal_one():
     rows = {"state": ["a"] * 2, "action": [0, 0], "next_state": ["won", "lost"], "reward": [1, 0]}
     mdp = FiniteMDP.from_rows(rows | {"probability": [0.9, 0.1], "lower": [0.5, 0.05], "upper": [0.95, 0.5]})

@@ -178,6 +178,23 @@ def test_a_policys_file_or_dict_is_played_as_its_solution_is(horizon):
 
 
 @pytest.mark.parametrize(
+    "use",
+    [
+        lambda solution: plot_maps({"exact": solution}, "FrozenLake-v1"),
+        lambda solution: robustness_curve(solution, "FrozenLake-v1", ActionSlip, [0], 30),
+    ],
+    ids=["maps", "curve"],
+)
+@pytest.mark.filterwarnings("error:The environment has no labels")
+def test_labels_that_are_not_the_environments_numbers_are_warned_of(use):
+    rows = FiniteMDP.from_env("FrozenLake-v1").to_rows()
+    use(solve(FiniteMDP.from_rows(rows[::-1], start=0), contamination=0))
+    from_one = rows.assign(state=rows.state + 1, next_state=rows.next_state + 1)
+    with pytest.warns(UserWarning, match="state 1 is taken as the number 0"):
+        use(solve(FiniteMDP.from_rows(from_one, start=1), contamination=0))
+
+
+@pytest.mark.parametrize(
     ("policy", "env_id", "cause"),
     [("uniform", "FrozenLake-v1", "mixes its actions"), ({0: 1}, "CartPole-v1", "no transition table")],
 )
