@@ -16,3 +16,9 @@ pytest.register_assert_rewrite("helpers")
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def with_one_log_folder(tmp_path_factory):
+    """SB3 would otherwise leave an empty folder in the system's temporary one for each call of learn."""
+    os.environ["SB3_LOGDIR"] = str(tmp_path_factory.mktemp("sb3"))

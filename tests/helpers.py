@@ -168,14 +168,15 @@ def read_tensorboard(folder):
     return EventAccumulator(str(events), {"scalars": 0, "images": 0}).Reload()
 
 
-def run(*command, succeeds=True, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+def checked(result, succeeds):
     assert (result.returncode == 0) == succeeds, result.stdout[-3000:] + result.stderr[-3000:]
     return result
+
+
+def run(*command, succeeds=True, **options):
+    return checked(subprocess.run(list(map(str, command)), capture_output=True, text=True, **options), succeeds)
 
 
 def sb3_robust(flags, *more, succeeds=True):
     with Command(flags, *more) as command:
-        result = command.wait()
-    assert (result.returncode == 0) == succeeds, result.stdout[-3000:] + result.stderr[-3000:]
-    return result
+        return checked(command.wait(), succeeds)
