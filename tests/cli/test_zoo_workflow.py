@@ -100,8 +100,11 @@ def test_two_workers_share_a_study_and_a_chosen_trial_trains():
 def test_a_diverging_trial_is_pruned_and_the_study_goes_on():
     study = optuna.create_study(storage="sqlite:///study.db", study_name="study", direction="maximize")
     Path("own.yml").write_text(f"FrozenLake-v1:\n  n_timesteps: 5000\n  policy_kwargs:\n    features: {[[3.0]] * 16}\n")
+    # A shared study's sampler is not seeded, so nothing is left to it.
+    fixed = {"step_rule": "constant", "secondary_learning_rate": 1e-4, "regularization": 1.0}
+    fixed |= {"exploration_fraction": 0.9, "exploration_final_eps": 0.3}
     for step_size in (1.0, 0.01):
-        study.enqueue_trial({"step_rule": "constant", "learning_rate": step_size, "secondary_learning_rate": 1e-4})
+        study.enqueue_trial(fixed | {"learning_rate": step_size})
     sb3_robust(
         "train --algo robust_tdc --env FrozenLake-v1 -conf own.yml --seed 0 -optimize --n-trials 2 --no-optim-plots "
         "--storage sqlite:///study.db --study-name study"
