@@ -27,7 +27,7 @@ SWEEP = "sweep --env CliffWalking-v1 -n 30000 --seeds 0 1 2 --sets global action
 @pytest.fixture(scope="module")
 def table(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
-    sb3_robust(f"{SWEEP} --n-jobs 1 -o", folder)
+    sb3_robust(f"{SWEEP} --n-jobs 2 -o", folder)
     assert (folder / "sweep.png").exists()
     return (folder / "sweep.csv").read_text()
 
