@@ -1,4 +1,4 @@
-"""Score each set's exact optimum in worlds whose probabilities are off. docs/guides/choosing.md holds the results."""
+"""Score each set's exact optimum in worlds whose probabilities are off. docs/results/shifts.md holds the results."""
 
 from functools import partial
 

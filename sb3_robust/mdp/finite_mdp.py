@@ -32,7 +32,7 @@ class FiniteMDP:
 
     Each action that is legal in a state has some outcomes. An outcome has a probability, a next state and a reward, and
     may end the episode. States and actions are numbered from 0, and may have labels too. Make one with a ``from_``
-    method.
+    method. Its properties give copies.
 
     :param max_episode_steps: The time limit, or None, which is kept as an attribute. The solvers ignore it, as a
         learner does: give them a ``horizon``.

@@ -105,7 +105,8 @@ class LogPlan(LogEvaluation):
     :ivar gain_lower_bound: The gain is at least this, at the ``confidence``. Above 0, the plan is shown to be better.
         It is -inf where the held-out rows do not tell the plan from the logged policy at all.
     :ivar held_out_value: The value of those plans on the rows that did not choose them.
-    :ivar estimate_is_inflated: Whether ``estimate`` lies so far above that value that it should not be trusted.
+    :ivar estimate_is_inflated: Whether ``estimate`` exceeds that value by three standard errors and by 2%, and so
+        should not be trusted.
     :ivar caution: The one that was given, or that "auto" chose.
     :ivar labels: The log's ``states`` and ``actions``.
     :ivar policy: ``{state label: action label}``, for the states that the log acts from.
