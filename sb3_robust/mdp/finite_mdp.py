@@ -16,6 +16,7 @@ from sb3_robust.mdp.readers.arrays import Layout, table_from_arrays, table_from_
 from sb3_robust.mdp.readers.environments import table_from_env
 from sb3_robust.mdp.readers.rows import Rows, frame_of, has_scenarios, read_rows
 from sb3_robust.mdp.readers.sheet import Sheet, read_sheet
+from sb3_robust.mdp.readers.spelling import warn_of_unreached_state
 from sb3_robust.sets.interface import Model, Problem, model_of
 from sb3_robust.tables.checks import normalised
 from sb3_robust.tables.intervals import Bounds
@@ -171,6 +172,7 @@ class FiniteMDP:
     @classmethod
     def _of_rows(cls, sheet: Sheet, rows: Rows, start: np.ndarray, max_episode_steps: int | None = None) -> "FiniteMDP":
         table, bounds = rows.to_table(start)
+        warn_of_unreached_state(sheet, rows.labels.states or (), rows.shape[1], rows.entries, start)
         mdp = cls(table, max_episode_steps, _labels=rows.labels, _bounds=bounds)
         mdp._state_columns = sheet.state_columns
         return mdp

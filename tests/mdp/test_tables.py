@@ -322,6 +322,23 @@ def test_labels_that_look_alike_are_one_or_are_warned_of():
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("start", [None, "base"])
+def test_a_state_that_is_misspelt_in_all_rows_of_an_action_is_warned_of(start):
+    climb = "state,action,next_state,probability,reward\nbase,walk,camp 1,1,0\ncamp 1,ridge,top,1,5\n"
+    with pytest.warns(UserWarning, match="leads to the state 'camp1' from another, and 'camp 1' lacks"):
+        from_text(climb + "camp1,valley,top,1,4\n", start=start)
+    assert from_text(climb + "camp1,ridge,top,1,4\n", start=start).n_states == 4
+    assert from_text(climb + "camp1,valley,top,1,4\n", start="camp1").n_states == 4
+
+
+def test_a_misspelt_part_of_a_state_of_several_columns_is_warned_of():
+    header = "stock,season,action,next_stock,next_season,probability,reward"
+    rows = "0,summer,wait,0,winter,1,0\n0,winter,wait,0,summer,1,0\n0,wintre,order,0,summer,1,2"
+    with pytest.warns(UserWarning, match=r"leads to the state \(0, 'wintre'\)"):
+        from_text(f"{header}\n{rows}\n", state=["stock", "season"])
+
+
+@pytest.mark.filterwarnings("error")
 def test_a_misspelt_next_state_is_warned_of():
     with pytest.warns(UserWarning, match="no rows for the state '=wron'.* Is it '=worn'?"):
         from_text(CLEAN.replace("run,=worn,0.25", "run,=wron,0.25"))

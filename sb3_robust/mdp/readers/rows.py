@@ -1,7 +1,5 @@
 """Reads a table that has a row for each outcome."""
 
-import difflib
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,12 +12,11 @@ from sb3_robust.mdp.policy_files import split_labels
 from sb3_robust.mdp.readers.cells import as_label, read_flags, read_labels, read_numbers
 from sb3_robust.mdp.readers.headers import plain_name
 from sb3_robust.mdp.readers.sheet import Sheet
+from sb3_robust.mdp.readers.spelling import warn_of_unmeant_ending
 from sb3_robust.tables.checks import check_table, checked_start, normalised, terminal_rows
 from sb3_robust.tables.intervals import Bounds, interval_table
 from sb3_robust.tables.layout import Entries, Label, Labels, TransitionTable, merged
 
-# Each may be compared with every state's label.
-_MOST_SPELLINGS_CHECKED = 10
 SCENARIO_COLUMNS = ("scenario", "scenarios", "idoutcome")
 
 
@@ -46,37 +43,6 @@ def check_rewards(sheet: Sheet, rewards: np.ndarray) -> None:
     if (wrong := ~(np.abs(rewards) <= np.finfo(np.float32).max)).any():
         value = rewards[wrong.argmax()] * (-1 if sheet.has_costs else 1)
         raise sheet.fault(wrong.argmax(), f"the {sheet.word_for('reward')} {value} is not finite, also as a float32.")
-
-
-def _numbers_in(label: Any) -> str:
-    """Labels with other numbers in them, as room 1 and room 10, are no slips."""
-    return " ".join(re.findall(r"\d+", str(label)))
-
-
-def _warn_of_unmeant_ending(sheet: Sheet, states: list[Label], terminal: np.ndarray, unmarked: np.ndarray) -> None:
-    """
-    A misspelt next state has no rows, and would end the episode without a word.
-
-    :param unmarked: The next states of the rows that are not marked as terminated.
-    """
-    endings = [states[state] for state in np.unique(unmarked[terminal[unmarked]])[:_MOST_SPELLINGS_CHECKED]]
-    if not endings:
-        return
-    alike: dict[str, list[str]] = {_numbers_in(ending): [] for ending in endings}
-    for label, ends in zip(states, terminal, strict=True):
-        if isinstance(label, str) and not ends and (numbers := _numbers_in(label)) in alike:
-            alike[numbers].append(label)
-    for ending in endings:
-        near = next(iter(difflib.get_close_matches(str(ending), alike[_numbers_in(ending)], 1, 0.75)), None)
-        # With several columns, a combination is easily left out.
-        if near or "terminated" in sheet.columns or (sheet.state_columns and isinstance(ending, tuple)):
-            warnings.warn(
-                f"{sheet.name} has no rows for the state {ending!r}, so entering it ends the episode. "
-                f"{f'Is it {near!r}?' if near else 'Is it misspelt?'} If it is meant as an end, mark the rows that "
-                "lead there in a column named terminated.",
-                stacklevel=5,
-            )
-            return
 
 
 class Rows(NamedTuple):
@@ -133,7 +99,7 @@ def read_rows(sheet: Sheet) -> Rows:
 
     terminal = np.bincount(origins, minlength=len(states)) == 0
     marked = read_flags(sheet, "terminated")
-    _warn_of_unmeant_ending(sheet, states, terminal, next_states[~marked])
+    warn_of_unmeant_ending(sheet, states, terminal, next_states[~marked])
     given = dict(zip(shares, probabilities, strict=True))
     nominal, bounds = given.get("probability"), Bounds(given["lower"], given["upper"]) if "lower" in given else None
     if nominal is not None and bounds and (wrong := (nominal < bounds.lower) | (nominal > bounds.upper)).any():
