@@ -16,11 +16,10 @@ from tqdm.auto import tqdm
 from sb3_robust.common import validation
 from sb3_robust.common.files import write_csv
 from sb3_robust.envs.table_env import TABLE_ENVS
-from sb3_robust.envs.wrappers import layers_of, time_limit_of
+from sb3_robust.envs.wrappers import layers_of
 from sb3_robust.perturbations.parameter_shift import ParameterShift
 from sb3_robust.robustness.episodes import Episode
 from sb3_robust.robustness.evaluation import (
-    DEFAULT_CAP,
     Evaluation,
     check_model,
     half_widths,
@@ -45,7 +44,7 @@ _COLUMNS = ("level", "mean", "low", "high", "n_episodes", "n_capped", "quantile_
 @dataclass(frozen=True)
 class RobustnessCurve:
     """
-    What :func:`robustness_curve` returns. Each array has a row for each level.
+    What :func:`robustness_curve` returns. ``print`` gives its means. Each array has a row for each level.
 
     :ivar levels: Those of the perturbation.
     :ivar returns: The return of each episode.
@@ -61,6 +60,12 @@ class RobustnessCurve:
     confidence: float = 0.95
     perturbation: str = "perturbation"
     success_rates: np.ndarray | float = field(default=np.nan, kw_only=True)
+
+    def __str__(self) -> str:
+        rows = zip(self.levels, self.means, self.lows, self.highs, strict=True)
+        lines = [f"  {level:g}: {mean:.4g} ({low:.4g} to {high:.4g})" for level, mean, low, high in rows]
+        title = f"Mean return at each level of {self.perturbation}, with its {100 * self.confidence:g}% interval"
+        return "\n".join([title, *lines])
 
     @property
     def means(self) -> np.ndarray:
@@ -145,8 +150,7 @@ def robustness_curve(
 
     def is_exact(level: float, mean: float) -> bool:
         with shifted_env(env, perturbation, level) as shifted:
-            cap = evaluation.cap or time_limit_of(shifted) or DEFAULT_CAP
-            exact = exact_return(model, shifted, cap) if deterministic else None
+            exact = exact_return(model, shifted, evaluation.last_step(shifted)) if deterministic else None
         return exact is not None and bool(np.isclose(exact, mean))
 
     rows = zip(checked, curve.returns, strict=True)

@@ -51,6 +51,10 @@ class Evaluation:
             cap = self.cap or (np.inf if time_limit_of(env) else DEFAULT_CAP)
             return play_episodes(model, env, make_env, seeds, cap, self.deterministic, count)
 
+    def last_step(self, env: gym.Env) -> int:
+        """The limit under which an exact return is that of the episodes played."""
+        return self.cap or time_limit_of(env) or DEFAULT_CAP
+
     def success_rate(self, episodes: list[Episode]) -> float:
         """Some environments give ``is_success`` only when it is true."""
         if self.success is not None:

@@ -158,7 +158,7 @@ class GridPlayer:
         returns, exact = np.array([episode.total for episode in episodes]), None
         if evaluation.deterministic == (policy_to_score(model) is model):
             with self._env_at(point) as env:
-                exact = exact_return(model, env, evaluation.cap)
+                exact = exact_return(model, env, evaluation.last_step(env))
         mean, margin = (returns.mean(), half_widths(returns[np.newaxis], 0.95)[0]) if exact is None else (exact, 0.0)
         others = np.quantile(returns, 0.05), evaluation.success_rate(episodes)
         n_capped = sum(episode.was_capped for episode in episodes)
@@ -236,7 +236,7 @@ def robustness_grid(
     Play the same seeded episodes at each point of a grid over some ranges, and find the worst point.
 
     The five lowest points are played again to choose among them, and the chosen one is reported on five times as many
-    episodes that chose nothing. Where the environment has a transition table and a time limit, the means are exact.
+    episodes that chose nothing. Where the environment has a transition table, the means are exact.
 
     :param model: Any SB3 model or policy, as for :func:`robustness_curve`.
     :param env: An id, a function that makes a new environment, or a FiniteMDP.

@@ -90,6 +90,7 @@ def test_the_csv_holds_students_intervals_and_the_bar_counts_episodes(capsys):
         [row] = csv.DictReader(file)
     interval = stats.ttest_1samp(curve.returns[0], 0).confidence_interval()
     assert [float(row[key]) for key in ("level", "low", "high", "n_episodes")] == pytest.approx([0.5, *interval, 30])
+    assert f"0.5: {curve.means[0]:.4g} ({interval.low:.4g} to {interval.high:.4g})" in str(curve)
     assert "30/30" in capsys.readouterr().err
 
 

@@ -91,6 +91,12 @@ def test_a_transition_table_gives_exact_means():
     assert grid.table.success_rate_parameter.tolist() == [0.9, 1, 0.9, 1] and grid.plot(Figure()).axes[0].images
 
 
+def test_a_rare_disaster_counts_in_a_table_with_no_time_limit():
+    ridge = FiniteMDP.from_table({0: {0: [(0.999, 1, 1.0, True), (0.001, 1, -10_000.0, True)]}}, [1, 0])
+    grid = robustness_grid([0, 0], ridge, {"action_slip": (0, 0.2)}, 2)
+    assert grid.worst_return == pytest.approx(0.999 - 10)
+
+
 def test_processes_give_the_same_grid_through_the_models_wrappers(capsys):
     env = VecFrameStack(VecNormalize(make_vec_env("CartPole-v1", 2, seed=0)), 2)
     model, ranges = PPO("MlpPolicy", env, n_steps=64, seed=0).learn(512), {"length": (0.5, 0.9)}
