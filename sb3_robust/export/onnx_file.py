@@ -19,6 +19,7 @@ from sb3_robust.common.spaces import Observations
 from sb3_robust.export.inputs import OUTPUT, Inputs
 from sb3_robust.export.policy_module import PolicyModule
 from sb3_robust.mdp.model_actions import is_recurrent
+from sb3_robust.tables.layout import Labels
 
 OPSET = 18
 _LOGGER_OF_MISSING_TORCHVISION = "torch.onnx._internal.exporter._registration"
@@ -90,6 +91,17 @@ def _check_agreement(found: np.ndarray, expected: np.ndarray, space: spaces.Spac
         )
 
 
+def _warn_of_labels(model: BaseAlgorithm) -> None:
+    """A state that is labelled 1 would be taken for the one in position 1."""
+    labels = getattr(model, "labels", None)
+    if isinstance(labels, Labels) and any(list(part) != list(range(len(part))) for part in labels if part):
+        warnings.warn(
+            "The file takes and gives positions from 0, not the table's labels. model.labels lists those in that "
+            "order, and RobustQLearning's to_csv writes the policy in them.",
+            stacklevel=3,
+        )
+
+
 def export_onnx(
     model: BaseAlgorithm, path: str | os.PathLike[str], *, vec_normalize: VecNormalize | None = None
 ) -> None:
@@ -112,6 +124,7 @@ def export_onnx(
     if not isinstance(model, BaseAlgorithm):
         raise TypeError(f"model must be a trained agent, not {type(model).__name__}. A plan has to_csv instead.")
     check_writable(Path(path))
+    _warn_of_labels(model)
     inputs = Inputs(model, vec_normalize)
     n_rows = _NUMBERS_TO_SAMPLE // Observations(inputs.space).n_dimensions
     arrays = inputs.sample(min(max(n_rows, _FEWEST_SAMPLES), _MOST_SAMPLES), model.action_space)

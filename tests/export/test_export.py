@@ -20,6 +20,7 @@ from helpers import TINY, linear, tabular, tiny
 from sb3_robust import RobustDQN, RobustSAC, export_onnx
 from sb3_robust.cli.main import main
 from sb3_robust.common import extras
+from sb3_robust.planning import FiniteMDP
 
 # Bounded, bounded below, bounded above, unbounded, and constant.
 EVERY_BOUND = spaces.Box(np.float32([-1, 0, -np.inf, -np.inf, 2]), np.float32([3, np.inf, 1, np.inf, 2]))
@@ -212,3 +213,12 @@ def test_the_command_exports_a_run_with_its_statistics(monkeypatch):
     expected = RobustSAC.load(f"{folder}.zip").predict(env.normalize_obs(raw), deterministic=True)[0]
     np.testing.assert_allclose(run(raw, path="out/policy.onnx"), expected, atol=1e-5)
     assert os.getcwd().encode() not in (content := Path("out/policy.onnx").read_bytes()) and b".py" not in content
+
+
+def test_a_model_of_a_table_with_labels_is_exported_by_position_with_a_warning():
+    rows = {"state": [1, 1, 2, 2], "action": [10, 20] * 2, "next_state": [2, 2, 1, 1], "reward": [1, 0, 0, 1]}
+    model = tabular(FiniteMDP.from_rows(rows | {"probability": [1] * 4}).to_env(10), gamma=0.5).learn(2000)
+    with pytest.warns(UserWarning, match="positions from 0, not the table's labels"):
+        export_onnx(model, "policy.onnx")
+    [actions] = onnxruntime.InferenceSession("policy.onnx").run(["action"], {"observation": np.arange(2)})
+    assert [model.labels.actions[action] for action in actions] == [10, 20]
