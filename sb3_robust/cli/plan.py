@@ -160,6 +160,8 @@ def main(flags: list[str]) -> None:
         plan, unread = plan_table, sheet.others
     gamma = DEFAULT_GAMMA if arguments.gamma is None else arguments.gamma
     lines, columns = plan(sheet, arguments, gamma, COSTS if sheet.has_costs else REWARDS)
+    if arguments.start is None and plan is not _plan_log and not arguments.average:
+        lines += ["", "The start is uniform over the states that have rows. --start names one."]
     if unread:
         lines += ["", f"Columns that were not read: {', '.join(unread)}"]
     print(*lines, sep="\n", flush=True)

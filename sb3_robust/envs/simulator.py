@@ -170,7 +170,8 @@ class Simulator(gym.Env):
         return IndexError(
             f"One of the Simulator's functions used an index out of range. The state has {self._state_size} entries "
             f"(see state_size), the parameters {len(self.parameters)}, and the {last}. "
-            "All three are vectors, which take positions and not names."
+            "All three are vectors, which take positions and not names. The state holds floats, so as an index "
+            "write int(state[0])."
         )
 
     def _call(self, compiled: Callable[[Program], Any], plain: Callable[[], Any]) -> Any:

@@ -235,12 +235,18 @@ def test_bounds_are_written_back():
     assert solve(FiniteMDP.from_rows(written), uncertainty_set="interval").start_value == pytest.approx(0.3)
 
 
+def test_the_command_says_which_start_it_assumes(capsys):
+    shop().to_csv("shop.csv", index=False)
+    main(["plan", "shop.csv", "--state", "stock,season"])
+    assert "The start is uniform" in capsys.readouterr().out
+
+
 def test_the_command_compares_sizes_in_costs_and_draws_them(capsys):
     shop().to_csv("shop.csv", index=False)
     flags = "plan shop.csv --state stock,season --start 1,winter --gamma 0.9 --set total_variation -o policy.csv"
     main([*flags.split(), "--radius", "0,0.05,0.6", "--plot", "sizes.png"])
     printed, written = capsys.readouterr().out, pd.read_csv("policy.csv", index_col=[0, 1])
-    assert "Cost from the start (gamma 0.9), exact to within" in printed
+    assert "Cost from the start (gamma 0.9), exact to within" in printed and "uniform" not in printed
     mdp = FiniteMDP.from_rows(shop(), (1, "winter"), state=["stock", "season"])
     lines = {line.split()[0]: line.split()[1:] for line in printed.splitlines() if line.strip()}
     for radius in (0, 0.05, 0.6):
