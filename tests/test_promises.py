@@ -87,6 +87,7 @@ FOLDERS = (
     "mdp",
     "planning",
     "perturbations",
+    "compiled",
     "base",
     "rollout",
     "q_learning tdc dqn sac",

@@ -7,8 +7,8 @@ from contextlib import closing
 import gymnasium as gym
 
 from sb3_robust.common import validation
-from sb3_robust.envs.parameters import default_parameter
 from sb3_robust.perturbations.names import PERTURBATIONS, perturbation_named
+from sb3_robust.perturbations.parameters import default_parameter
 from sb3_robust.perturbations.ranges import Range, read_ranges
 from sb3_robust.planning import FiniteMDP
 from sb3_robust.robustness.evaluation import MAX_EPISODES

@@ -5,13 +5,13 @@ from functools import partial
 
 import gymnasium as gym
 
-from sb3_robust.envs.parameters import find_parameter, list_parameters
 from sb3_robust.envs.perturbation import Perturbation
 from sb3_robust.perturbations.actions import ActionSlip, DelayedAction, StuckAction
 from sb3_robust.perturbations.actuators import ActionGain, ActionNoise
 from sb3_robust.perturbations.jumps import RandomJump, WorstJump
 from sb3_robust.perturbations.observations import DelayedObservation, ObservationBias, ObservationNoise
 from sb3_robust.perturbations.parameter_shift import ParameterShift
+from sb3_robust.perturbations.parameters import find_parameter, list_parameters
 
 # Environments often have a parameter of such a name, which then is what the name means.
 _UNLESS_A_PARAMETER: dict[str, type[Perturbation]] = {

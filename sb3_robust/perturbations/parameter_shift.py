@@ -5,10 +5,10 @@ from typing import Any
 import gymnasium as gym
 
 from sb3_robust.common import validation
-from sb3_robust.envs.parameters import default_parameter, find_parameter
-from sb3_robust.envs.parameters.base import Parameter
-from sb3_robust.envs.parameters.probe import warn_if_idle, watching_reset
 from sb3_robust.envs.perturbation import Effect, Perturbation, ResetResult
+from sb3_robust.perturbations.parameters import default_parameter, find_parameter
+from sb3_robust.perturbations.parameters.base import Parameter
+from sb3_robust.perturbations.parameters.probe import warn_if_idle, watching_reset
 from sb3_robust.tables.layout import TransitionTable
 
 

@@ -6,12 +6,12 @@ import gymnasium as gym
 import numpy as np
 
 from sb3_robust.common import validation
-from sb3_robust.envs.draws import SCALES, Draws, count_step, draw_once
-from sb3_robust.envs.parameters import find_parameter
-from sb3_robust.envs.parameters.base import Parameter
-from sb3_robust.envs.parameters.probe import watching_reset
 from sb3_robust.envs.perturbation import Effect, Perturbation, ResetResult, StepResult
 from sb3_robust.kernels.pointers import generator_address
+from sb3_robust.perturbations.draws import SCALES, Draws, count_step, draw_once
+from sb3_robust.perturbations.parameters import find_parameter
+from sb3_robust.perturbations.parameters.base import Parameter
+from sb3_robust.perturbations.parameters.probe import watching_reset
 from sb3_robust.perturbations.ranges import RangesByName, read_ranges
 
 

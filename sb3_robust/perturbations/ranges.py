@@ -8,13 +8,13 @@ import gymnasium as gym
 import numpy as np
 
 from sb3_robust.common import validation
-from sb3_robust.envs.draws import SCALES, value_at
-from sb3_robust.envs.parameters import find_parameter
-from sb3_robust.envs.parameters.base import Parameter
-from sb3_robust.envs.parameters.probe import warn_if_idle, without_probes
 from sb3_robust.envs.perturbation import Perturbation
+from sb3_robust.perturbations.draws import SCALES, value_at
 from sb3_robust.perturbations.names import wrapper_named
 from sb3_robust.perturbations.parameter_shift import ParameterShift
+from sb3_robust.perturbations.parameters import find_parameter
+from sb3_robust.perturbations.parameters.base import Parameter
+from sb3_robust.perturbations.parameters.probe import warn_if_idle, without_probes
 
 RangesByName = Mapping[str, Sequence[float | str]]
 """From a name to ``(low, high)``, ``(low, high, "log")`` or ``(low, high, "int")``."""

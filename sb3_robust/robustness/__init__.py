@@ -1,11 +1,11 @@
 """Shift or randomize an environment, measure how any SB3 model does in it, and choose how to train."""
 
-from sb3_robust.envs.parameters import list_parameters
 from sb3_robust.perturbations.actions import ActionSlip, DelayedAction, StuckAction
 from sb3_robust.perturbations.actuators import ActionGain, ActionNoise
 from sb3_robust.perturbations.jumps import RandomJump, WorstJump
 from sb3_robust.perturbations.observations import DelayedObservation, ObservationBias, ObservationNoise
 from sb3_robust.perturbations.parameter_shift import ParameterShift
+from sb3_robust.perturbations.parameters import list_parameters
 from sb3_robust.perturbations.randomization import DomainRandomization
 from sb3_robust.robustness.callbacks import RobustnessCallback
 from sb3_robust.robustness.curves import RobustnessCurve, robustness_curve

@@ -15,9 +15,9 @@ from sb3_robust.common.classes import has_own_methods
 from sb3_robust.common.masks import parse_masks
 from sb3_robust.common.scaling import Grid
 from sb3_robust.common.spaces import Actions, Observations
-from sb3_robust.envs.compiled import compile_envs
-from sb3_robust.envs.compiled.interface import CompiledEnvs
-from sb3_robust.envs.compiled.stacks import StepwiseOnlyError
+from sb3_robust.compiled import compile_envs
+from sb3_robust.compiled.interface import CompiledEnvs
+from sb3_robust.compiled.stacks import StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource, mask_source, read_mask
 from sb3_robust.kernels.encoders import Locator
 from sb3_robust.planning import Solution

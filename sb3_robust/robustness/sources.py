@@ -9,9 +9,9 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_robust.common import validation
-from sb3_robust.envs.parameters import attributes, list_parameters
-from sb3_robust.envs.parameters.probe import without_probes
 from sb3_robust.mdp.finite_mdp import FiniteMDP
+from sb3_robust.perturbations.parameters import attributes, list_parameters
+from sb3_robust.perturbations.parameters.probe import without_probes
 
 EnvSource = str | FiniteMDP | Callable[[], gym.Env]
 Perturb = Callable[[gym.Env, Any], gym.Env]

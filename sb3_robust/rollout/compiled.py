@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_robust.envs.compiled.interface import CompiledEnvs
+from sb3_robust.compiled.interface import CompiledEnvs
 from sb3_robust.kernels.jit import for_types_of
 from sb3_robust.rollout.learner import Learner
 from sb3_robust.rollout.loop import Record, Schedule, run_steps

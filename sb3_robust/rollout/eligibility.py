@@ -5,9 +5,9 @@ from typing import Any
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_robust.common.classes import has_own_methods
-from sb3_robust.envs.compiled import compile_envs
-from sb3_robust.envs.compiled.interface import CompiledEnvs
-from sb3_robust.envs.compiled.stacks import StepwiseOnlyError
+from sb3_robust.compiled import compile_envs
+from sb3_robust.compiled.interface import CompiledEnvs
+from sb3_robust.compiled.stacks import StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource
 from sb3_robust.envs.table_env import TABLE_ENVS, TableEnv
 from sb3_robust.envs.vec_envs import local_envs

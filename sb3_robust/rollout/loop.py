@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_robust.envs.compiled import interface as compiled_envs
-from sb3_robust.envs.compiled.interface import ELAPSED, TIME_LIMIT, WrapperState
+from sb3_robust.compiled import interface as compiled_envs
+from sb3_robust.compiled.interface import ELAPSED, TIME_LIMIT, WrapperState
 from sb3_robust.kernels.encoders import Locator
 from sb3_robust.kernels.jit import inline, kernel
 from sb3_robust.rollout.learner import act, add_to_tally, has_room, see_mask, update

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_robust.envs.compiled import interface as compiled_envs
-from sb3_robust.envs.compiled.interface import TIME_LIMIT, CompiledEnvs, WrapperState
+from sb3_robust.compiled import interface as compiled_envs
+from sb3_robust.compiled.interface import TIME_LIMIT, CompiledEnvs, WrapperState
 from sb3_robust.kernels.encoders import Locator, locate
 from sb3_robust.kernels.greedy import is_legal
 from sb3_robust.kernels.jit import for_types_of, generic, implements, kernel

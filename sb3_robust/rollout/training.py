@@ -10,8 +10,8 @@ from stable_baselines3.common.utils import LinearSchedule
 from sb3_robust.base.schedules import Rate
 from sb3_robust.base.vec_env_step import Stepper
 from sb3_robust.common.masks import parse_masks
-from sb3_robust.envs.compiled.interface import CompiledEnvs
-from sb3_robust.envs.compiled.stacks import StepwiseOnlyError
+from sb3_robust.compiled.interface import CompiledEnvs
+from sb3_robust.compiled.stacks import StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource, mask_source, tabled_masks
 from sb3_robust.kernels.interrupts import interrupt_deferred
 from sb3_robust.rollout.callbacks import quiet_span, skip_steps, why_unpredictable

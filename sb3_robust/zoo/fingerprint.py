@@ -12,8 +12,8 @@ from types import ModuleType
 
 import gymnasium as gym
 
-from sb3_robust.envs.parameters.probe import digest_of_steps
 from sb3_robust.envs.wrappers import layers_of
+from sb3_robust.perturbations.parameters.probe import digest_of_steps
 
 _INSTALLED = (sysconfig.get_path("stdlib"), "site-packages", "dist-packages")
 

@@ -35,7 +35,7 @@ from helpers import (
     tabular,
 )
 from sb3_robust import RobustQLearning, RobustTDC
-from sb3_robust.envs.compiled.physics import PHYSICS
+from sb3_robust.compiled.physics import PHYSICS
 from sb3_robust.planning import FiniteMDP
 from sb3_robust.robustness import (
     ActionSlip,

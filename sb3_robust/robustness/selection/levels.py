@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from stable_baselines3.common.type_aliases import PolicyPredictor
 
 from sb3_robust.common.files import write_csv
-from sb3_robust.envs.parameters.probe import without_probes
 from sb3_robust.perturbations.parameter_shift import ParameterShift
+from sb3_robust.perturbations.parameters.probe import without_probes
 from sb3_robust.robustness.curves import RobustnessCurve
 from sb3_robust.robustness.evaluation import DEFAULT_CAP, Evaluation
 from sb3_robust.robustness.plots import plot_curves

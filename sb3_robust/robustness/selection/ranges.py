@@ -14,7 +14,7 @@ from stable_baselines3.common.type_aliases import PolicyPredictor
 
 from sb3_robust.common import validation
 from sb3_robust.common.files import write_csv
-from sb3_robust.envs.parameters.probe import without_probes
+from sb3_robust.perturbations.parameters.probe import without_probes
 from sb3_robust.perturbations.randomization import DomainRandomization
 from sb3_robust.perturbations.ranges import Range, fixed_at
 from sb3_robust.robustness.evaluation import DEFAULT_CAP, Evaluation, half_widths

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.envs.classic_control import AcrobotEnv
 from numba import objmode
 
-from sb3_robust.envs.compiled.physics.copies import Physics
+from sb3_robust.compiled.physics.copies import Physics
 from sb3_robust.kernels.cache import cached
 from sb3_robust.kernels.jit import inline, kernel
 

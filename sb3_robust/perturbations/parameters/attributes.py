@@ -9,8 +9,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from sb3_robust.envs.parameters.base import Parameter
-from sb3_robust.envs.parameters.sharing import own_copy
+from sb3_robust.perturbations.parameters.base import Parameter
+from sb3_robust.perturbations.parameters.sharing import own_copy
 
 # How far a listing looks. A longer path can still be named. A larger dict is data, such as a transition table.
 _DEEPEST, _LARGEST_DICT = 4, 200

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_robust.envs.compiled.stacks import Stack, StepwiseOnlyError
+from sb3_robust.compiled.stacks import Stack, StepwiseOnlyError
 from sb3_robust.envs.legal_actions import INFO_KEY, MaskSource
 from sb3_robust.envs.wrappers import read_clock, set_clock
 from sb3_robust.kernels.encoders import Locator

@@ -6,23 +6,23 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_robust.common.spaces import Actions, Observations
-from sb3_robust.envs.compiled import interface
-from sb3_robust.envs.compiled.physics import PHYSICS
-from sb3_robust.envs.compiled.randomization import (
+from sb3_robust.compiled import interface
+from sb3_robust.compiled.physics import PHYSICS
+from sb3_robust.compiled.randomization import (
     Randomization,
     compile_randomization,
     load_draws,
     randomize,
     store_draws,
 )
-from sb3_robust.envs.compiled.stacks import Stack, StepwiseOnlyError
-from sb3_robust.envs.draws import count_step
+from sb3_robust.compiled.stacks import Stack, StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource
 from sb3_robust.envs.program import Program, run_legal, run_reset, run_step
 from sb3_robust.envs.simulator import Simulator
 from sb3_robust.kernels.encoders import Locator, OutsideSpaceError, locate
 from sb3_robust.kernels.jit import implements, inline
 from sb3_robust.kernels.pointers import generator_address, generator_at
+from sb3_robust.perturbations.draws import count_step
 
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
 _LOW, _HIGH = range(2)

@@ -6,8 +6,8 @@ from itertools import islice
 
 import gymnasium as gym
 
-from sb3_robust.envs.parameters import attributes, built_in, mujoco_model
-from sb3_robust.envs.parameters.base import Parameter
+from sb3_robust.perturbations.parameters import attributes, built_in, mujoco_model
+from sb3_robust.perturbations.parameters.base import Parameter
 
 _N_LISTED = 20
 _FOR_RENDERING = re.compile(r"^(mujoco_renderer\.|screen_|isopen$|camera_id$)")

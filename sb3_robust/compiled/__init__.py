@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import gymnasium as gym
 
-from sb3_robust.envs.compiled.interface import CompiledEnvs
-from sb3_robust.envs.compiled.simulators import CompiledSimulators
-from sb3_robust.envs.compiled.stacks import read_stacks
-from sb3_robust.envs.compiled.tables import CompiledTables
+from sb3_robust.compiled.interface import CompiledEnvs
+from sb3_robust.compiled.simulators import CompiledSimulators
+from sb3_robust.compiled.stacks import read_stacks
+from sb3_robust.compiled.tables import CompiledTables
 from sb3_robust.envs.legal_actions import MaskSource
 from sb3_robust.envs.table_env import TABLE_ENVS
 

@@ -7,7 +7,7 @@ import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_robust.common.classes import class_path, has_own_methods
-from sb3_robust.envs.compiled.physics import PHYSICS
+from sb3_robust.compiled.physics import PHYSICS
 from sb3_robust.envs.legal_actions import MaskSource
 from sb3_robust.envs.perturbation import Effect, Perturbation
 from sb3_robust.envs.simulator import Simulator

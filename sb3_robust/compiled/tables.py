@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.envs.toy_text import TaxiEnv
 
-from sb3_robust.envs.compiled import interface
-from sb3_robust.envs.compiled.snapshots import Snapshot, snapshot_of
-from sb3_robust.envs.compiled.stacks import Stack, StepwiseOnlyError
+from sb3_robust.compiled import interface
+from sb3_robust.compiled.snapshots import Snapshot, snapshot_of
+from sb3_robust.compiled.stacks import Stack, StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource
 from sb3_robust.envs.table_env import why_no_table
 from sb3_robust.kernels.encoders import Locator

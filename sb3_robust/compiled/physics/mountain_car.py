@@ -6,7 +6,7 @@ from operator import attrgetter
 import numpy as np
 from gymnasium.envs.classic_control import MountainCarEnv
 
-from sb3_robust.envs.compiled.physics.copies import Physics
+from sb3_robust.compiled.physics.copies import Physics
 from sb3_robust.kernels.jit import kernel
 
 _NAMES = ("force", "gravity", "max_speed", "min_position", "max_position", "goal_position", "goal_velocity")

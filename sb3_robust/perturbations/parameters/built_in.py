@@ -8,9 +8,9 @@ from gymnasium.envs.toy_text import CliffWalkingEnv, FrozenLakeEnv, TaxiEnv
 
 from sb3_robust.common import validation
 from sb3_robust.common.classes import inherits_from
-from sb3_robust.envs.parameters.base import Parameter, check_positive
 from sb3_robust.envs.simulator import Simulator
 from sb3_robust.envs.table_env import TABLE_ENVS
+from sb3_robust.perturbations.parameters.base import Parameter, check_positive
 
 # By name, since importing it needs Box2D.
 _LANDER = "gymnasium.envs.box2d.lunar_lander.LunarLander"

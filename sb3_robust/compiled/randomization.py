@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_robust.envs.compiled.physics.copies import SET_PARAMETER, Physics
-from sb3_robust.envs.compiled.stacks import Stack, StepwiseOnlyError
-from sb3_robust.envs.draws import Draws, draw_next
-from sb3_robust.envs.parameters.base import Parameter
+from sb3_robust.compiled.physics.copies import SET_PARAMETER, Physics
+from sb3_robust.compiled.stacks import Stack, StepwiseOnlyError
 from sb3_robust.kernels.jit import inline
 from sb3_robust.kernels.pointers import address_of, caller, generator_address, generator_at
+from sb3_robust.perturbations.draws import Draws, draw_next
+from sb3_robust.perturbations.parameters.base import Parameter
 
 _PARAMETER, _SLIP, _NOISE = range(3)
 _call_set_parameter = caller(SET_PARAMETER)

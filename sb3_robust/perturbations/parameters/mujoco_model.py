@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import gymnasium as gym
 
 from sb3_robust.common.classes import inherits_from
-from sb3_robust.envs.parameters.base import Parameter, check_positive
+from sb3_robust.perturbations.parameters.base import Parameter, check_positive
 
 # Each array of the model, with the kind of part that names its rows and the count of those.
 _ARRAYS = {

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv
 
-from sb3_robust.envs.compiled.physics.copies import Physics
+from sb3_robust.compiled.physics.copies import Physics
 from sb3_robust.kernels.jit import kernel
 
 _NAMES = ("gravity", "masspole", "length", "force_mag", "tau", "masscart")

@@ -11,8 +11,8 @@ from contextvars import ContextVar
 import gymnasium as gym
 import numpy as np
 
-from sb3_robust.envs.parameters import find_parameter, mujoco_model
-from sb3_robust.envs.parameters.base import Parameter
+from sb3_robust.perturbations.parameters import find_parameter, mujoco_model
+from sb3_robust.perturbations.parameters.base import Parameter
 
 _N_EPISODES, _N_STEPS = 3, 30
 _OVERWRITTEN = "the environment's reset overwrites it. Shift what reset takes it from."
