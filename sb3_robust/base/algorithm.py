@@ -1,7 +1,6 @@
 """SB3's contract, as all the algorithms keep it: checked settings and overrides, and whole, versioned files."""
 
 import io
-import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypeVar
@@ -17,10 +16,10 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_robust.base.migrations import FORMAT_VERSION, added_settings
 from sb3_robust.base.normalization import normalized_keys
-from sb3_robust.base.saving import Location, read_checked, zip_path
+from sb3_robust.base.saving import Location, read_checked, saving
 from sb3_robust.base.schedules import step_size
+from sb3_robust.base.wrapping import restore_statistics, wrapping_of
 from sb3_robust.common import validation
-from sb3_robust.common.files import replacing
 from sb3_robust.envs.table_env import labels_of
 from sb3_robust.envs.vec_envs import local_envs
 from sb3_robust.sets import check_is_taken, make_set, overridden
@@ -63,6 +62,7 @@ class RobustModel(BaseAlgorithm):
         self._normalized_keys = normalized_keys(self.get_vec_normalize_env())
         self._labels = tuple(Labels(None, None))
         self._adopt_labels()
+        wrapping_of(self)  # A SubprocVecEnv may be closed by the time that the model is saved.
 
     @classmethod
     def keywords(cls) -> list[str]:
@@ -159,17 +159,25 @@ class RobustModel(BaseAlgorithm):
 
     def save(self, path: Location, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """
-        Save as SB3 does. A file already at ``path`` stays whole until the new one is.
+        Save as SB3 does, with the statistics of any normalisation. A file at ``path`` stays until the new one is whole.
 
         :param path: A path, to which ``.zip`` is added if it has no suffix, or an open binary file.
         :param exclude: Attributes to leave out, beside those that always are.
         :param include: Attributes to save that would otherwise be left out.
         """
-        if not isinstance(path, str | os.PathLike):
-            super().save(path, exclude, include)
-            return
-        with replacing(zip_path(path)) as file:
+        with saving(self, path) as file:
             super().save(file, exclude, include)
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        """
+        Learn on another environment from now on. A new VecNormalize gets the model's statistics.
+
+        :param env: One with the same spaces, and as many copies.
+        :param force_reset: Whether the next ``learn`` starts a new episode.
+        """
+        env = self._wrap_env(env, self.verbose)
+        restore_statistics(self, env)
+        super().set_env(env, force_reset)
 
     @classmethod
     def _read(cls, path: Location) -> tuple[io.BytesIO, dict[str, Any], dict[str, Any]]:
@@ -259,6 +267,8 @@ class RobustModel(BaseAlgorithm):
                 raise error.__context__ from None
             raise
         model.check_same_policy_kwargs(policy_kwargs)
+        if model.env is not None:
+            restore_statistics(model, model.env)
         model._finish_loading(overrides)
         return model
 

@@ -34,7 +34,9 @@ _STEPS = {
             "ball_keys": th.zeros((0, 4), dtype=th.int64),
             "ball_rewards": th.zeros((0, 2), dtype=th.float64),
         },
-    )
+    ),
+    # Earlier formats say nothing of the wrappers that the model learned in.
+    3: Step({"_wrapping": None}, {}),
 }
 FORMAT_VERSION = max(_STEPS)
 

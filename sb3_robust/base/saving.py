@@ -5,12 +5,16 @@ import json
 import os
 import shutil
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.save_util import open_path
 
 from sb3_robust.base.migrations import FORMAT_VERSION
+from sb3_robust.base.wrapping import with_wrapping_recorded
+from sb3_robust.common.files import replacing
 
 Location = str | os.PathLike[str] | io.BufferedIOBase
 
@@ -18,6 +22,17 @@ Location = str | os.PathLike[str] | io.BufferedIOBase
 def zip_path(path: str | os.PathLike[str]) -> Path:
     """Where SB3 would save: ``.zip`` is added to a name that has no suffix."""
     return Path(path) if Path(path).suffix else Path(f"{Path(path)}.zip")
+
+
+@contextmanager
+def saving(model: Any, location: Location) -> Iterator[io.BufferedIOBase]:
+    """The file for any SB3 model's ``save``. It is written whole or not at all, and holds the model's wrapping."""
+    with with_wrapping_recorded(model):
+        if isinstance(location, str | os.PathLike):
+            with replacing(zip_path(location)) as file:
+                yield file
+        else:
+            yield location
 
 
 def read_whole(location: Location) -> tuple[io.BytesIO, dict[str, Any], str]:
