@@ -69,11 +69,16 @@ class Layer(NamedTuple):
         statistics, epsilon = self.settings["statistics"], self.settings["epsilon"]
         return {key: (each.mean, np.sqrt(each.var + epsilon)) for key, each in statistics.items()}
 
-    def normalize(self, observation: Any) -> Any:
-        parts = dict(observation) if isinstance(observation, dict) else {None: observation}
-        limit = self.settings["limit"]
-        for key, (mean, deviation) in self.scales().items():
-            parts[key] = np.clip((parts[key] - mean) / deviation, -limit, limit).astype(np.float32)
+    def see(self, batch: Any) -> Any:
+        """What a layer that normalises or transposes makes of a batch of observations."""
+        parts = dict(batch) if isinstance(batch, dict) else {None: batch}
+        if self.kind == TRANSPOSE:
+            for key in self.settings["keys"]:
+                parts[key] = parts[key].transpose(0, 3, 1, 2)
+        else:
+            limit = self.settings["limit"]
+            for key, (mean, deviation) in self.scales().items():
+                parts[key] = np.clip((parts[key] - mean) / deviation, -limit, limit).astype(np.float32)
         return parts.get(None, parts)
 
     def rescale(self, action: np.ndarray) -> np.ndarray:
@@ -126,7 +131,7 @@ def _kind_and_settings(wrapper: Any, inner: Any) -> tuple[str, dict[str, Any]] |
     if isinstance(wrapper, vec_env.VecFrameStack):
         return STACK, {"n_stack": wrapper.stacked_obs.n_stack, "channels_order": _channel_orders(wrapper)}
     if isinstance(wrapper, vec_env.VecTransposeImage):
-        return None if wrapper.skip else (TRANSPOSE, {"keys": getattr(wrapper, "image_space_keys", None)})
+        return None if wrapper.skip else (TRANSPOSE, {"keys": getattr(wrapper, "image_space_keys", [None])})
     if isinstance(wrapper, _HARMLESS) or inherits_from(wrapper, *_HARMLESS_BY_NAME):
         return None
     if isinstance(wrapper, gym.ActionWrapper):

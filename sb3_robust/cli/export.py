@@ -14,8 +14,11 @@ def main(flags: list[str]) -> None:
     parser.add_argument("run", type=Path, help="the run's folder, such as logs/robust_sac/Pendulum-v1_1")
     parser.add_argument("-o", "--output", type=Path, help="the file (default: policy.onnx, in the run's folder)")
     parser.add_argument("--load-best", action="store_true", help="use best_model.zip")
+    parser.add_argument(
+        "--already-wrapped", action="store_true", help="your program applies the wrappers that the file cannot hold"
+    )
     arguments = parser.parse_args(flags)
     output = arguments.output or arguments.run / "policy.onnx"
     model, _ = load_run(arguments.run, arguments.load_best)
-    export_onnx(model, output)
+    export_onnx(model, output, already_wrapped=arguments.already_wrapped)
     print(f"Written to {output}. On sampled observations, it gave the model's own actions.")

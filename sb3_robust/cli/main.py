@@ -49,7 +49,7 @@ def _run(command: str, flags: list[str]) -> None:
     elif command == "train":
         import_module("rl_zoo3.train").train()
     else:
-        with import_module("sb3_robust.zoo.playback").masks_passed_to_predict():
+        with import_module("sb3_robust.zoo.playback").played_as_trained():
             if command == "enjoy":
                 import_module("rl_zoo3.enjoy").enjoy()
             else:
@@ -86,6 +86,7 @@ def main(argv: list[str] | None = None) -> None:
         if not isinstance(cause, Exception) or not _is_bad_input(cause) or os.environ.get(_SHOW_TRACEBACK):
             raise
         message = " ".join(str(cause).split()) or type(cause).__name__
+        message = message.replace("already_wrapped=True", "--already-wrapped")
         if isinstance(cause, NameError | SyntaxError):
             message += ". The zoo reads values as Python, so text needs quotes: -params uncertainty_set:\"'action'\""
         sys.exit(f"sb3-robust: error: {message}")

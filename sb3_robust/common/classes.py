@@ -1,7 +1,9 @@
-"""Recognises other libraries' objects, without importing those libraries."""
+"""Recognises other libraries' objects without importing those libraries, and stands in for parts of them."""
 
 import functools
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 def class_path(instance: object) -> str:
@@ -23,3 +25,14 @@ def has_own_methods(instance: object) -> bool:
 @functools.cache
 def _methods_of(kind: type) -> frozenset[str]:
     return frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute for a while, where a library offers no argument or method to override."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

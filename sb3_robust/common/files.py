@@ -64,3 +64,13 @@ def write_csv(path: str | os.PathLike[str], header: Sequence[str], rows: Iterabl
     with replacing(Path(path)) as file:
         # Without the mark, Excel garbles what is not ASCII.
         file.write(content.encode("utf-8" if content.isascii() else "utf-8-sig"))
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+def write_picture(path: Path, figure: Any) -> None:
+    with replacing(path) as file:
+        figure.savefig(file, format="png", dpi=120)

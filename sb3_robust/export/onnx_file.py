@@ -1,11 +1,12 @@
 """Exports a policy, runs the result, and only then writes it."""
 
+import json
 import logging
 import os
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch as th
@@ -13,13 +14,14 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_robust import __version__
+from sb3_robust.common.classes import replaced
 from sb3_robust.common.extras import require
-from sb3_robust.common.files import check_writable, replacing
+from sb3_robust.common.files import check_writable, write_bytes
 from sb3_robust.common.spaces import Observations
 from sb3_robust.export.inputs import OUTPUT, Inputs
 from sb3_robust.export.policy_module import PolicyModule
 from sb3_robust.mdp.model_actions import is_recurrent
-from sb3_robust.tables.layout import Labels
 
 OPSET = 18
 _LOGGER_OF_MISSING_TORCHVISION = "torch.onnx._internal.exporter._registration"
@@ -32,33 +34,51 @@ def _predicted(model: BaseAlgorithm, inputs: Inputs, arrays: list[np.ndarray]) -
     """What the model does in its VecEnv, by SB3's own code."""
     parts: dict[Any, np.ndarray] = dict(zip(inputs.parts, arrays, strict=False))
     masks: dict[str, Any] = {"action_masks": parts.get(inputs.mask_key or "", arrays[-1])} if inputs.mask_width else {}
-    parts = {key: part.transpose(0, 3, 1, 2) if key in inputs.transposed else part for key, part in parts.items()}
     seen: Any = tuple(parts.values()) if isinstance(inputs.space, spaces.Tuple) else parts.get(None, parts)
-    seen = seen if inputs.normalizer is None else inputs.normalizer.normalize_obs(seen)
+    for layer in inputs.seeing:
+        seen = layer.see(seen)
     actions, state = model.predict(seen, deterministic=True, **masks)
     if state is not None or is_recurrent(model):
         raise ValueError(
             "The policy is recurrent: its action depends on the episode so far, which the file would not keep. "
             "Train a feed-forward one, on a frame stack if it needs the past."
         )
-    return actions
+    for layer in inputs.acting:
+        actions = layer.rescale(actions)
+    return actions if inputs.action_numbers is None else inputs.action_numbers[actions]
 
 
-def _converted(module: PolicyModule, names: list[str], arrays: list[np.ndarray]) -> bytes:
+def _metadata(inputs: Inputs) -> dict[str, str]:
+    metadata = {
+        "sb3_robust_version": __version__,
+        "observation_space": str(inputs.space),
+        "action_space": str(inputs.action_space),
+        "wrappers_left_out": json.dumps(inputs.left_out),
+    }
+    for name, numbers, labels in (
+        ("state_labels", inputs.state_numbers, inputs.labels.states),
+        ("action_labels", inputs.action_numbers, inputs.labels.actions),
+    ):
+        if numbers is not None:
+            metadata[name] = json.dumps(dict(zip(numbers.tolist(), labels or (), strict=True)), default=str)
+    return metadata
+
+
+def _converted(module: PolicyModule, inputs: Inputs, arrays: list[np.ndarray]) -> bytes:
     examples, batch = tuple(th.tensor(array[:2]) for array in arrays), {0: th.export.Dim("batch")}
     with (
         warnings.catch_warnings(),
-        patch.object(logging.getLogger(_LOGGER_OF_MISSING_TORCHVISION), "disabled", True),
-        patch.object(th.distributions.Distribution, "_validate_args", False),  # These checks cannot be traced.
+        replaced(logging.getLogger(_LOGGER_OF_MISSING_TORCHVISION), "disabled", True),
+        replaced(th.distributions.Distribution, "_validate_args", False),  # These checks cannot be traced.
         th.no_grad(),
     ):
         warnings.simplefilter("ignore")  # The exporter speaks of its own insides.
         program = th.onnx.export(
             module,
             examples,
-            input_names=names,
+            input_names=inputs.names,
             output_names=[OUTPUT],
-            dynamic_shapes=(tuple(batch for _ in names),),
+            dynamic_shapes=(tuple(batch for _ in arrays),),
             opset_version=OPSET,
             dynamo=True,
             verbose=False,
@@ -66,6 +86,7 @@ def _converted(module: PolicyModule, names: list[str], arrays: list[np.ndarray])
     assert program is not None
     for node in program.model.graph:
         node.metadata_props.clear()  # Stack traces, which hold the user's paths.
+    program.model.metadata_props.update(_metadata(inputs))
     return program.model_proto.SerializeToString()
 
 
@@ -91,19 +112,17 @@ def _check_agreement(found: np.ndarray, expected: np.ndarray, space: spaces.Spac
         )
 
 
-def _warn_of_labels(model: BaseAlgorithm) -> None:
-    """A state that is labelled 1 would be taken for the one in position 1."""
-    labels = getattr(model, "labels", None)
-    if isinstance(labels, Labels) and any(list(part) != list(range(len(part))) for part in labels if part):
-        warnings.warn(
-            "The file takes and gives positions from 0, not the table's labels. model.labels lists those in that "
-            "order, and RobustQLearning's to_csv writes the policy in them.",
-            stacklevel=3,
-        )
+def _check_is_no_model(path: Path) -> None:
+    if path.suffix in (".zip", ".pkl") or (path.is_file() and zipfile.is_zipfile(path)):
+        raise ValueError(f"{path} is the name of a saved model or its statistics. Name a file that ends in .onnx.")
 
 
 def export_onnx(
-    model: BaseAlgorithm, path: str | os.PathLike[str], *, vec_normalize: VecNormalize | None = None
+    model: BaseAlgorithm,
+    path: str | os.PathLike[str],
+    *,
+    vec_normalize: VecNormalize | None = None,
+    already_wrapped: bool = False,
 ) -> None:
     """
     Write one ONNX file that gives the action of ``predict(deterministic=True)``, with no Python, torch or sb3_robust.
@@ -117,25 +136,29 @@ def export_onnx(
 
     :param model: One of this package's, or a feed-forward one of SB3 or sb3-contrib.
     :param path: The file to write.
-    :param vec_normalize: The statistics that it was trained with. By default, those of the model's environment.
+    :param vec_normalize: The statistics that it was trained with. By default, those that the model was saved with, or
+        those of its environment.
+    :param already_wrapped: Whether the program that runs the file applies the wrappers that the file cannot hold, and
+        those inside them. Without it, such wrappers are refused by name.
     """
     for module in ("onnx", "onnxscript", "onnxruntime"):
         require(module, "onnx")
     if not isinstance(model, BaseAlgorithm):
         raise TypeError(f"model must be a trained agent, not {type(model).__name__}. A plan has to_csv instead.")
     check_writable(Path(path))
-    _warn_of_labels(model)
-    inputs = Inputs(model, vec_normalize)
+    _check_is_no_model(Path(path))
+    inputs = Inputs(model, vec_normalize, already_wrapped)
     n_rows = _NUMBERS_TO_SAMPLE // Observations(inputs.space).n_dimensions
     arrays = inputs.sample(min(max(n_rows, _FEWEST_SAMPLES), _MOST_SAMPLES), model.action_space)
     expected = _predicted(model, inputs, arrays)
+    if inputs.state_numbers is not None:
+        arrays[0] = inputs.state_numbers[arrays[0]]
     policy = PolicyModule(model, inputs, th.from_numpy(expected).dtype)
     try:
-        content = _converted(policy, inputs.names, arrays)
+        content = _converted(policy, inputs, arrays)
         alone, together = _run(content, inputs.names, arrays)
     except Exception as error:  # The exporter and onnxruntime have many kinds, with no base in common.
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise ValueError(f"{type(model.policy).__name__} cannot be exported to ONNX: {cause:.300}") from error
-    _check_agreement(np.concatenate([alone, together]), np.concatenate([expected[:1], expected]), model.action_space)
-    with replacing(Path(path)) as file:
-        file.write(content)
+    _check_agreement(np.concatenate([alone, together]), np.concatenate([expected[:1], expected]), inputs.action_space)
+    write_bytes(Path(path), content)

@@ -10,8 +10,10 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_robust.base.array_policy import ArrayPolicy
+from sb3_robust.base.wrapping import TRANSPOSE, Layer
 from sb3_robust.export.array_scores import scores_of
 from sb3_robust.export.inputs import Inputs, Key
+from sb3_robust.export.labels import Positions
 from sb3_robust.mdp.model_actions import needs_masks
 
 Actor = Callable[[dict[Key, th.Tensor], th.Tensor | None], th.Tensor]
@@ -57,13 +59,43 @@ def _network_actor(policy: Any) -> Actor:
     return act
 
 
+def _seeing(layer: Layer) -> Callable[[dict[Key, th.Tensor]], dict[Key, th.Tensor]]:
+    """``layer.see``, in torch."""
+    if layer.kind == TRANSPOSE:
+        return lambda parts: parts | {key: parts[key].permute(0, 3, 1, 2) for key in layer.settings["keys"]}
+    scales = {key: (th.tensor(mean), th.tensor(deviation)) for key, (mean, deviation) in layer.scales().items()}
+    limit = layer.settings["limit"]
+
+    def normalize(parts: dict[Key, th.Tensor]) -> dict[Key, th.Tensor]:
+        seen = dict(parts)
+        for key, (mean, deviation) in scales.items():
+            seen[key] = ((parts[key].double() - mean) / deviation).float().clamp(-limit, limit)
+        return seen
+
+    return normalize
+
+
+def _rescaling(layer: Layer) -> Callable[[th.Tensor], th.Tensor]:
+    """``layer.rescale``, in torch."""
+    numbers = (layer.settings["factor"], layer.settings["offset"], *layer.settings["bounds"])
+    factor, offset, low, high = (th.tensor(each, dtype=th.float64) for each in numbers)
+    return lambda actions: th.minimum(th.maximum(actions.double() * factor + offset, low), high)
+
+
 class PolicyModule(th.nn.Module):
     """Takes a tensor for each of ``inputs.names``."""
 
     def __init__(self, model: BaseAlgorithm, inputs: Inputs, dtype: th.dtype) -> None:
         super().__init__()
         self.inputs, self.dtype = inputs, dtype
-        self.statistics = {key: [*map(th.tensor, pair)] for key, pair in inputs.statistics.items()}
+        self.seeing = [_seeing(layer) for layer in inputs.seeing]
+        self.acting = [_rescaling(layer) for layer in inputs.acting]
+        if inputs.state_numbers is not None:
+            positions = Positions(inputs.state_numbers)
+            self.seeing.insert(0, lambda parts: {None: positions(parts[None])})
+        if inputs.action_numbers is not None:
+            numbers = th.tensor(inputs.action_numbers)
+            self.acting.append(lambda actions: numbers[actions])
         if isinstance(model.policy, ArrayPolicy):
             self.act = _array_actor(model.policy)
         else:
@@ -72,16 +104,13 @@ class PolicyModule(th.nn.Module):
             self.act = _network_actor(self.policy)
         self.eval()
 
-    def _as_seen(self, key: Key, part: th.Tensor) -> th.Tensor:
-        if key in self.inputs.transposed:
-            part = part.permute(0, 3, 1, 2)
-        if self.inputs.normalizer is None or key not in self.statistics:
-            return part
-        (mean, deviation), limit = self.statistics[key], self.inputs.normalizer.clip_obs
-        return ((part.double() - mean) / deviation).float().clamp(-limit, limit)
-
     def forward(self, *tensors: th.Tensor) -> th.Tensor:
         parts, masks = dict(zip(self.inputs.parts, tensors, strict=False)), None
         if self.inputs.mask_width:
             masks = (tensors[-1] if self.inputs.mask_key is None else parts[self.inputs.mask_key]).bool()
-        return self.act({key: self._as_seen(key, part) for key, part in parts.items()}, masks).to(self.dtype)
+        for see in self.seeing:
+            parts = see(parts)
+        actions = self.act(parts, masks)
+        for change in self.acting:
+            actions = change(actions)
+        return actions.to(self.dtype)

@@ -1,5 +1,6 @@
 """
-rl-zoo's ExperimentManager, mended for this package's algorithms. For the zoo's own, it is unchanged.
+rl-zoo's ExperimentManager, mended for this package's algorithms. The zoo's own only get their
+normalisation statistics saved with them.
 
 With ``playback``, this is all that knows the zoo's private methods.
 """
@@ -9,7 +10,6 @@ from collections import OrderedDict
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import gymnasium as gym
 import rl_zoo3
@@ -17,10 +17,19 @@ import yaml
 from rl_zoo3 import exp_manager
 from rl_zoo3.callbacks import TrialEvalCallback
 from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
-from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.callbacks import (
+    BaseCallback,
+    CallbackList,
+    CheckpointCallback,
+    EvalCallback,
+    EveryNTimesteps,
+)
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_robust.base.algorithm import RobustModel
+from sb3_robust.base.saving import saving
+from sb3_robust.base.wrapping import with_wrapping_recorded
+from sb3_robust.common.classes import replaced
 from sb3_robust.dqn import RobustDQN
 from sb3_robust.envs.legal_actions import InfoMasks, MaskSource, mask_source
 from sb3_robust.q_learning import RobustQLearning
@@ -41,6 +50,19 @@ ALGORITHMS: dict[str, type[RobustModel]] = {
 @fires_every_eval_freq
 class MaskableTrialEvalCallback(TrialEvalCallback, MaskableEvalCallback):
     """Reports to Optuna what sb3-contrib's evaluation scores."""
+
+
+class _Save(BaseCallback):
+    """Saves a model with the statistics of its moment. The zoo would keep only the last ones."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        super().__init__()
+        self._folder, self._name = folder, name
+
+    def _on_step(self) -> bool:
+        with saving(self.model, Path(self._folder, self._name.format(steps=self.num_timesteps))) as file:
+            self.model.save(file)
+        return True
 
 
 class RobustExperimentManager(exp_manager.ExperimentManager):
@@ -139,7 +161,7 @@ class RobustExperimentManager(exp_manager.ExperimentManager):
             env = wrap(env)
             return InfoMasks(env) if mask_source(env, True) is MaskSource.INFO else env
 
-        with patch.object(self, "env_wrapper", with_masks):
+        with replaced(self, "env_wrapper", with_masks):
             return super().create_envs(n_envs, eval_env, no_log)
 
     def _evaluating_with(self, plain: type, maskable: type) -> Any:
@@ -150,11 +172,23 @@ class RobustExperimentManager(exp_manager.ExperimentManager):
             must_pass_masks = source in (MaskSource.METHOD, MaskSource.INFO)
             return (maskable if must_pass_masks else plain)(env, *arguments, **named)
 
-        return patch.object(exp_manager, plain.__name__, make)
+        return replaced(exp_manager, plain.__name__, make)
 
     def create_callbacks(self) -> None:
         with self._evaluating_with(EvalCallback, MaskableEvalCallback):
             super().create_callbacks()
+        for place, callback in enumerate(self.callbacks):
+            if type(callback) is CheckpointCallback and callback.save_path == self.save_path and not self._is_ours:
+                save = _Save(self.save_path, "rl_model_{steps}_steps.zip")
+                self.callbacks[place] = EveryNTimesteps(callback.save_freq * self.n_envs, save)
+            elif isinstance(callback, EvalCallback) and callback.best_model_save_path == self.save_path:
+                zoos_own: Any = callback.callback_on_new_best
+                callback.callback_on_new_best = CallbackList([_Save(self.save_path, "best_model.zip"), zoos_own])
+                callback.best_model_save_path = None
+
+    def save_trained_model(self, model: Any) -> None:
+        with with_wrapping_recorded(model):
+            super().save_trained_model(model)
 
     def hyperparameters_optimization(self) -> None:
         with self._evaluating_with(TrialEvalCallback, MaskableTrialEvalCallback):

@@ -1,23 +1,22 @@
-"""Loads this package's models for the zoo's ``enjoy`` and ``record_video``, which call ``predict`` with no masks."""
+"""Loads models for the zoo's ``enjoy`` and ``record_video``, which pass no masks and know only the last statistics."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from types import SimpleNamespace
+from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
-from rl_zoo3 import ALGOS, utils
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from rl_zoo3 import utils
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_robust.base.algorithm import RobustModel
-from sb3_robust.base.off_policy import OffPolicyModel
 from sb3_robust.base.vec_env_step import Stepper
+from sb3_robust.base.wrapping import restore_statistics
+from sb3_robust.common.classes import replaced
 from sb3_robust.envs.legal_actions import mask_source
-from sb3_robust.zoo.manager import ALGORITHMS
+from sb3_robust.zoo.runs import check_has_own_statistics
 
 
 class _LastStep(VecEnvWrapper):
@@ -40,25 +39,34 @@ def _read_masks_from(env: _LastStep, model: Any) -> None:
         model.predict = lambda *given, **named: predict(*given, **named, action_masks=masks(*env.last_step))
 
 
-@contextmanager
-def masks_passed_to_predict() -> Iterator[None]:
-    create_test_env, made = utils.create_test_env, []
+class _Loader:
+    """Stands in the zoo's table of algorithms, where only ``load`` is called."""
 
-    def create(*arguments: Any, **named: Any) -> VecEnv:
-        made.append(_LastStep(create_test_env(*arguments, **named)))
-        return made[-1]
+    def __init__(self, algorithm: Any, envs: list[_LastStep]) -> None:
+        self._algorithm, self._envs = algorithm, envs
 
-    def load(algorithm: type[RobustModel], *arguments: Any, **named: Any) -> RobustModel:
-        if issubclass(algorithm, OffPolicyModel):  # The zoo does this for the algorithms that it knows by name.
+    def load(self, path: str, **named: Any) -> Any:
+        if issubclass(self._algorithm, OffPolicyAlgorithm):  # The zoo does this for those that it knows by name.
             named |= {"buffer_size": 1, "optimize_memory_usage": False}
-        model = algorithm.load(*arguments, **named)
-        _read_masks_from(made[-1], model)
+        model, env = self._algorithm.load(path, **named), self._envs[-1]
+        check_has_own_statistics(model, Path(path), unwrap_vec_normalize(env))
+        restore_statistics(model, env, only_to_new=False)
+        _read_masks_from(env, model)
         return model
 
-    loaders = {name: SimpleNamespace(load=partial(load, algorithm)) for name, algorithm in ALGORITHMS.items()}
-    with (
-        patch.object(import_module("rl_zoo3.enjoy"), "create_test_env", create),
-        patch.object(utils, "create_test_env", create),
-        patch.dict(ALGOS, loaders),
-    ):
+
+@contextmanager
+def played_as_trained() -> Iterator[None]:
+    """The zoo's scripts look these names up in the middle of one long function, so they are replaced for the call."""
+    create_test_env, envs = utils.create_test_env, []
+
+    def create(*arguments: Any, **named: Any) -> VecEnv:
+        envs.append(_LastStep(create_test_env(*arguments, **named)))
+        return envs[-1]
+
+    loaders = {name: _Loader(algorithm, envs) for name, algorithm in utils.ALGOS.items()}
+    with ExitStack() as stack:
+        for module in (import_module("rl_zoo3.enjoy"), utils):
+            stack.enter_context(replaced(module, "create_test_env", create))
+            stack.enter_context(replaced(module, "ALGOS", loaders))
         yield

@@ -11,8 +11,20 @@ import yaml
 from rl_zoo3 import ALGOS, get_saved_hyperparams
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_robust.base.normalization import normalized_keys
 from sb3_robust.zoo.environments import as_trained, unshifted_env_maker
+
+
+def check_has_own_statistics(model: BaseAlgorithm, path: Path, last: VecNormalize | None) -> None:
+    """The statistics that the zoo keeps are those of the end of training, and do not fit an earlier model."""
+    is_earlier = path.name.startswith(("best_model", "rl_model_"))
+    if is_earlier and normalized_keys(last) and getattr(model, "_wrapping", None) is None:
+        raise ValueError(
+            f"{path} needs the VecNormalize statistics of its moment, and this run kept only the last ones. Use the "
+            "final model, or train again."
+        )
 
 
 def load_run(run: Path, best: bool) -> tuple[BaseAlgorithm, Callable[[], gym.Env]]:
@@ -34,4 +46,6 @@ def load_run(run: Path, best: bool) -> tuple[BaseAlgorithm, Callable[[], gym.Env
     normalizer = pickle.loads((folder / "vecnormalize.pkl").read_bytes()) if entry["normalize"] else None
     algorithm, env = ALGOS[arguments["algo"]], as_trained(make_env, entry, normalizer)
     no_buffer: dict[str, Any] = {"buffer_size": 1} if issubclass(algorithm, OffPolicyAlgorithm) else {}
-    return algorithm.load(path, env=env, device="cpu", **no_buffer), make_env
+    model = algorithm.load(path, env=env, device="cpu", **no_buffer)
+    check_has_own_statistics(model, path, normalizer)
+    return model, make_env

@@ -1,15 +1,17 @@
 """Each file is run under onnxruntime on other observations than export_onnx tried, against ``predict``."""
 
+import json
 import os
-import warnings
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 import torch as th
 from gymnasium import spaces
+from rl_zoo3 import ALGOS
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
@@ -18,9 +20,11 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from helpers import TINY, linear, tabular, tiny
 from sb3_robust import RobustDQN, RobustSAC, export_onnx
+from sb3_robust.base.wrapping import wrapping_of
 from sb3_robust.cli.main import main
 from sb3_robust.common import extras
 from sb3_robust.planning import FiniteMDP
+from sb3_robust.zoo.runs import load_run
 
 # Bounded, bounded below, bounded above, unbounded, and constant.
 EVERY_BOUND = spaces.Box(np.float32([-1, 0, -np.inf, -np.inf, 2]), np.float32([3, np.inf, 1, np.inf, 2]))
@@ -66,6 +70,10 @@ def run(observations, masks=None, path="policy.onnx"):
     feed = observations if isinstance(observations, dict) else {"observation": observations}
     session = onnxruntime.InferenceSession(path)
     return session.run(["action"], feed if masks is None else feed | {"action_mask": masks})[0]
+
+
+def metadata():
+    return onnxruntime.InferenceSession("policy.onnx").get_modelmeta().custom_metadata_map
 
 
 def assert_exported(model, observations, masks=None, seen=None, **options):
@@ -128,8 +136,7 @@ def test_a_loaded_ppo_is_clipped_and_needs_its_statistics():
     env = VecNormalize(make_vec_env("Pendulum-v1", seed=0))
     with_random_values(PPO("MlpPolicy", env, n_steps=64, n_epochs=1, seed=0).learn(64)).save("ppo")
     model, raw = PPO.load("ppo"), samples(env.observation_space)
-    with warnings.catch_warnings(), pytest.raises(UserWarning, match="without its statistics"):
-        warnings.simplefilter("error")
+    with pytest.raises(ValueError, match="does not hold the statistics"):
         export_onnx(model, "policy.onnx")
     with pytest.raises(ValueError, match="statistics for"):
         export_onnx(model, "policy.onnx", vec_normalize=VecNormalize(make_vec_env("CartPole-v1")))
@@ -140,8 +147,7 @@ def test_a_loaded_ppo_is_clipped_and_needs_its_statistics():
 def test_sb3s_sac_shows_its_lost_statistics_by_the_type_of_its_last_observation():
     env = VecNormalize(make_vec_env(lambda: Noise(spaces.Box(-np.inf, np.inf, (2,), np.float64), spaces.Box(-1, 1))))
     SAC("MlpPolicy", env, buffer_size=5).learn(2).save("sac")
-    with warnings.catch_warnings(), pytest.raises(UserWarning, match="without its statistics"):
-        warnings.simplefilter("error")
+    with pytest.raises(ValueError, match="does not hold the statistics"):
         export_onnx(SAC.load("sac"), "policy.onnx")
 
 
@@ -149,8 +155,9 @@ def test_maskable_ppo_on_a_stack_of_images():
     image, actions = spaces.Box(0, 255, (36, 36, 1), np.uint8), spaces.MultiDiscrete([2, 3])
     env = VecFrameStack(make_vec_env(lambda: Noise(image, actions, [True] * 5)), 2)
     masks = np.array([[1, 0, 1, 1, 0], [1, 1, 0, 0, 1]] * 5, dtype=bool)
-    with pytest.warns(UserWarning, match=r"whole frame stack.*\(36, 36, 2\)"):
-        assert_exported(MaskablePPO("CnnPolicy", env, seed=0), samples(env.observation_space, 10), masks)
+    model = MaskablePPO("CnnPolicy", env, seed=0)
+    assert_exported(model, samples(env.observation_space, 10), masks, already_wrapped=True)
+    assert metadata()["wrappers_left_out"] == '["VecFrameStack"]'
 
 
 class InNumpy(FlattenExtractor):
@@ -169,7 +176,7 @@ class Contrary(PPO):
         (lambda: linear("MountainCar-v0", policy_kwargs={"features": np.tanh}), "Python function"),
         (lambda: linear("FrozenLake-v1", target_policy="uniform"), "evaluates a target_policy"),
         (lambda: RecurrentPPO("MlpLstmPolicy", "CartPole-v1"), "recurrent"),
-        (lambda: PPO("MlpPolicy", VecFrameStack(VecNormalize(make_vec_env("CartPole-v1")), 2)), "outside VecNormalize"),
+        (lambda: PPO("MlpPolicy", VecFrameStack(VecNormalize(make_vec_env("CartPole-v1")), 2)), "ize, VecFrameS"),
         (lambda: tabular(Noise(spaces.Dict(action=spaces.Discrete(2)), spaces.Discrete(2))), "name 'action'"),
         (lambda: PPO("MlpPolicy", "CartPole-v1", policy_kwargs={"features_extractor_class": InNumpy}), "cannot be exp"),
         (lambda: Contrary("MlpPolicy", "CartPole-v1"), "differs from predict on 1001 of 1001"),
@@ -215,10 +222,53 @@ def test_the_command_exports_a_run_with_its_statistics(monkeypatch):
     assert os.getcwd().encode() not in (content := Path("out/policy.onnx").read_bytes()) and b".py" not in content
 
 
-def test_a_model_of_a_table_with_labels_is_exported_by_position_with_a_warning():
-    rows = {"state": [1, 1, 2, 2], "action": [10, 20] * 2, "next_state": [2, 2, 1, 1], "reward": [1, 0, 0, 1]}
-    model = tabular(FiniteMDP.from_rows(rows | {"probability": [1] * 4}).to_env(10), gamma=0.5).learn(2000)
-    with pytest.warns(UserWarning, match="positions from 0, not the table's labels"):
-        export_onnx(model, "policy.onnx")
-    [actions] = onnxruntime.InferenceSession("policy.onnx").run(["action"], {"observation": np.arange(2)})
-    assert [model.labels.actions[action] for action in actions] == [10, 20]
+def test_a_file_speaks_a_tables_whole_numbers_and_lists_its_other_labels():
+    best = {7: "stay", -2: "go", 300: "go", "shut": "stay"}
+    rows = [(state, action, 7, 1, float(action == best[state])) for state in best for action in ("stay", "go")]
+    frame = pd.DataFrame(rows, columns=["state", "action", "next_state", "probability", "reward"])
+    mdp = FiniteMDP.from_rows(frame, start=dict.fromkeys(best, 0.25))
+    export_onnx(tabular(mdp.to_env(1), gamma=0.5).learn(2000), "policy.onnx")
+    states, actions = (json.loads(metadata()[f"{kind}_labels"]) for kind in ("state", "action"))
+    assert states == {"7": 7, "-2": -2, "300": 300, "301": "shut"}
+    assert [actions[str(action)] for action in run(np.int64([7, -2, 300, 301]))] == list(best.values())
+    with pytest.raises(Exception, match=r"invalid index|out of data bounds"):
+        run(np.int64([0]))
+
+
+def test_a_loaded_model_is_exported_through_the_gymnasium_wrappers_that_it_had():
+    env = gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), np.float32(1), np.float32(2))
+    env = gym.wrappers.NormalizeObservation(env)
+    model, raw = tiny(RobustSAC, env).learn(30), samples(env.unwrapped.observation_space)
+    model.save("model")
+    export_onnx(RobustSAC.load("model"), "policy.onnx")
+    env.update_running_mean = False
+    torques = 4 * model.predict(env.observation(raw), deterministic=True)[0] - 6
+    np.testing.assert_allclose(run(raw), torques, atol=1e-4)
+
+
+def test_a_model_is_not_written_over():
+    model = tabular("FrozenLake-v1")
+    model.save("model.v2")
+    with pytest.raises(ValueError, match="saved model"):
+        export_onnx(model, "model.v2")
+
+
+@pytest.mark.parametrize("algo", ["robust_q", "a2c"])
+def test_a_zoo_runs_best_model_and_checkpoints_have_the_statistics_of_their_moments(algo, monkeypatch):
+    monkeypatch.setattr("sys.argv", [])
+    policy = "MlpPolicy" if algo == "a2c" else "TabularPolicy"
+    Path("own.yml").write_text(f"CartPole-v1: {{policy: {policy}, n_timesteps: 90, normalize: true}}")
+    flags = f"--algo {algo} --env CartPole-v1"
+    main(f"train {flags} -conf own.yml --eval-freq 50 --save-freq 50 --eval-episodes 1 --seed 0".split())
+    folder = Path("logs", algo, "CartPole-v1_1")
+    for model in (load_run(folder, best=True)[0], ALGOS[algo].load(folder / "rl_model_50_steps.zip")):
+        [layer] = wrapping_of(model)
+        assert layer.settings["statistics"][None].count == pytest.approx(51, abs=0.01)
+
+    seen, reset = [], VecNormalize.reset
+    monkeypatch.setattr(VecNormalize, "reset", lambda env: seen.append(env.obs_rms.count) or reset(env))
+    main(f"enjoy {flags} --load-best --no-render -n 2".split())
+    assert seen == pytest.approx([51], abs=0.01)
+    model.save(folder / "best_model.zip", exclude=["_wrapping"])
+    with pytest.raises(SystemExit, match="statistics of its moment"):
+        main(["export", str(folder), "--load-best"])
