@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING
 
 import gymnasium
 
-from sb3_robust.common.moved import register_old_paths
-
 if TYPE_CHECKING:
     from sb3_robust.dqn import RobustDQN
     from sb3_robust.export import export_onnx
@@ -38,7 +36,6 @@ _FOLDERS = {
     "export_onnx": "export",
 }
 
-register_old_paths()
 gymnasium.register("sb3_robust/Inventory-v0", "sb3_robust.envs.examples:inventory")
 gymnasium.register("sb3_robust/Reservoir-v0", "sb3_robust.envs.examples:reservoir")
 
