@@ -1,8 +1,9 @@
 """How this package uses numba."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import config, typeof, types
 from numba.extending import intrinsic, overload, register_jitable
@@ -16,6 +17,7 @@ if config.DISABLE_JIT:  # type: ignore[attr-defined]
 _OPTIONS: Any = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INLINE_OPTIONS = _OPTIONS | {"forceinline": True}
 _IMPLEMENTATIONS: dict[Callable[..., Any], dict[type, Callable[..., Any]]] = {}
+_ENTRY_POINTS: dict[Hashable, Callable[..., Any]] = {}
 
 
 def kernel(function: Function) -> Function:
@@ -23,9 +25,24 @@ def kernel(function: Function) -> Function:
     return cached(function, nogil=True, **_OPTIONS)
 
 
+def _type_key(value: Any) -> Hashable:
+    """Equal only for values of one numba type, and far quicker to work out than that type."""
+    if isinstance(value, tuple):
+        return type(value), *map(_type_key, value)
+    if type(value) is np.ndarray:
+        flags = value.flags
+        return value.dtype, value.ndim, flags.c_contiguous, flags.f_contiguous, flags.writeable
+    if isinstance(value, float):
+        return float
+    return typeof(value)
+
+
 def for_types_of(compiled: Any, *arguments: Any) -> Callable[..., Any]:
     """A :func:`kernel` that does not work out its arguments' types on each call. They must stay those of these."""
-    return compiled.compile(tuple(map(typeof, arguments)))
+    key = (compiled, _type_key(arguments))
+    if key not in _ENTRY_POINTS:
+        _ENTRY_POINTS[key] = compiled.compile(tuple(map(typeof, arguments)))
+    return _ENTRY_POINTS[key]
 
 
 def inline(function: Function) -> Function:
