@@ -8,10 +8,11 @@ from typing import Any
 from sb3_robust.cli.plan_table import Report, plan_table
 from sb3_robust.common.files import check_writable
 from sb3_robust.mdp.policy_files import write_policy
-from sb3_robust.mdp.readers.rows import SCENARIO_COLUMNS, has_scenarios, is_table
+from sb3_robust.mdp.readers.rows import has_scenarios, is_table
 from sb3_robust.mdp.readers.sheet import Sheet, read_sheet
 from sb3_robust.planning import plan_from_log, read_scenarios, solve_scenarios
 from sb3_robust.planning.scenarios.criteria import CRITERIA
+from sb3_robust.planning.scenarios.reading import with_scenario_columns
 from sb3_robust.planning.solvers.settings import DEFAULT_GAMMA
 from sb3_robust.planning.wording import COSTS, REWARDS, Terms
 from sb3_robust.sets import SETS, GlobalSet
@@ -47,19 +48,20 @@ def _parse(flags: list[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("file", type=Path, help="a CSV file")
-    add("--gamma", type=float, help=f"the discount (default: {DEFAULT_GAMMA})")
+    add("--gamma", type=float, help=f"the discount (default: {DEFAULT_GAMMA}, or 1 with --horizon)")
     add("--state", type=_names, metavar="A,B", help="the state's columns. The next state is in next_A and next_B")
     add(
         "--start",
         metavar="STATE",
         help="such as 3,winter (default: any state with rows, or where a log's episodes start)",
     )
+    add("--no-check-spelling", action="store_true", help="allow labels that seem to be misspellings of each other")
     add("-o", "--output", type=Path, metavar="CSV", help="write the policy there")
     add = parser.add_argument_group("for a table or scenarios").add_argument
     add("--horizon", type=int, help="the number of steps, if there is a last one")
     add("-P", "--progress", action="store_true", default=None, help="show a progress bar")
     add = parser.add_argument_group("for a table").add_argument
-    add("--set", help=f"{', '.join(SETS)}, or your.module.function (default: {GlobalSet.name})")
+    add("--set", help=f"{', '.join(SETS)}, or your.module.function (default: {GlobalSet.name}, or interval for bounds)")
     add(
         "--contamination",
         type=_sizes,
@@ -71,12 +73,20 @@ def _parse(flags: list[str]) -> argparse.Namespace:
     add("--distance", type=Path, metavar="CSV", help="for wasserstein: a grid, with the states above and on its left")
     add("--average", action="store_true", default=None, help="maximise the reward a step, in the long run")
     add = parser.add_argument_group("for scenarios").add_argument
-    add("--criterion", choices=CRITERIA, help="the best worst case (the default), the least regret, or the best mean")
+    add(
+        "--criterion",
+        choices=CRITERIA,
+        help="the best worst case, the least regret or the best mean (default: worst, or mean with weights)",
+    )
     add("--weights", type=_weights, metavar="A=1,B=3", help="of the scenarios, for the mean (default: equal)")
     add("--max-nodes", type=int, help="the limit on the search (default: as many as take some seconds)")
     add = parser.add_argument_group("for a log").add_argument
     add("--confidence", type=float, help="of the bounds (default: 0.95)")
-    add("--caution", help="how far to distrust actions with few rows, or auto (default: 0.03)")
+    add(
+        "--caution",
+        help="how far to distrust actions with few rows, or auto. With a number, its plan is given even if it is not "
+        "shown to be better (default: 1)",
+    )
     add("--worst-reward", type=float, help="the lowest that can occur (default: the lowest in the log)")
     add("--worst-cost", type=float, help="the same for a log of costs: the highest that can occur")
     add(
@@ -107,32 +117,34 @@ def _check_flags(arguments: argparse.Namespace, own: tuple[str, ...], kind: str)
         raise ValueError(f"{arguments.file} {kind}, and takes no {named}.")
 
 
-def _plan_scenarios(sheet: Sheet, arguments: argparse.Namespace, gamma: float, terms: Terms) -> Report:
+def _gamma(arguments: argparse.Namespace) -> float:
+    default = DEFAULT_GAMMA if arguments.horizon is None else 1.0
+    return default if arguments.gamma is None else arguments.gamma
+
+
+def _plan_scenarios(sheet: Sheet, arguments: argparse.Namespace, terms: Terms) -> Report:
     scenarios = read_scenarios(sheet, arguments.start)
     options = _given(arguments, "criterion", "weights", "max_nodes", "horizon")
-    best = solve_scenarios(scenarios, gamma, **options, progress_bar=bool(arguments.progress))
-    horizon = f" Horizon: {arguments.horizon:,}." if arguments.horizon else ""
-    size = f"Scenarios: {len(scenarios):,}. States: {len(best.actions):,}. Gamma: {gamma:g}.{horizon}"
+    best = solve_scenarios(scenarios, _gamma(arguments), **options, progress_bar=bool(arguments.progress))
+    size = f"Scenarios: {len(scenarios):,}. States: {len(best.actions):,}."
     advice = [] if best.is_optimal else ["", "A higher --max-nodes searches for longer."]
-    if arguments.output and not arguments.horizon:
+    if arguments.output and best.actions_by_step is None:
         advice += ["", f"In the policy's file, {terms.value} is the discounted total, as a mean over the scenarios."]
     return Report([size, "", best._text(terms), *advice], best._columns())
 
 
-def _plan_log(sheet: Sheet, arguments: argparse.Namespace, gamma: float, terms: Terms) -> Report:
+def _plan_log(sheet: Sheet, arguments: argparse.Namespace, terms: Terms) -> Report:
     if (arguments.worst_reward if sheet.has_costs else arguments.worst_cost) is not None:
         raise ValueError(f"{arguments.file} has a column {terms.reward}, so the flag is --worst-{terms.reward}.")
     options = _given(arguments, "confidence", "caution", "worst_reward", "drop_reset_rows", "start")
     if arguments.worst_cost is not None:
         options["worst_reward"] = -arguments.worst_cost
-    plan = plan_from_log(sheet, gamma, **options)
+    plan = plan_from_log(sheet, _gamma(arguments), **options)
     lines = [plan._text(terms), ""]
-    if plan.gain_lower_bound <= 0 and arguments.caution is None:
-        lines += ["Try --caution auto: a plan that trusts rare actions less may do better.", ""]
     if sheet.others and "episode" not in sheet.columns:
         lines += ["If a column tells machines, patients or runs apart, name it episode: the bound depends on it.", ""]
     size = f"Rows: {len(sheet.row_names):,}. States acted from: {len(plan.policy):,}."
-    return Report([*lines, f"With no probability column, this is a log. {size} Gamma: {gamma:g}."], plan._columns())
+    return Report([*lines, f"With no probability column, this is a log. {size}"], plan._columns())
 
 
 def _in_costs(columns: dict[str, list[Any]]) -> dict[str, list[Any]]:
@@ -146,7 +158,7 @@ def _in_costs(columns: dict[str, list[Any]]) -> dict[str, list[Any]]:
 def main(flags: list[str]) -> None:
     arguments = _parse(flags)
     _check_outputs(arguments)
-    sheet = read_sheet(arguments.file, arguments.state)
+    sheet = read_sheet(arguments.file, arguments.state, not arguments.no_check_spelling)
     if arguments.start is not None and len(arguments.state or ()) > 1:
         arguments.start = tuple(_names(arguments.start))
     if not is_table(sheet):
@@ -154,13 +166,13 @@ def main(flags: list[str]) -> None:
         plan, unread = _plan_log, sheet.others
     elif has_scenarios(sheet):
         _check_flags(arguments, _FOR_SCENARIOS, "holds several scenarios")
-        plan, unread = _plan_scenarios, sheet.take(*SCENARIO_COLUMNS).others
+        plan, unread = _plan_scenarios, with_scenario_columns(sheet).others
     else:
         _check_flags(arguments, _FOR_TABLES, "has probabilities and no scenarios, so it is a table")
         plan, unread = plan_table, sheet.others
-    gamma = DEFAULT_GAMMA if arguments.gamma is None else arguments.gamma
-    lines, columns = plan(sheet, arguments, gamma, COSTS if sheet.has_costs else REWARDS)
-    if arguments.start is None and plan is not _plan_log and not arguments.average:
+    lines, columns = plan(sheet, arguments, COSTS if sheet.has_costs else REWARDS)
+    has_start = arguments.start is not None or "start_probability" in sheet.columns
+    if not has_start and plan is not _plan_log and not arguments.average:
         lines += ["", "The start is uniform over the states that have rows. --start names one."]
     if unread:
         lines += ["", f"Columns that were not read: {', '.join(unread)}"]

@@ -12,12 +12,12 @@ from sb3_robust.common.files import replacing
 from sb3_robust.mdp.readers.cells import in_order
 from sb3_robust.mdp.readers.sheet import Sheet
 from sb3_robust.planning import FiniteMDP, Solution, evaluate, evaluate_average, solve, solve_average
+from sb3_robust.planning.solvers.settings import Settings, chosen_objective, chosen_set, limits_of
 from sb3_robust.planning.solvers.traps import UnsettledError
-from sb3_robust.planning.wording import Terms
-from sb3_robust.sets import GlobalSet, make_set
+from sb3_robust.planning.wording import N_SHOWN, Terms, listed, starting_from
+from sb3_robust.sets import make_set
 from sb3_robust.tables.layout import Label
 
-_N_SHOWN = 20
 _PICTURES = (".png", ".svg", ".pdf")
 
 
@@ -30,22 +30,22 @@ class Report(NamedTuple):
 class _Objective:
     """Solves and scores under the objective that the flags name, and keeps the largest error."""
 
-    def __init__(self, mdp: FiniteMDP, arguments: argparse.Namespace, gamma: float, terms: Terms) -> None:
+    def __init__(self, mdp: FiniteMDP, arguments: argparse.Namespace, terms: Terms) -> None:
         self.error_bound = 0.0
         if arguments.average:
             if arguments.horizon is not None or arguments.gamma is not None:
                 raise ValueError("--average has no discount and no last step. Leave out --gamma and --horizon.")
+            self.settings = Settings(None, None, {})
             self.solve: Any = partial(solve_average, mdp)
             self._evaluate: Any = partial(evaluate_average, mdp)
             self.title, self._figure = f"{terms.reward.capitalize()} a step", "gain"
         else:
-            self.solve = partial(solve, mdp, gamma=gamma, horizon=arguments.horizon)
-            self._evaluate = partial(evaluate, mdp, gamma=gamma, horizon=arguments.horizon)
-            horizon = f", horizon {arguments.horizon}" if arguments.horizon else ""
-            self.title, self._figure = (
-                f"{terms.value.capitalize()} from the start (gamma {gamma:g}{horizon})",
-                "start_value",
-            )
+            gamma, horizon = chosen_objective(mdp, None, arguments.gamma, arguments.horizon)
+            self.settings = Settings(gamma, horizon, {})
+            self.solve = partial(solve, mdp, gamma=gamma, horizon=horizon)
+            self._evaluate = partial(evaluate, mdp, gamma=gamma, horizon=horizon)
+            self.title = f"{terms.value.capitalize()} from the start ({self.settings.objective_in_words()})"
+            self._figure = "start_value"
 
     def score(self, policy: Solution, **settings: Any) -> float:
         try:
@@ -78,9 +78,9 @@ def _differences(mdp: FiniteMDP, ordinary: Solution, robust: Solution) -> list[s
         *(
             f"  state {labels.state(each)}: ordinary {labels.action(ordinary.actions[each])}, "
             f"robust {labels.action(robust.actions[each])}"
-            for each in changed[:_N_SHOWN]
+            for each in changed[:N_SHOWN]
         ),
-        *([f"  and {len(changed) - _N_SHOWN:,} more"] if len(changed) > _N_SHOWN else []),
+        *([f"  and {len(changed) - N_SHOWN:,} more"] if len(changed) > N_SHOWN else []),
     ]
 
 
@@ -89,10 +89,6 @@ def _read_distances(path: Path, states: list[Label]) -> np.ndarray:
     grid = pd.DataFrame(cells[1:, 1:], cells[1:, 0], cells[0, 1:])
     names = [str(state) if isinstance(state, tuple) else state for state in states]
     return in_order(f"{path}, with commas between its cells,", grid, names, names).to_numpy()
-
-
-def _listed(labels: list[Label]) -> str:
-    return ", ".join(map(str, labels[:_N_SHOWN])) + (" ..." if len(labels) > _N_SHOWN else "")
 
 
 def _cells(terms: Terms, *values: float) -> str:
@@ -115,7 +111,7 @@ def _draw(path: Path, sizes: list[float], figures: np.ndarray, x_label: str, y_l
 
 
 def _settings_by_size(mdp: FiniteMDP, arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    common: dict[str, Any] = {"uncertainty_set": arguments.set or GlobalSet.name}
+    common: dict[str, Any] = {"uncertainty_set": arguments.set}
     if arguments.distance:
         common["set_kwargs"] = {"distance": _read_distances(arguments.distance, mdp.state_labels)}
     sizes = [(level, radius) for level in arguments.contamination or [None] for radius in arguments.radius or [None]]
@@ -123,14 +119,13 @@ def _settings_by_size(mdp: FiniteMDP, arguments: argparse.Namespace) -> list[dic
         raise ValueError(
             f"--plot needs several sizes, such as --radius 0,0.05,0.2, and a {' or '.join(_PICTURES)} file."
         )
-    return [{**common, "contamination": level, "radius": radius} for level, radius in sizes]
+    return [chosen_set(mdp, None, **common, contamination=level, radius=radius) for level, radius in sizes]
 
 
-def plan_table(sheet: Sheet, arguments: argparse.Namespace, gamma: float, terms: Terms) -> Report:
+def plan_table(sheet: Sheet, arguments: argparse.Namespace, terms: Terms) -> Report:
     mdp = FiniteMDP.from_rows(sheet, arguments.start)
-    objective, every_size = _Objective(mdp, arguments, gamma, terms), _settings_by_size(mdp, arguments)
+    objective, every_size = _Objective(mdp, arguments, terms), _settings_by_size(mdp, arguments)
     sets = [make_set(**settings) for settings in every_size]
-    every_size = [settings | {each.size_name: each.size} for settings, each in zip(every_size, sets, strict=True)]
     policies = [objective.solve(**settings, progress_bar=bool(arguments.progress)) for settings in every_size]
     ordinary, name = objective.solve(contamination=0), sets[0].name
     figures = np.array(
@@ -145,9 +140,11 @@ def plan_table(sheet: Sheet, arguments: argparse.Namespace, gamma: float, terms:
     nominal, acting = objective.score(ordinary, contamination=0), ordinary.policy
     terminal = [label for label in mdp.state_labels if label not in acting]
     lines = [
-        f"States ({mdp.n_states:,}): {_listed(mdp.state_labels)}",
-        f"Actions ({mdp.n_actions:,}): {_listed(mdp.action_labels)}",
-        *([f"Terminal states: {_listed(terminal)}"] if terminal else []),
+        f"States ({mdp.n_states:,}): {listed(mdp.state_labels)}",
+        f"Actions ({mdp.n_actions:,}): {listed(mdp.action_labels)}",
+        *([f"Terminal states: {listed(terminal)}"] if terminal else []),
+        starting_from(mdp._labels, mdp.start_distribution),
+        *limits_of(mdp, objective.settings._replace(set_settings=every_size[-1])),
         "",
     ]
     note = f"  The worst case holds mean {terms.reward}s fixed: a shift that also changes them can do worse."
@@ -170,7 +167,7 @@ def plan_table(sheet: Sheet, arguments: argparse.Namespace, gamma: float, terms:
         n_changed = len(_changed_states(mdp, ordinary, policy))
         lines.append(f"{uncertainty.size:15g}{_cells(terms, *row[:2])}{n_changed:16,}{_cells(terms, row[2]):>30}")
         columns[f"action at {size_name} {uncertainty.size:.15g}"] = policy._columns()["action"]
-    when = " at the first step" if arguments.horizon else ""
+    when = " at the first step" if objective.settings.n_steps else ""
     lines += [f"  A state is changed if its action{when} is not the ordinary policy's.", *notes]
     if arguments.plot:
         _draw(

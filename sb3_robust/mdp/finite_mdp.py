@@ -16,7 +16,6 @@ from sb3_robust.mdp.readers.arrays import Layout, table_from_arrays, table_from_
 from sb3_robust.mdp.readers.environments import table_from_env
 from sb3_robust.mdp.readers.rows import Rows, frame_of, has_scenarios, read_rows
 from sb3_robust.mdp.readers.sheet import Sheet, read_sheet
-from sb3_robust.mdp.readers.spelling import warn_of_unreached_state
 from sb3_robust.sets.interface import Model, Problem, model_of
 from sb3_robust.tables.checks import normalised
 from sb3_robust.tables.intervals import Bounds
@@ -35,11 +34,9 @@ class FiniteMDP:
     may end the episode. States and actions are numbered from 0, and may have labels too. Make one with a ``from_``
     method. Its properties give copies.
 
-    :param max_episode_steps: The time limit, or None, which is kept as an attribute. The solvers ignore it, as a
-        learner does: give them a ``horizon``.
+    :param max_episode_steps: The time limit, or None, which is kept as an attribute. At gamma 1 it is the solvers'
+        horizon. With a discount they leave it out, as a learner does.
     """
-
-    _state_columns: tuple[str, ...] | None = None
 
     def __init__(
         self,
@@ -52,6 +49,12 @@ class FiniteMDP:
         if not isinstance(_table, TransitionTable):
             raise TypeError("Make a FiniteMDP with FiniteMDP.from_env, from_arrays, from_rows or from_table.")
         self._table, self._labels, self._bounds = _table, _labels or Labels(), _bounds
+        self._state_columns: tuple[str, ...] | None = None
+        # The states that end an episode only because the table has no rows for them.
+        self._implied_endings: list[Label] = []
+        # That of its scenario, if its table has a column of weights.
+        self._weight: float | None = None
+        self._may_lack_masks = False
         if max_episode_steps is not None:
             max_episode_steps = validation.whole_number("max_episode_steps", max_episode_steps)
         self.max_episode_steps = max_episode_steps
@@ -65,8 +68,10 @@ class FiniteMDP:
         :param use_masking: None asks ``action_masks()`` in each state, if there is one. True also takes Taxi's masks.
         :return: The MDP, with the environment's time limit.
         """
-        table, labels, limit = table_from_env(env, use_masking)
-        return cls(table, limit, _labels=labels)
+        table, labels, limit, knows_of_masks = table_from_env(env, use_masking)
+        mdp = cls(table, limit, _labels=labels)
+        mdp._may_lack_masks = not knows_of_masks and bool(table.legal().all())
+        return mdp
 
     @classmethod
     def from_table(cls, table: Any, start_distribution: ArrayLike, max_episode_steps: int | None = None) -> "FiniteMDP":
@@ -91,7 +96,7 @@ class FiniteMDP:
         max_episode_steps: int | None = None,
         *,
         action_mask: ArrayLike | None = None,
-        action_first: bool = False,
+        action_first: bool | None = None,
     ) -> "FiniteMDP":
         """
         Read dense or sparse arrays.
@@ -104,10 +109,11 @@ class FiniteMDP:
         :param terminal: ``[S]`` booleans. Entering such a state ends the episode, and its own rows are not read.
         :param max_episode_steps: The time limit, if any.
         :param action_mask: ``[S, A]`` booleans: the legal actions. The rows of the others are not read.
-        :param action_first: The arrays by next state are ``[A, S, S]``, as the MDP toolboxes have them.
+        :param action_first: The arrays by next state are ``[A, S, S]``, as the MDP toolboxes have them. With as many
+            actions as states, it must be given as True or False.
         :return: The MDP.
         """
-        layout = Layout(rewards, start_distribution, terminal, action_mask, bool(action_first))
+        layout = Layout(rewards, start_distribution, terminal, action_mask, action_first)
         return cls(table_from_arrays(transitions, layout), max_episode_steps)
 
     @classmethod
@@ -121,13 +127,13 @@ class FiniteMDP:
         max_episode_steps: int | None = None,
         *,
         action_mask: ArrayLike | None = None,
-        action_first: bool = False,
+        action_first: bool | None = None,
     ) -> "FiniteMDP":
         """
         An interval MDP, from bounds on the probabilities in the forms of :meth:`from_arrays`.
 
-        The ``interval`` set plans for the worst between them. Everything else uses the distribution that lies the same
-        share of the way from each lower bound to its upper one.
+        By default the solvers plan for the worst between them, with the set ``interval``. Everything else uses the
+        distribution that lies the same share of the way from each lower bound to its upper one.
 
         :param lower: The least probabilities, in any form of ``transitions``.
         :param upper: The greatest.
@@ -136,10 +142,10 @@ class FiniteMDP:
         :param terminal: ``[S]`` booleans. Entering such a state ends the episode.
         :param max_episode_steps: The time limit, if any.
         :param action_mask: ``[S, A]`` booleans: the legal actions.
-        :param action_first: The arrays by next state are ``[A, S, S]``.
+        :param action_first: As for :meth:`from_arrays`.
         :return: The MDP.
         """
-        layout = Layout(rewards, start_distribution, terminal, action_mask, bool(action_first))
+        layout = Layout(rewards, start_distribution, terminal, action_mask, action_first)
         table, bounds = table_from_intervals(lower, upper, layout)
         return cls(table, max_episode_steps, _bounds=bounds)
 
@@ -151,6 +157,7 @@ class FiniteMDP:
         max_episode_steps: int | None = None,
         *,
         state: str | Sequence[str] | None = None,
+        check_spelling: bool = True,
     ) -> "FiniteMDP":
         """
         Read a table with a row for each outcome.
@@ -158,33 +165,42 @@ class FiniteMDP:
         :param path_or_frame: A CSV file or a DataFrame with the columns state, action, next_state, probability (or
             lower and upper), reward (or cost, which is a reward with the other sign), and optionally terminated. A
             state with no rows is terminal, and an action with none is illegal.
-        :param start: A state, or ``{state: probability}``. By default, uniform over the states that have rows.
-        :param max_episode_steps: The time limit, if any.
+        :param start: A state, or ``{state: probability}``. By default, that of the column start_probability, or
+            else uniform over the states that have rows.
+        :param max_episode_steps: The time limit. By default, that of the column max_episode_steps, if there is one.
         :param state: The columns that make up the state, such as ``["stock", "season"]``. The next state is then in
             ``next_stock`` and ``next_season``, and the labels are tuples.
+        :param check_spelling: Whether to refuse a label that seems to be a misspelling of another.
         :return: The MDP, with the table's labels.
         """
-        if has_scenarios(sheet := read_sheet(path_or_frame, state)):
+        sheet = read_sheet(path_or_frame, state, check_spelling)
+        if has_scenarios(sheet):
             raise ValueError(f"{sheet.name} holds several scenarios. Read it with read_scenarios.")
         rows = read_rows(sheet)
-        return cls._of_rows(sheet, rows, rows.start_distribution(start), max_episode_steps)
+        named_start = rows.named_start(start)
+        rows.check_spelling(sheet, named_start)
+        first = ~rows.is_terminal() / np.count_nonzero(~rows.is_terminal()) if named_start is None else named_start
+        return cls._of_rows(sheet, rows, first, max_episode_steps)
 
     @classmethod
     def _of_rows(cls, sheet: Sheet, rows: Rows, start: np.ndarray, max_episode_steps: int | None = None) -> "FiniteMDP":
         table, bounds = rows.to_table(start)
-        warn_of_unreached_state(sheet, rows.labels.states or (), rows.shape[1], rows.entries, start)
-        mdp = cls(table, max_episode_steps, _labels=rows.labels, _bounds=bounds)
+        limit = rows.time_limit() if max_episode_steps is None else max_episode_steps
+        mdp = cls(table, limit, _labels=rows.labels, _bounds=bounds)
         mdp._state_columns = sheet.state_columns
+        is_implied = rows.is_terminal() & (rows.is_entered() | (start > 0))
+        mdp._implied_endings = [*map(rows.labels.state, np.flatnonzero(is_implied))]
         return mdp
 
     def to_rows(self) -> pd.DataFrame:
         """
-        Write the MDP as a table that :meth:`from_rows` reads back. The start and the time limit are not in it.
+        Write the MDP as a table that :meth:`from_rows` reads back.
 
         :return: A row for each outcome, with the columns state, action, next_state, probability, reward and terminated,
-            and any bounds. A state of several columns keeps them.
+            and where they are needed lower, upper, start_probability and max_episode_steps. A state of several columns
+            keeps them.
         """
-        return frame_of(self._table, self._labels, self._bounds, self._state_columns)
+        return frame_of(self._table, self._labels, self._bounds, self._state_columns, self.max_episode_steps)
 
     def to_env(self, max_episode_steps: int | None = None) -> gym.Env:
         """

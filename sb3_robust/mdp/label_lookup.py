@@ -1,6 +1,5 @@
 """Looks up a policy that goes by label, such as a dict, a function or a DataFrame, in each state."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -95,18 +94,19 @@ def _has_only_notes(policy: object, states: Sequence[Label], actions: Sequence[L
     return bool(others) and all(isinstance(as_label(each), str) for axis in others for each in axis)
 
 
+def _not_known_as_terminal(policy: Any, states: Sequence[Label]) -> np.ndarray:
+    """A Solution has no action for the terminal states of its own MDP."""
+    mdp = getattr(policy, "_mdp", None)
+    terminal = set() if mdp is None else set(mdp.state_labels) - policy.policy.keys()
+    return np.array([state not in terminal for state in states])
+
+
 def table_by_label(name: str, policy: Any, labels: Labels, legal: np.ndarray, needed: np.ndarray | None) -> np.ndarray:
     states, actions = labels.states or (), labels.actions or ()
     if _has_only_notes(policy, states, actions):
         return policy.to_numpy()
-    asked = np.ones(len(legal), dtype=bool) if needed is None else needed
+    asked = _not_known_as_terminal(policy, states) if needed is None else needed
     table, columns = read_by_label(name, policy, states, actions, legal, asked)
-    if needed is None and table.any() and not (asked := np.abs(table).sum(axis=1) > 0).all():
-        warnings.warn(
-            f"{name} has no action for {np.count_nonzero(~asked):,} states, such as {states[int(asked.argmin())]!r}. "
-            "If one of them occurs, it takes the first action.",
-            stacklevel=5,
-        )
     check_has_actions(name, table, states, asked)
     if (unknown := table[asked, len(actions) :].any(axis=0)).any():
         action = columns[len(actions) + unknown.argmax()]

@@ -68,12 +68,6 @@ def model_action_indices(
 ) -> np.ndarray:
     """``[S]``: its action in each state of a finite space."""
     check_same_spaces(name, model, observations, actions)
-    if legal is None and needs_masks(model):
-        warnings.warn(
-            f"{name} expects action masks, but this MDP has no illegal action, so it is scored without them. "
-            "Read the MDP from the masked environment, or with use_masking=True.",
-            stacklevel=5,
-        )
     if getattr(model, "use_masking", None) is False:  # It is given none when it plays, either.
         legal = None
     return actions.to_indices(best_actions_of(name, model, observations, Grid(observations).all_points(), legal))

@@ -4,18 +4,21 @@ The one reader of policies: it turns each form that users have into a table of p
 A policy goes either by position (an array, or a model that is asked about each state) or by label (all other forms).
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
 from sb3_robust.common import validation
 from sb3_robust.common.scaling import Grid
 from sb3_robust.common.spaces import Actions, Observations
+from sb3_robust.envs.table_env import read_table, why_no_table
+from sb3_robust.mdp.chains import live_states
 from sb3_robust.mdp.finite_mdp import FiniteMDP, checked_mdp
 from sb3_robust.mdp.label_lookup import goes_by_label, table_by_label, with_unneeded_filled
-from sb3_robust.mdp.model_actions import model_action_indices, sorted_key_order
+from sb3_robust.mdp.model_actions import model_action_indices, needs_masks, sorted_key_order
 from sb3_robust.mdp.policy_files import PolicyByStep, loaded
 from sb3_robust.mdp.readers.cells import as_label
 from sb3_robust.tables.layout import NO_LABELS, Labels
@@ -79,6 +82,13 @@ def policy_table(
     return table
 
 
+def states_that_occur(envs: Sequence[gym.Env]) -> np.ndarray | None:
+    """``[S]`` booleans, if the environments have transition tables that tell."""
+    if not envs or any(why_no_table(env.unwrapped) for env in envs):
+        return None
+    return np.any([live_states(read_table(env.unwrapped)) for env in envs], axis=0)
+
+
 def check_legal(name: str, probabilities: np.ndarray, mdp: FiniteMDP) -> np.ndarray:
     if (wrong := (probabilities > 0) & ~mdp.action_mask).any():
         pair = mdp._labels.pair(int(wrong.argmax()), mdp.n_actions)
@@ -97,6 +107,11 @@ def check_coverage(target: np.ndarray, behavior: np.ndarray) -> None:
 def probabilities_of(policy: Any, mdp: FiniteMDP, name: str = "policy") -> np.ndarray:
     """:func:`policy_table` for a FiniteMDP."""
     legal = None if checked_mdp(mdp).action_mask.all() else mdp.action_mask
+    if mdp._may_lack_masks and needs_masks(policy):
+        raise ValueError(
+            f"{name} expects action masks, and this MDP was read from an environment without them. Read it from the "
+            "masked environment, or with use_masking=True. To score the model without masks, pass use_masking=False."
+        )
     numbers = Observations(spaces.Discrete(mdp.n_states)), Actions(spaces.Discrete(mdp.n_actions))
     labels, policy = Labels(mdp.state_labels, mdp.action_labels), loaded(policy, mdp._state_columns)
     return check_legal(name, policy_table(name, policy, *numbers, legal, labels=labels, needed=mdp._live), mdp)

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from sb3_robust.common import validation
 from sb3_robust.common.files import unescaped, write_csv
 from sb3_robust.mdp.readers.cells import as_label
 from sb3_robust.mdp.readers.csv_file import is_blank, read_csv
@@ -17,7 +18,7 @@ KEYWORDS = ("uniform", "logged")
 """Any other text is a path."""
 _ACTION_COLUMN = "action"
 # Figures, and the index that pandas writes with no header.
-_NOT_A_STATE = re.compile(r"|unnamed\d+|step|value|estimate|lowerbound|nrows")
+_NOT_A_STATE = re.compile(r"|unnamed\d+|step|value|estimate|lowerbound|nrows|probability|keepstolog")
 
 
 class PolicyByStep(list[dict[Label, Label]]):
@@ -86,6 +87,12 @@ def _read_rows(
         raise ValueError(f"The steps of {name} must be numbered from 0, with none left out.")
     policy = PolicyByStep({} for _ in set(numbers) or [0])
     rows = zip(frame.index, numbers, _labels_in(name, frame, states), _labels_in(name, frame, actions), strict=True)
+    shares = [place for place, header in enumerate(headers) if plain_name(header) == "probability"]
+    if shares and not steps:
+        mixes: dict[Label, Any] = {}
+        for (row, _, state, action), share in zip(rows, frame.iloc[:, shares[0]], strict=True):
+            mixes.setdefault(state, {})[action] = validation.fraction(f"{name}, row {row}: the probability", share)
+        return mixes
     for row, step, state, action in rows:
         if policy[step].setdefault(state, action) != action:
             raise ValueError(f"{name}, row {row}: the state {state!r} has a second action. Keep one.")

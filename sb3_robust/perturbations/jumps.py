@@ -1,5 +1,6 @@
 """Perturbations that move the state of a finite environment, and leave the step's reward alone."""
 
+import math
 from typing import Any
 
 import gymnasium as gym
@@ -136,7 +137,8 @@ class WorstJump(Perturbation):
 
 def _worst_state(mdp: FiniteMDP, probability: float, policy: Any, gamma: float) -> tuple[int, bool]:
     """The state, and whether the episode ends there."""
-    values = (solve(mdp, gamma, probability) if policy is None else evaluate(mdp, policy, gamma, probability)).values
+    settings: dict[str, Any] = {"contamination": probability, "uncertainty_set": "global", "horizon": math.inf}
+    values = (solve(mdp, gamma, **settings) if policy is None else evaluate(mdp, policy, gamma, **settings)).values
     state = int(np.where(mdp.live, values, np.inf).argmin())
     return state, can_end(mdp) and bool(values[state] > 0)
 

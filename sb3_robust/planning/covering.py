@@ -1,6 +1,5 @@
 """How large a set must be to hold a given shift."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import pandas as pd
 from sb3_robust.common import validation
 from sb3_robust.mdp.finite_mdp import FiniteMDP, checked_mdp
 from sb3_robust.sets import BALLS, Ball
+from sb3_robust.tables.layout import merged
 
 _OUTCOME = ["pairs", "next_states", "terminated"]
 
@@ -35,21 +35,52 @@ def _side_by_side(nominal: FiniteMDP, feared: FiniteMDP, pairs: np.ndarray, keys
     return pd.DataFrame(sides).fillna(0.0).sort_index().reset_index()
 
 
-def smallest_contamination(nominal: FiniteMDP, shifted: FiniteMDP) -> float:
+def _check_rewards(nominal: FiniteMDP, feared: FiniteMDP, pairs: np.ndarray) -> None:
+    """Refuse a shift in which an action earns less, and not only because it leads to other states more often."""
+    by_move = {}
+    for name, mdp in (("nominal", nominal), ("feared", feared)):
+        rows = pd.DataFrame(merged(mdp._table, keep_rewards_apart=False).entries()._asdict())
+        by_move[name] = rows.set_index(_OUTCOME).rewards
+    moves = pd.DataFrame(by_move).dropna(subset="feared").reset_index()
+    owners, means = moves.pairs.to_numpy(), nominal._model.mean_rewards
+    before = np.where(moves.nominal.isna(), means[owners], moves.nominal)
+    is_lower = _is_below(moves.feared.to_numpy(), before) & _is_below(feared._model.mean_rewards, means)[owners]
+    is_lower &= pairs[owners]
+    if is_lower.any():
+        raise _other_rewards(nominal, owners[is_lower.argmax()])
+
+
+def _is_below(rewards: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return (rewards < others) & ~np.isclose(rewards, others, rtol=1e-9, atol=1e-12)
+
+
+def _other_rewards(nominal: FiniteMDP, pair: int) -> ValueError:
+    return ValueError(
+        f"No size covers this shift: it lowers a reward of {nominal._labels.pair(pair, nominal.n_actions)}, and a set "
+        "changes only probabilities. Plan with the lower rewards, or give both MDPs to solve_scenarios. For the size "
+        "that covers the transitions alone, pass ignore_rewards=True."
+    )
+
+
+def smallest_contamination(nominal: FiniteMDP, shifted: FiniteMDP, *, ignore_rewards: bool = False) -> float:
     """
     The least R whose ``global`` set around ``nominal`` holds the transitions of ``shifted``.
 
-    That is the largest share of its probability that any move from a live state loses. Rewards are not compared.
+    That is the largest share of its probability that any move from a live state loses.
 
     :param nominal: The MDP that is planned on.
     :param shifted: One with the same states and actions.
+    :param ignore_rewards: Whether to allow a shift that lowers a move's reward, which no R covers.
     :return: The contamination R.
     """
-    moves = _side_by_side(nominal, shifted, _live_pairs(nominal, shifted), ["pairs", "successors"])
+    pairs = _live_pairs(nominal, shifted)
+    moves = _side_by_side(nominal, shifted, pairs, ["pairs", "successors"])
     within_reach = np.flatnonzero(np.append(nominal._live, nominal._can_end))
     if (beyond := np.setdiff1d(moves.successors[moves.q > 0], within_reach)).size:
         where = "ends episodes" if beyond[0] == nominal.n_states else f"leads to state {beyond[0]}"
         raise ValueError(f"No R covers this shift: it {where}, which the nominal MDP never does.")
+    if not ignore_rewards:
+        _check_rewards(nominal, shifted, pairs)
     return float((1 - moves.q / moves.p).clip(0.0, 1.0).max())
 
 
@@ -60,6 +91,7 @@ def smallest_radius(
     set_kwargs: dict[str, Any] | None = None,
     *,
     per_pair: bool = False,
+    ignore_rewards: bool = False,
 ) -> Any:
     """
     The least radius at which a ball around ``nominal`` holds ``feared``, in every live state.
@@ -69,6 +101,7 @@ def smallest_radius(
     :param uncertainty_set: The name of a built-in ball, such as "kl".
     :param set_kwargs: For "wasserstein", ``{"distance": [S, S]}``.
     :param per_pair: Give a radius for each state and action, which makes a tighter set.
+    :param ignore_rewards: Whether to allow a shift that lowers a move's reward, which no radius covers.
     :return: The radius, or ``[S, A]`` of them.
     """
     ball = Ball(BALLS[validation.one_of("uncertainty_set", uncertainty_set, BALLS)], 0.0, set_kwargs or {})
@@ -82,11 +115,11 @@ def smallest_radius(
             f"{reached!r}, and a ball only reweighs those that the nominal MDP has. Try smallest_contamination."
         )
     if (outcomes.p == 0).any():
-        warnings.warn(
-            "The two MDPs differ in their rewards, which no ball changes. This radius covers the transitions alone. "
-            "Give each outcome its own reward, in place of a mean, to cover both.",
-            stacklevel=2,
-        )
+        # Once rewards differ, the radius covers only the moves. So none of those may pay less than it could before.
+        highest = outcomes.rewards.where(outcomes.p > 0).groupby([outcomes[key] for key in _OUTCOME]).transform("max")
+        lowered = outcomes.pairs[(outcomes.q > 0) & (outcomes.p != outcomes.q) & (outcomes.rewards < highest)]
+        if len(lowered) and not ignore_rewards:
+            raise _other_rewards(nominal, lowered.iloc[0])
         outcomes = moves
     radii, radius_of = np.zeros(len(pairs)), ball.kind.radius_of
     assert radius_of is not None

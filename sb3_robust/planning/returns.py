@@ -9,8 +9,7 @@ from sb3_robust.mdp.chains import chain_of, expected_visits
 from sb3_robust.mdp.finite_mdp import FiniteMDP, checked_mdp
 from sb3_robust.mdp.policies import probabilities_of, steps_of
 from sb3_robust.mdp.policy_files import loaded
-from sb3_robust.planning.solvers.objectives import evaluate
-from sb3_robust.planning.solvers.solution import Solution, clipped_steps
+from sb3_robust.planning.solvers.solution import past_the_horizon
 
 
 def episode_return(mdp: FiniteMDP, policy: Any, max_episode_steps: int | None = None, gamma: float = 1.0) -> float:
@@ -32,9 +31,16 @@ def episode_return(mdp: FiniteMDP, policy: Any, max_episode_steps: int | None = 
     if steps is None:
         chain, start = chain_of(mdp._table, probabilities_of(policy, mdp)), mdp.start_distribution
         return float(expected_visits(chain, start, n_steps, gamma) @ chain.rewards)
-    validation.check_size("The policy by step", n_steps * mdp.n_states, "Use a shorter max_episode_steps.")
-    followed = steps[clipped_steps(np.arange(n_steps), len(steps))]
-    longer = Solution(
-        np.zeros((mdp.n_states, mdp.n_actions)), np.zeros(mdp.n_states), steps[0], 0.0, 0.0, actions_by_step=followed
-    )
-    return evaluate(mdp, longer, gamma, 0.0).start_value
+    return _return_by_step(mdp, steps, n_steps, gamma)
+
+
+def _return_by_step(mdp: FiniteMDP, steps: np.ndarray, n_steps: int, gamma: float) -> float:
+    entries, present, total = mdp._table.entries(), mdp.start_distribution, 0.0
+    states, actions = np.divmod(entries.pairs, mdp.n_actions)
+    for step, chosen in enumerate(steps[:n_steps]):
+        flows = present[states] * (actions == chosen[states]) * entries.probabilities
+        total += gamma**step * float(flows @ entries.rewards)
+        present = np.bincount(entries.next_states, flows * ~entries.terminated, mdp.n_states)
+    if n_steps > len(steps) and present.any():
+        raise past_the_horizon(len(steps))
+    return total

@@ -1,6 +1,13 @@
-"""Puts figures into a user's terms: rewards, or the costs that a file had in their place."""
+"""Puts results into words. Figures are rewards, or the costs that a file had in their place."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
+
+from sb3_robust.tables.layout import Label, Labels
+
+N_SHOWN = 20
 
 
 class Terms(NamedTuple):
@@ -16,3 +23,14 @@ class Terms(NamedTuple):
 
 REWARDS = Terms(1, "value", "reward", "lower bound", "gain")
 COSTS = Terms(-1, "cost", "cost", "upper bound", "saving")
+
+
+def listed(labels: Sequence[Label]) -> str:
+    return ", ".join(map(str, labels[:N_SHOWN])) + (" ..." if len(labels) > N_SHOWN else "")
+
+
+def starting_from(labels: Labels, start: np.ndarray) -> str:
+    """The likeliest of the start states."""
+    states = np.argsort(-start, kind="stable")[: np.count_nonzero(start)]
+    shown = ", ".join(f"{labels.state(state)} ({100 * start[state]:.3g}%)" for state in states[:5])
+    return f"Starting from: {shown}" + (f" and {len(states) - 5:,} more" if len(states) > 5 else "")

@@ -46,7 +46,7 @@ class ExactErrorCallback(BaseCallback):
     def _measure(self) -> None:
         model: Any = self.model
         evaluates = getattr(model, "target_policy", None) is not None
-        settings = {"gamma": model.gamma, **model.set_settings}
+        settings = {"gamma": model.gamma, "horizon": np.inf, **model.set_settings}
         # By identity, since a radius may be an array.
         asked = (*settings.values(), getattr(model, "smoothing", None))
         if any(map(operator.is_not, asked, self._key)):

@@ -19,12 +19,12 @@ def _has_more_decimals(probabilities: np.ndarray) -> np.ndarray:
     return np.abs(probabilities - probabilities.round(3)) > 1e-7
 
 
-def checked_start(start_distribution: ArrayLike, n_states: int) -> np.ndarray:
-    start = finite_array("start_distribution", start_distribution, (n_states,))
+def checked_start(start_distribution: ArrayLike, n_states: int, name: str = "start_distribution") -> np.ndarray:
+    start = finite_array(name, start_distribution, (n_states,))
     slack = _slack(np.count_nonzero(start), not _has_more_decimals(start).any())
     if (start < 0).any() or abs(start.sum() - 1) > slack:
         raise ValueError(
-            f"start_distribution must hold probabilities that sum to 1, but sums to {start.sum():.10g}"
+            f"{name} must hold probabilities that sum to 1, but sums to {start.sum():.10g}"
             f"{' with some negative' if (start < 0).any() else ''}."
         )
     return start

@@ -15,6 +15,7 @@ from sb3_robust.base.schedules import Rate, step_size
 from sb3_robust.common import validation
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.envs.legal_actions import mask_source
+from sb3_robust.envs.vec_envs import local_envs
 from sb3_robust.kernels.soft_minimum import soft_minimum
 from sb3_robust.mdp.policies import check_coverage, policy_table
 from sb3_robust.rollout.algorithm import OnlineAlgorithm
@@ -143,8 +144,9 @@ class RobustTDC(OnlineAlgorithm):
             self.n_anchors = validation.whole_number("n_anchors", self.n_anchors)
         spaces = Observations(observation_space), Actions(self.action_space)
         raw = Observations(self.observation_space)
-        self.target_policy = freeze("target_policy", self.target_policy, *spaces, raw, self.labels)
-        self.behavior_policy = freeze("behavior_policy", self.behavior_policy, *spaces, raw, self.labels)
+        envs = local_envs(self.env) if self.env else []
+        self.target_policy = freeze("target_policy", self.target_policy, *spaces, raw, self.labels, envs)
+        self.behavior_policy = freeze("behavior_policy", self.behavior_policy, *spaces, raw, self.labels, envs)
         both = (self.target_policy, self.behavior_policy)
         # With masks or a network, coverage shows only state by state.
         is_unmasked = self.env is not None and mask_source(self.env, self.use_masking) is None

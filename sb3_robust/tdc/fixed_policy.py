@@ -2,9 +2,11 @@
 
 import io
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
+import gymnasium as gym
 import numpy as np
 import torch as th
 from stable_baselines3.common.utils import ConstantSchedule
@@ -12,7 +14,7 @@ from stable_baselines3.common.utils import ConstantSchedule
 from sb3_robust.common.scaling import Grid, Scaling
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.mdp.model_actions import best_actions_of, check_memoryless, check_same_spaces, needs_masks
-from sb3_robust.mdp.policies import policy_table
+from sb3_robust.mdp.policies import policy_table, states_that_occur
 from sb3_robust.tables.layout import Labels
 
 Frozen = str | np.ndarray | dict[str, bytes]
@@ -60,7 +62,13 @@ def _copy_of(name: str, model: Any, observations: Observations) -> dict[str, byt
 
 
 def freeze(
-    name: str, policy: Any, observations: Observations, actions: Actions, raw: Observations, labels: Labels
+    name: str,
+    policy: Any,
+    observations: Observations,
+    actions: Actions,
+    raw: Observations,
+    labels: Labels,
+    envs: Sequence[gym.Env],
 ) -> Frozen | None:
     """
     What a user gave, in a form that can be saved and that later training of their model does not change.
@@ -73,7 +81,8 @@ def freeze(
     if policy is None or is_recipe or (isinstance(policy, str) and policy == "uniform"):
         return policy
     if observations.finite and not needs_masks(policy):
-        table = policy_table(name, policy, observations, actions, labels=labels)
+        needed = None if isinstance(policy, np.ndarray | list) else states_that_occur(envs)
+        table = policy_table(name, policy, observations, actions, labels=labels, needed=needed)
         # Normalising a table again could move its last bits, and so change training after a load.
         is_table = isinstance(policy, np.ndarray | list) and np.shape(policy) == table.shape
         return np.array(policy, dtype=np.float64) if is_table else table

@@ -11,11 +11,20 @@ import pytest
 from gymnasium import spaces
 from scipy import sparse
 
-from helpers import EVERY_SET, masked_arrays, set_name
+from helpers import EVERY_SET, linear, masked_arrays, set_name
 from sb3_robust.cli.main import main
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.mdp.policies import policy_table
-from sb3_robust.planning import FiniteMDP, episode_return, evaluate, evaluate_on_log, plan_from_log, solve
+from sb3_robust.planning import (
+    FiniteMDP,
+    episode_return,
+    evaluate,
+    evaluate_on_log,
+    plan_from_log,
+    read_scenarios,
+    solve,
+    solve_scenarios,
+)
 
 COLUMNS = ["state", "action", "next_state", "probability", "reward"]
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -64,13 +73,25 @@ def test_gzip_is_read_and_other_formats_are_named():
             FiniteMDP.from_rows(name)
 
 
-@pytest.mark.parametrize(
-    "header", ["is_terminated", "Termniated", "episodeEnd", "is done", "absorbing", "is_truncated"]
-)
-def test_a_column_that_nearly_names_an_ending_is_warned_of(header):
-    with pytest.warns(UserWarning, match=f"{header}' of The DataFrame is not read"):
-        FiniteMDP.from_rows(ring("ab", "xy").assign(**{header: [True, False, False, False]}))
-    assert FiniteMDP.from_rows(ring("ab", "xy").assign(end_date="2026-01-01", weekend=True)).n_states == 2
+@pytest.mark.parametrize("header", ["is_terminated", "terminateds", "episodeEnd", "is done", "Absorbing", "dones"])
+def test_other_names_for_an_ending_are_read(header):
+    rows = ring("ab", "xy").assign(**{header: [False, False, True, False]})
+    assert solve(FiniteMDP.from_rows(rows, "a"), 0.5, 0).start_value == pytest.approx(1.5)
+
+
+@pytest.mark.parametrize("header", ["Termniated", "finished", "not_done", "patient died", "final_state"])
+def test_flags_that_may_mark_endings_are_refused_unless_they_would_change_nothing(header):
+    rows = ring("ab", "xy").assign(**{header: [False, False, True, False]})
+    with pytest.raises(ValueError, match=f"{header}' of The DataFrame may mark where episodes end"):
+        FiniteMDP.from_rows(rows)
+    assert FiniteMDP.from_rows(rows.assign(next_state=["b", "a", "c", "b"])).n_states == 3
+    assert FiniteMDP.from_rows(rows.assign(terminated=False)).n_states == 2
+
+
+def test_other_columns_are_no_endings():
+    notes = dict.fromkeys(["weekend", "month_end", "deadline", "inspection_done", "abandoned"], True)
+    mdp = FiniteMDP.from_rows(ring("ab", "xy").assign(terminal_id="T5", **notes))
+    assert solve(mdp, 0.5, 0).start_value == pytest.approx(2)
 
 
 def test_a_sparse_table_past_the_limit_is_refused_before_it_is_allocated():
@@ -93,6 +114,7 @@ def test_a_sparse_table_past_the_limit_is_refused_before_it_is_allocated():
 def test_a_policys_file_reads_back_whatever_its_labels(states, actions):
     rows = ring(states, actions)
     mdp, log = FiniteMDP.from_rows(rows[::-1]), rows.drop(columns="probability")
+    log = pd.concat([log] * 30)
     for policy in (solve(FiniteMDP.from_rows(rows), 0.9, 0), plan_from_log(log, 0.9, caution=0, start=states[0])):
         policy.to_csv("policy.csv")
         assert evaluate(mdp, "policy.csv", 0.9, 0).start_value == pytest.approx(10)
@@ -154,9 +176,18 @@ def test_every_form_of_a_policy_means_the_same_on_a_table_a_log_and_a_space():
 
 def test_on_a_space_a_label_is_an_observation_with_a_dicts_keys_sorted():
     space = spaces.Dict([("z", spaces.Discrete(2, start=5)), ("a", spaces.Discrete(3))])
-    with pytest.warns(UserWarning, match="no action for 5 states"):
-        table = policy_table("policy", {(2, 5): 8}, Observations(space), Actions(spaces.Discrete(2, start=7)))
-    assert table[:, 1].tolist() == [0, 0, 1, 0, 0, 0]
+    numbers = Observations(space), Actions(spaces.Discrete(2, start=7))
+    assert policy_table("policy", lambda state: 7 + (state == (2, 5)), *numbers)[:, 1].tolist() == [0, 0, 1, 0, 0, 0]
+    with pytest.raises(ValueError, match=r"no action for the state \(0, 5\)"):
+        policy_table("policy", {(2, 5): 8}, *numbers)
+
+
+def test_a_target_policy_needs_an_action_in_just_the_states_that_can_occur():
+    rows = ring("ab", "xy").assign(next_state=["b", "a", "end", "b"])
+    env = FiniteMDP.from_rows(rows, "a").to_env(20)
+    assert linear(env, target_policy={"a": "x", "b": "y"}).target_policy.argmax(axis=1)[:2].tolist() == [0, 1]
+    with pytest.raises(ValueError, match="no action for the state 'b'"):
+        linear(env, target_policy={"a": "y"})
 
 
 @pytest.mark.parametrize(
@@ -218,21 +249,35 @@ def test_a_state_of_several_columns_is_a_tuple_in_tables_logs_and_files():
 @pytest.mark.parametrize("settings", EVERY_SET[:4], ids=set_name)
 def test_rows_that_an_mdp_writes_give_the_same_mdp(settings):
     for mdp in (FiniteMDP.from_arrays(**masked_arrays(1)), FiniteMDP.from_env("CliffWalkingSlippery-v1")):
-        best, start = solve(mdp, 0.9, **settings), dict(enumerate(mdp.start_distribution))
+        best = solve(mdp, 0.9, **settings)
         for written, options in ((mdp, settings), (best.worst_mdp, {"contamination": 0})):
             written.to_rows().to_csv("table.csv", index=False)
-            again = FiniteMDP.from_rows("table.csv", start)
+            again = FiniteMDP.from_rows("table.csv")
+            assert again.start_distribution == pytest.approx(mdp.start_distribution)
             assert (again.action_mask == mdp.action_mask).all()
             assert evaluate(again, best.actions, 0.9, **options).values[mdp.live] == pytest.approx(
                 best.values[mdp.live]
             )
 
 
+def test_the_start_and_the_time_limit_are_written_back_for_scenarios_and_the_command_too(capsys):
+    rows = ring("ab", "xy").assign(reward=[1, 0, 5, 0])
+    written = {start: FiniteMDP.from_rows(rows, start, 3).to_rows() for start in "ab"}
+    written["b"].to_csv("table.csv")
+    main(["plan", "table.csv", "--gamma", "1", "--contamination", "0"])
+    assert "ordinary policy 11 11" in " ".join(capsys.readouterr().out.split())
+    scenarios = read_scenarios(pd.concat(each.assign(scenario=name) for name, each in written.items()))
+    assert solve_scenarios(scenarios, 1).by_scenario.value.tolist() == pytest.approx([7, 11])
+    assert solve(FiniteMDP.from_rows("table.csv", "a", 1), 1, 0).start_value == 1
+    with pytest.raises(ValueError, match="differ in their start_probability"):
+        FiniteMDP.from_rows(rows.assign(start_probability=[1, 0, 0, 0]))
+
+
 def test_bounds_are_written_back():
     rows = {"state": ["a"] * 2, "action": ["go"] * 2, "next_state": ["won", "lost"], "reward": [1, 0]}
     written = FiniteMDP.from_rows(rows | {"lower": [0.2, 0.1], "upper": [0.9, 0.7]}).to_rows()
     assert (written.state.tolist(), written.upper.tolist()) == (["a", "a"], [0.9, 0.7])
-    assert solve(FiniteMDP.from_rows(written), uncertainty_set="interval").start_value == pytest.approx(0.3)
+    assert solve(FiniteMDP.from_rows(written)).start_value == pytest.approx(0.3)
 
 
 def test_the_command_says_which_start_it_assumes(capsys):

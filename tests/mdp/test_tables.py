@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +74,16 @@ def test_a_shape_that_fits_only_the_other_layout_names_action_first():
         FiniteMDP.from_arrays(**arrays, action_first=True)
     with pytest.raises(ValueError, match="action_first=True"):
         FiniteMDP.from_arrays(**arrays | {"transitions": arrays["transitions"].transpose(1, 0, 2)})
+
+
+def test_arrays_with_as_many_actions_as_states_must_name_their_layout():
+    to_state = np.array([[[1, 0], [1, 0]], [[0, 1], [0, 1]]])  # By action. Only state 1 pays.
+    for make_mdp in (FiniteMDP.from_arrays, partial(FiniteMDP.from_intervals, to_state)):
+        with pytest.raises(ValueError, match="as many actions as states"):
+            make_mdp(to_state, [0, 1])
+        assert solve(make_mdp(to_state, [0, 1], action_first=True), 0.5, 0).values == pytest.approx([1, 2])
+        assert solve(make_mdp(to_state, [0, 1], action_first=False), 0.5, 0).values == pytest.approx([0, 2])
+    assert solve(FiniteMDP.from_arrays(np.full((2, 2, 2), 0.5), [0, 1]), 0.5, 0).values == pytest.approx([0.5, 1.5])
 
 
 def test_a_state_with_no_legal_action_and_an_illegal_policy_are_refused():
@@ -195,7 +206,6 @@ def test_a_dataframe_gives_the_same_mdp():
         ),
         ('"Two\nlines"\r\r' + CLEAN.replace("-20", "ruin"), "row 8: the reward 'ruin'"),
         (CLEAN.replace("NA", "1.23457E+17"), "row 2: .*large id"),
-        (CLEAN.replace("\n", ",done\n"), "'terminated'"),
         (CLEAN.encode("cp1252"), "UTF-8"),
         (CLEAN.splitlines()[0], "no rows"),
         ("", "no header"),
@@ -315,40 +325,6 @@ def test_dense_rewards_beside_a_list_of_matrices_go_by_action():
     assert solve(FiniteMDP.from_arrays([sparse.eye_array(2)] * 2, rewards), 0.5, 0).values == pytest.approx([2, 0])
 
 
-def test_labels_that_look_alike_are_one_or_are_warned_of():
-    assert from_text(CLEAN + "=worn,sell,scrap e\N{COMBINING ACUTE ACCENT},1,0\n").n_states == 3
-    with pytest.warns(UserWarning, match="both 'NA' and 'Na'"):
-        from_text(CLEAN.replace("mend,NA", "mend,Na"))
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("start", [None, "base"])
-def test_a_state_that_is_misspelt_in_all_rows_of_an_action_is_warned_of(start):
-    climb = "state,action,next_state,probability,reward\nbase,walk,camp 1,1,0\ncamp 1,ridge,top,1,5\n"
-    with pytest.warns(UserWarning, match="leads to the state 'camp1' from another, and 'camp 1' lacks"):
-        from_text(climb + "camp1,valley,top,1,4\n", start=start)
-    assert from_text(climb + "camp1,ridge,top,1,4\n", start=start).n_states == 4
-    assert from_text(climb + "camp1,valley,top,1,4\n", start="camp1").n_states == 4
-
-
-def test_a_misspelt_part_of_a_state_of_several_columns_is_warned_of():
-    header = "stock,season,action,next_stock,next_season,probability,reward"
-    rows = "0,summer,wait,0,winter,1,0\n0,winter,wait,0,summer,1,0\n0,wintre,order,0,summer,1,2"
-    with pytest.warns(UserWarning, match=r"leads to the state \(0, 'wintre'\)"):
-        from_text(f"{header}\n{rows}\n", state=["stock", "season"])
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_misspelt_next_state_is_warned_of():
-    with pytest.warns(UserWarning, match="no rows for the state '=wron'.* Is it '=worn'?"):
-        from_text(CLEAN.replace("run,=worn,0.25", "run,=wron,0.25"))
-    header = "state,action,next_state,probability,reward"
-    assert from_text(f"{header}\nroom 1,go,room 10,1,0\n").n_states == 2
-    assert from_text(f"{header},terminated\nstored,go,store,1,0,true\n").n_states == 2
-    with pytest.warns(UserWarning, match="no rows for the state 11"):
-        from_text(f"{header},terminated\n0,go,11,1,0,false\n1,go,2,1,0,true\n")
-
-
 def test_grids_with_labels_go_by_them_or_are_refused(capsys):
     mdp = from_text(CLEAN)
     distance = pd.DataFrame([[0, 1, 9], [1, 0, 4], [9, 4, 0]], mdp.state_labels, mdp.state_labels)
@@ -372,7 +348,7 @@ def test_grids_with_labels_go_by_them_or_are_refused(capsys):
 
     shares = pd.DataFrame(np.eye(3)[best.actions], mdp.state_labels, mdp.action_labels).iloc[::-1, [1, 2, 0]]
     for policy in (shares, pd.Series(best.policy)[::-1]):
-        assert evaluate(mdp, policy).start_value == evaluate(mdp, best).start_value
+        assert evaluate(mdp, policy).start_value == evaluate(mdp, best.actions).start_value
     for settings in ({"radius": distance}, {"radius": 1, "set_kwargs": {"distance": distance}}):
         with pytest.raises(TypeError, match=r"frame\.loc"):
             solve(mdp, uncertainty_set="wasserstein", **settings)

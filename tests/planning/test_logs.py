@@ -33,7 +33,7 @@ def values_of(log, policy, gamma, c):
     )
     groups = {key: rows for key, rows in log.groupby(["state", "action"]) if policy[key[0]] == key[1]}
     for _ in range(45):
-        unseen = worst_reward + gamma * min([*values.values(), *[0] * bool(log.terminated.any())])
+        unseen = worst_reward + gamma * min([*values.values(), 0])
         for state in set(log.state):
             if (rows := groups.get((state, policy[state]))) is None:
                 values[state] = unseen
@@ -55,8 +55,10 @@ def test_the_estimate_and_the_bound_follow_their_equations(seed, n_rows):
     log = collect(FiniteMDP.from_arrays(**random_arrays(seed, episodic=seed > 0)).to_env(7), n_rows, seed)
     start, given = int(log.state[0]), dict.fromkeys(range(6), 1)
     plan = plan_from_log(log, 0.6, confidence=0.9, start=start)
-    assert all(((log.state == state) & (log.action == action)).any() for state, action in plan.policy.items())
-    for policy, found in ((plan.policy, plan), (given, evaluate_on_log(log, given, 0.6, 0.9, start=start))):
+    on_its_log = evaluate_on_log(log, plan, confidence=0.9, start=start)
+    assert (plan.estimate, plan.lower_bound) == pytest.approx((on_its_log.estimate, on_its_log.lower_bound))
+    for policy in (log.groupby("state").action.first().to_dict(), given):
+        found = evaluate_on_log(log, policy, 0.6, 0.9, start=start)
         expected = [values_of(log, policy, 0.6, c)[start] for c in (0, math.log(10))]
         assert [found.estimate, found.lower_bound] == pytest.approx(expected, abs=1e-5)
     assert sum(each.cost for each in plan.thin_states) == pytest.approx(plan.estimate - plan.lower_bound, abs=1e-6)
@@ -73,13 +75,12 @@ def test_the_bound_covers_and_closes_in_as_the_log_grows():
 
 
 def test_caution_prefers_the_action_that_is_known_to_the_one_that_was_lucky():
-    rows = [("s", "steady", reward, "s", True, False) for reward in [0.99] * 200 + [-9.0]] + [
-        ("s", "lucky", 1.0, "s", True, False)
-    ]
+    rows = [("s", "steady", reward, "s", True, False) for reward in [0.9] * 1000 + [-9.0]]
+    rows += [("s", "lucky", 1.0, "s", True, False)] * 24
     log = pd.DataFrame(rows, columns=COLUMNS)
-    assert [plan_from_log(log, 0.9, caution=each).policy["s"] for each in (0, 0.03)] == ["lucky", "steady"]
+    assert [plan_from_log(log, 0.9, caution=each).policy["s"] for each in (0, 1)] == ["lucky", "steady"]
     lucky = evaluate_on_log(log, lambda state: "lucky", 0.9)
-    assert lucky.thin_states[0][:3] == ("s", "lucky", 1)
+    assert lucky.thin_states[0][:3] == ("s", "lucky", 24)
     assert "too low to be of use" in str(lucky)
 
 
@@ -137,8 +138,6 @@ def test_what_is_wrong_with_a_log_is_named():
     ]:
         with pytest.raises(ValueError, match=cause):
             plan_from_log(wrong, **{"gamma": 0.9, **options})
-    with pytest.warns(UserWarning, match="episodes cannot be told"):
-        plan_from_log(log.sample(frac=1, random_state=0), 0.9)
 
 
 def test_the_command_tells_a_log_by_its_columns_and_says_what_it_assumes(capsys):
@@ -148,13 +147,16 @@ def test_the_command_tells_a_log_by_its_columns_and_says_what_it_assumes(capsys)
     assert f"Lower bound at 95% confidence: {plan.lower_bound:.6g}" in printed
     assert all(words in printed for words in ("log is thin", "measured, not proven", "never acts from", "lies below 0"))
     assert "certified" not in printed
-    assert pd.read_csv("policy.csv").set_index("state").action.to_dict() == plan.policy
+    assert evaluate_on_log("log.csv", "policy.csv", 0.95).estimate == pytest.approx(plan.estimate)
 
 
 @pytest.mark.parametrize("actions", [[1, 2, 3], ["run", "rest", "sell"]])
 def test_a_plan_keeps_its_labels_on_a_table_with_the_same_ones(actions):
     rows = {"state": [7] * 3, "action": actions, "next_state": [7] * 3, "reward": [0, 5, -7]}
-    mdp, plan = FiniteMDP.from_rows(rows | {"probability": [1] * 3}, max_episode_steps=10), plan_from_log(rows, 0.5)
+    mdp, plan = (
+        FiniteMDP.from_rows(rows | {"probability": [1] * 3}, max_episode_steps=10),
+        plan_from_log(pd.concat([pd.DataFrame(rows)] * 40), 0.5),
+    )
     assert episode_return(mdp, plan) == robustness_curve(plan, mdp.to_env, ActionSlip, [0], 2).means[0] == 50
 
 
@@ -167,12 +169,15 @@ def test_cells_may_hold_what_predict_and_an_environment_give():
     assert plan.predict({key: np.array([here[key], there[key]]) for key in here})[0].tolist() == [1, 0]
 
 
-def test_episodes_are_told_by_their_column_and_missing_endings_are_warned_of():
+def test_episodes_are_told_by_their_column_and_missing_endings_are_refused():
     rows = {"episode": [0, 1], "state": ["a", "b"], "action": [0, 0], "next_state": ["b", "b"], "reward": [0, 1]}
     assert plan_from_log(rows, 0.5).estimate == pytest.approx(1.5)
     log = collect(gym.make("FrozenLake-v1"), 300)
-    with pytest.warns(UserWarning, match="column named terminated"):
-        plan_from_log(log.drop(columns="terminated"), 0.9)
+    scores = pd.DataFrame({"state": 0, "action": 0, "reward": 1, "next_state": range(1, 9)})
+    for unmarked in (log.drop(columns="terminated"), log.assign(terminated=False), scores):
+        with pytest.raises(ValueError, match="column terminated"):
+            plan_from_log(unmarked, 0.9, start=0)
+    assert "taken to go on for ever" in " ".join(str(plan_from_log(scores.assign(truncated=True), 0.9)).split())
     with pytest.raises(ValueError, match="different actions"):
         plan_from_log(log.assign(action=np.random.default_rng(0).normal(size=300)), 0.9)
 
@@ -204,10 +209,17 @@ def test_the_start_is_found_in_the_orders_that_logs_are_kept_in(log):
 
 
 @pytest.mark.parametrize("log", [fleet().sample(frac=1, random_state=0), fleet().drop(columns="episode")[::-1]])
-def test_rows_in_another_order_are_warned_of_until_a_start_is_given(log, recwarn):
+def test_rows_in_another_order_are_refused_until_a_start_is_given(log, recwarn):
     assert (plan_from_log(log, 0.9, start="new").estimate, len(recwarn)) == (pytest.approx(-10), 0)
-    with pytest.warns(UserWarning, match="episodes cannot be told"):
+    with pytest.raises(ValueError, match="Pass start"):
         plan_from_log(log, 0.9)
+
+
+def test_a_row_after_its_episodes_ending_is_no_start():
+    log = fleet().query("week < 2").assign(terminated=lambda rows: rows.week == 1)
+    assert plan_from_log(log[::-1], 0.9).estimate == pytest.approx(-91)
+    with pytest.raises(ValueError, match="Pass start"):
+        plan_from_log(log.sample(frac=1, random_state=0), 0.9)
 
 
 def test_counts_or_a_table_whose_probabilities_have_another_name_do_not_pass_for_a_log():
@@ -222,5 +234,5 @@ def test_a_policy_in_pandas_goes_by_its_labels_and_a_misspelt_action_is_named():
     log = pd.concat([fleet(), fleet().assign(action="rest", reward=0)])
     for policy in (pd.Series({"old": "run", "new": "rest"}), pd.DataFrame(np.eye(2), ["old", "new"], ["run", "rest"])):
         assert evaluate_on_log(log, policy, 0.9, start="new").estimate == pytest.approx(90)
-    with pytest.warns(UserWarning, match="the action 'Run'"):
+    with pytest.raises(ValueError, match="the action 'Run'"):
         evaluate_on_log(log, {"old": "Run", "new": "rest"}, 0.9, start="new")

@@ -120,7 +120,7 @@ def test_the_cliff_and_the_forest_give_their_known_values():
 )
 def test_at_gamma_one_the_policy_does_not_walk_into_a_wall(env_id, slips, value):
     mdp = FiniteMDP.from_env(gym.make(env_id, is_slippery=slips))
-    best = solve(mdp, 1.0, 0)
+    best = solve(mdp, 1.0, 0, horizon=np.inf)
     assert best.start_value == pytest.approx(value, abs=1e-9)
     assert episode_return(mdp, best, 200_000) == pytest.approx(value, abs=1e-6)
 
@@ -129,7 +129,7 @@ def test_at_gamma_one_values_that_are_not_finite_are_refused():
     with pytest.raises(ValueError, match="not finite"):
         solve(random_mdp(0, episodic=False, lowest_reward=0.1), 1.0, 0)
     with pytest.raises(ValueError, match="adversary keeps the episode from ending"):
-        solve(FiniteMDP.from_env(cliff()), 1.0, 1.0, "action")
+        solve(FiniteMDP.from_env(cliff()), 1.0, 1.0, "action", horizon=np.inf)
     with pytest.raises(ValueError, match="no limit"):
         solve(FiniteMDP.from_arrays(np.eye(2)[::-1, np.newaxis], [1.0, -1.0]), 1.0, 0)
 
@@ -203,8 +203,9 @@ def test_with_a_horizon_predict_counts_steps_and_the_file_has_them():
         ["1", "poor", "'=invest"],
         ["2", "poor", "cash"],
     ]
-    with pytest.warns(UserWarning, match="past the policy's horizon"):
-        episode_return(mdp, best, 5)
+    for play in (lambda: episode_return(mdp, best, 5), lambda: evaluate_policy(best, Monitor(mdp.to_env(5)), 1)):
+        with pytest.raises(ValueError, match="past the policy's horizon"):
+            play()
     with pytest.raises(ValueError, match="horizon"):
         linear(mdp.to_env(), target_policy=best)
 

@@ -199,29 +199,3 @@ def test_at_gamma_one_the_value_is_that_of_the_best_deterministic_policy():
             assert solve(mdp, 1, 0).start_value == pytest.approx(max(totals), abs=1e-8)
             n_solved += 1
     assert 25 < n_solved < 50
-
-
-def test_defaults_that_differ_from_a_solutions_own_settings_are_warned_of():
-    mdp = FiniteMDP.from_arrays(**random_arrays(0))
-    best, cautious = solve(mdp, 0.9, 0.2, "action"), solve(mdp, 0.9, **BALL)
-    for policy, given, named in [
-        (best, {"contamination": 0.2, "uncertainty_set": "action"}, "with gamma=0.9, but"),
-        (best, {"gamma": 0.9, "uncertainty_set": "action"}, "with contamination=0.2, but"),
-        (best, {"gamma": 0.9, "contamination": 0.2}, "with uncertainty_set='action', but"),
-        (cautious, {"gamma": 0.9}, "'kl', radius=0.1"),
-    ]:
-        with pytest.warns(UserWarning, match=named):
-            evaluate(mdp, policy, **given)
-    assert evaluate(mdp, best, 0.99, 0.01, "global").start_value < evaluate(mdp, best, 0.99, 0).start_value
-    assert evaluate(mdp, solve(mdp)).start_value == pytest.approx(solve(mdp).start_value)
-
-
-def test_settings_that_do_nothing_are_warned_of():
-    arrays = random_arrays(0)
-    transitions = arrays.pop("transitions")
-    bounded = FiniteMDP.from_intervals(0.9 * transitions, 1.1 * transitions, **arrays)
-    with pytest.warns(UserWarning, match="use the set 'interval'"):
-        solve(bounded, 0.9, **BALL)
-    assert solve(bounded, 0.9, uncertainty_set="interval").start_value < solve(bounded, 0.9, 0).start_value
-    with pytest.warns(UserWarning, match="Every move of this MDP is certain"):
-        solve(FiniteMDP.from_env("CliffWalking-v1"), **BALL)

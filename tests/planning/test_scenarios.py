@@ -31,7 +31,7 @@ def draw(seed, n_states, n_actions, n_scenarios=3):
 
 
 def mdps(moves, rewards):
-    return [FiniteMDP.from_arrays(*each) for each in zip(moves, rewards, strict=True)]
+    return [FiniteMDP.from_arrays(*each, action_first=False) for each in zip(moves, rewards, strict=True)]
 
 
 def values_of(moves, rewards, policy, gamma, horizon):
@@ -166,8 +166,8 @@ def test_an_sb3_model_is_scored_in_scenarios_whose_labels_are_in_another_order()
 def test_what_only_some_scenarios_have_is_named():
     both = [(name, "a", "stay", "a", 1, 1) for name in ("dry", "wet")]
     rows = pd.DataFrame([*both, ("dry", "a", "ford", "a", 1, 9)], columns=COLUMNS)
-    with pytest.warns(UserWarning, match="'wet' has no rows for state 'a' and action 'ford'"):
-        best = solve_scenarios(read_scenarios(rows), 0.5, "regret")
+    best = solve_scenarios(read_scenarios(rows), 0.5, "regret")
+    assert "some scenario has no rows for it: state 'a' and action 'ford'" in str(best)
     assert (best.policy, best.objective) == ({"a": "stay"}, pytest.approx(16))
     with pytest.raises(ValueError, match=r"In the scenario 'wet'.*illegal"):
         evaluate_scenarios(read_scenarios(rows), {"a": "ford"}, 0.5)
@@ -176,8 +176,7 @@ def test_what_only_some_scenarios_have_is_named():
     rows = pd.DataFrame([both[0], *flood], columns=COLUMNS)
     apart = {name: FiniteMDP.from_rows(own, "a") for name, own in rows.groupby("scenario")}
     for scenarios in (read_scenarios(rows), apart):
-        with pytest.warns(UserWarning, match="'mud' has no rows in the scenario 'dry'"):
-            best = solve_scenarios(scenarios, 0.5)
+        best = solve_scenarios(scenarios, 0.5)
         assert best.policy == {"a": "stay", "mud": "dig"}
         assert evaluate_scenarios(scenarios, best, 0.5).value.tolist() == pytest.approx([2, 2])
 
@@ -191,6 +190,33 @@ def test_what_only_some_scenarios_have_is_named():
             solve_scenarios(read_scenarios(pd.DataFrame(wrong, columns=COLUMNS)), 0.5)
 
 
+def test_a_state_that_a_scenario_can_reach_and_leaves_out_is_refused_until_it_is_marked_as_an_ending():
+    rows = [("dry", "a", "go", "b", 1, 1), ("wet", "a", "go", "b", 1, 1), ("dry", "b", "go", "b", 1, -1)]
+    rows = pd.DataFrame(rows, columns=COLUMNS)
+    apart = {name: FiniteMDP.from_rows(own, "a") for name, own in rows.groupby("scenario")}
+    for use in (
+        lambda: read_scenarios(rows),
+        lambda: solve_scenarios(apart, 0.5),
+        lambda: evaluate_scenarios(apart, "uniform", 0.5),
+    ):
+        with pytest.raises(ValueError, match="'wet' can reach the state 'b'"):
+            use()
+    marked = read_scenarios(rows.assign(terminated=[False, True, False]))
+    assert solve_scenarios(marked, 0.5).by_scenario.value.tolist() == pytest.approx([0, 1])
+
+
+def test_weights_ask_for_the_mean_and_may_stand_in_the_table():
+    rows = [(name, "a", "safe", "end", 1, 1) for name in ("usual", "rare")]
+    rows = pd.DataFrame(
+        [*rows, ("usual", "a", "bold", "end", 1, 8), ("rare", "a", "bold", "end", 1, 0)], columns=COLUMNS
+    )
+    weighted = read_scenarios(rows.assign(Weight=[3, 1, 3, None]))
+    assert solve_scenarios(read_scenarios(rows), 0.9, weights=[3, 1]).objective == pytest.approx(6)
+    assert [solve_scenarios(weighted, 0.9, each).objective for each in (None, "worst")] == pytest.approx([6, 1])
+    # It differs within a scenario, so it weighs something else.
+    assert solve_scenarios(read_scenarios(rows.assign(weight=[70, 80, 90, 60])), 0.9).criterion == "worst"
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -199,6 +225,7 @@ def test_what_only_some_scenarios_have_is_named():
         ({"criterion": "mean", "weights": [1, 1]}, "shape"),
         ({"criterion": "mean", "weights": {0: 1, 1: 1, 3: 1}}, "name each"),
         ({"criterion": "mean", "weights": [1, 1, -1]}, "at least 0"),
+        ({"criterion": "worst", "weights": [1, 1, 1]}, "takes no weights"),
         ({"max_nodes": 0}, "max_nodes"),
         ({"horizon": 10**9}, "too large"),
         ({"scenarios": "file.csv"}, "read_scenarios"),

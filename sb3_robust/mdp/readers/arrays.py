@@ -17,7 +17,7 @@ def _is_sparse_list(value: Any) -> bool:
     return is_list and any(map(sparse.issparse, value))
 
 
-def _by_pair(name: str, value: Any, action_first: bool) -> Any:
+def _by_pair(name: str, value: Any, action_first: bool | None) -> Any:
     """``[S * A, S]`` with the rows ``s * A + a``, sparse or dense as it was given."""
     if sparse.issparse(value):
         if value.ndim != 2 or 0 in value.shape or value.shape[0] % value.shape[1]:
@@ -36,10 +36,16 @@ def _by_pair(name: str, value: Any, action_first: bool) -> Any:
         if dense.ndim != 3 or dense.size == 0 or dense.shape[2] not in dense.shape[:2]:
             layout = "(A, S, S)" if action_first else "(S, A, S)"
             raise ValueError(f"{name} must have shape {layout}, not {dense.shape}.")
-        if dense.shape[2] != dense.shape[int(action_first)]:
+        if dense.shape[2] != dense.shape[1 if action_first else 0]:
             raise ValueError(
                 f"{name} has shape {dense.shape}, which fits only {'(S, A, S)' if action_first else '(A, S, S)'}. "
                 f"Pass action_first={not action_first}."
+            )
+        is_cube = dense.shape[0] == dense.shape[1]
+        if action_first is None and is_cube and not np.array_equal(dense, dense.transpose(1, 0, 2), equal_nan=True):
+            raise ValueError(
+                f"{name} has shape {dense.shape}, with as many actions as states, so its layout cannot be told. Pass "
+                "action_first=False if it is (S, A, S), or action_first=True if it is (A, S, S)."
             )
         return (dense.transpose(1, 0, 2) if action_first else dense).reshape(-1, dense.shape[2])
     if action_first:
@@ -52,7 +58,7 @@ def _at(matrix: Any, pairs: np.ndarray, next_states: np.ndarray) -> np.ndarray:
 
 
 def _reward_reader(
-    rewards: Any, n_states: int, n_actions: int, action_first: bool
+    rewards: Any, n_states: int, n_actions: int, action_first: bool | None
 ) -> tuple[Callable[[np.ndarray, np.ndarray], np.ndarray], np.ndarray]:
     """A function from pairs and next states to rewards, and the pairs whose every reward is -inf."""
     if sparse.issparse(rewards) and rewards.shape in ((n_states, n_actions), (n_states,)):
@@ -89,7 +95,7 @@ class Layout(NamedTuple):
     start_distribution: Any
     terminal: Any
     action_mask: Any
-    action_first: bool
+    action_first: bool | None
 
 
 def _for_list(given: Any, layout: Layout) -> Layout:

@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-import warnings
 from numbers import Real
 from typing import Any
 
@@ -10,9 +9,13 @@ import numpy as np
 import pandas as pd
 
 from sb3_robust.mdp.readers.csv_file import is_blank
-from sb3_robust.mdp.readers.sheet import FLAGS, Sheet
+from sb3_robust.mdp.readers.sheet import Sheet
 from sb3_robust.tables.layout import Label
 
+FLAGS = {
+    **dict.fromkeys(("true", "yes", "t", "y"), True),
+    **dict.fromkeys(("false", "no", "f", "n"), False),
+}
 # With a leading zero it is a code, such as a postcode, and stays text.
 _WHOLE_NUMBER = re.compile(r"[-+]?(0|[1-9]\d*)(\.0+)?")
 _DECIMAL = re.compile(r"-?\d+\.\d+")
@@ -67,6 +70,16 @@ def read_numbers(sheet: Sheet, *names: str) -> list[np.ndarray]:
     if sheet.has_costs and "reward" in results:
         results["reward"] = 0.0 - results["reward"]
     return [results[name] for name in names]
+
+
+def read_optional_numbers(sheet: Sheet, name: str) -> np.ndarray:
+    """NaN for a blank cell, and for all if the column is absent."""
+    numbers = np.full(len(sheet.row_names), np.nan)
+    if name in sheet.columns:
+        given = ~is_blank(sheet.columns[name])
+        part = sheet._replace(columns={name: sheet.columns[name][given]}, row_names=pd.Index(sheet.row_names)[given])
+        [numbers[given]] = read_numbers(part, name)
+    return numbers
 
 
 def _parse_number(text: str) -> float:
@@ -152,24 +165,6 @@ def _distinct(sheet: Sheet, name: str) -> tuple[np.ndarray, list[Label]]:
     return codes, list(zip(*([values[code] for code in own[examples]] for own, values in parts), strict=True))
 
 
-def _warn_of_look_alikes(sheet: Sheet, labels: list[Label]) -> None:
-    """A slip of the pen would silently split one state in two."""
-    if isinstance(labels[0], tuple) and all(isinstance(each, tuple) for each in labels):
-        for part in zip(*labels, strict=False):
-            _warn_of_look_alikes(sheet, list(dict.fromkeys(part)))
-        return
-    seen: dict[str, Label] = {}
-    for label in labels if any(isinstance(each, str) for each in labels) else ():
-        plain = " ".join(unicodedata.normalize("NFKC", str(label)).casefold().rstrip(".").split())
-        if (first := seen.setdefault(plain, label)) != label:
-            warnings.warn(
-                f"{sheet.name} has both {first!r} and {label!r}, which count as two labels. If they are one, spell "
-                "them alike.",
-                stacklevel=2,
-            )
-            return
-
-
 def read_labels(sheet: Sheet, *names: str) -> tuple[list[Label], list[np.ndarray]]:
     """The labels that some columns share, and each column as indices. Whole numbers are sorted, text is as met."""
     indices: dict[Label, int] = {}
@@ -178,7 +173,6 @@ def read_labels(sheet: Sheet, *names: str) -> tuple[list[Label], list[np.ndarray
         codes, values = _distinct(sheet, name)
         columns.append(np.array([indices.setdefault(as_label(value), len(indices)) for value in values])[codes])
     labels = list(indices)
-    _warn_of_look_alikes(sheet, labels)
     if all(isinstance(label, int) for label in labels):
         order = np.array(sorted(range(len(labels)), key=labels.__getitem__))
     else:

@@ -50,8 +50,8 @@ def _with_masks(table: TransitionTable, masks: list[Any] | None, actions: Action
     return table.with_entries(table.entries().where(legal.ravel()[table.pairs()]))
 
 
-def table_from_env(source: Any, use_masking: bool | None) -> tuple[TransitionTable, Labels, int | None]:
-    """The table, its labels and its time limit."""
+def table_from_env(source: Any, use_masking: bool | None) -> tuple[TransitionTable, Labels, int | None, bool]:
+    """The table, its labels, its time limit, and whether anything was said of masks."""
     if inherits_from(source, "stable_baselines3.common.vec_env.base_vec_env.VecEnv"):
         if class_path(source) != "stable_baselines3.common.vec_env.dummy_vec_env.DummyVecEnv":
             raise ValueError(f"The table cannot be read through a {type(source).__name__}. Pass the environment.")
@@ -77,4 +77,4 @@ def table_from_env(source: Any, use_masking: bool | None) -> tuple[TransitionTab
     for layer in reversed(wrappers):
         if isinstance(layer, Perturbation):
             table = layer.perturb_table(table)
-    return table, labels_of(core), time_limit_of(env)
+    return table, labels_of(core), time_limit_of(env), use_masking is not None or env.has_wrapper_attr("action_masks")

@@ -8,17 +8,21 @@ from typing import Any
 _SPELLINGS = {
     "state": ("idstatefrom", "states", "observation", "observations", "obs"),
     "action": ("idaction", "actions"),
-    "next_state": ("idstateto", "next_states", "next_observation", "next_observations", "next_obs"),
+    "next_state": ("idstateto", "next_states", "next_observation", "next_observations", "next_obs", "new_obs"),
     "probability": ("probabilities", "prob", "transition_probability"),
     "reward": ("rewards",),
-    "terminated": ("terminations", "terminal", "terminals", "is_terminal"),
-    "truncated": ("truncations", "timeouts"),
-    "episode": ("episodes", "episode_id"),
+    "terminated": ("terminateds", "termination", "terminations", "terminates", "terminal", "terminals", "absorbing"),
+    "truncated": ("truncateds", "truncation", "truncations", "timeout", "timeouts", "timed_out", "timelimit_truncated"),
+    "done": ("dones", "episode_done", "episode_end", "end_of_episode", "is_last"),
+    "episode": ("episodes", "episode_id", "eps_id"),
     "lower": (),
     "upper": (),
-    "done": ("dones",),
+    "start_probability": (),
+    "max_episode_steps": (),
 }
+_ENDINGS = ("terminated", "truncated", "done")
 _NAMES = {each.replace("_", ""): name for name, others in _SPELLINGS.items() for each in (name, *others)}
+_NAMES |= {f"is{spelling}": name for spelling, name in _NAMES.items() if name in _ENDINGS}
 
 
 def plain_name(header: object) -> str:
@@ -32,16 +36,15 @@ def usual_name(header: object) -> str | None:
 
 def _positions(name: str, headers: Sequence[Any]) -> dict[str, int]:
     found: dict[str, int] = {}
+    plain = [*map(plain_name, headers)]
     for position, header in enumerate(headers):
-        if (usual := usual_name(header)) in found:
+        usual = usual_name(header)
+        if usual in (*_ENDINGS, "episode") and usual in plain and plain[position] != usual:
+            continue  # Beside a column of exactly that name, it is a note.
+        if usual in found:
             raise ValueError(f"{name} has two columns for {usual}: {headers[found[usual]]!r} and {header!r}. Drop one.")
         if usual:
             found[usual] = position
-    if found.pop("done", None) is not None and "terminated" not in found:
-        raise ValueError(
-            f"{name} has a column 'done', which may mean a real end or a time limit. Name it 'terminated' if nothing "
-            "follows, or 'truncated' if the episode was only cut off."
-        )
     return found
 
 

@@ -1,6 +1,5 @@
 """Reads a table that has a row for each outcome."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +8,16 @@ import pandas as pd
 
 from sb3_robust.common import validation
 from sb3_robust.mdp.policy_files import split_labels
-from sb3_robust.mdp.readers.cells import as_label, read_flags, read_labels, read_numbers
+from sb3_robust.mdp.readers.cells import as_label, read_labels, read_numbers, read_optional_numbers
+from sb3_robust.mdp.readers.endings import table_endings
 from sb3_robust.mdp.readers.headers import plain_name
 from sb3_robust.mdp.readers.sheet import Sheet
-from sb3_robust.mdp.readers.spelling import warn_of_unmeant_ending
+from sb3_robust.mdp.readers.spelling import (
+    check_look_alikes,
+    check_marked_endings,
+    check_states,
+    check_unreached_states,
+)
 from sb3_robust.tables.checks import check_table, checked_start, normalised, terminal_rows
 from sb3_robust.tables.intervals import Bounds, interval_table
 from sb3_robust.tables.layout import Entries, Label, Labels, TransitionTable, merged
@@ -52,10 +57,14 @@ class Rows(NamedTuple):
     entries: Entries
     """With no probabilities if there are only bounds. A reward of -inf marks an illegal action."""
     bounds: Bounds | None
+    start_shares: np.ndarray
+    """The column start_probability. This and the next are NaN where they say nothing."""
+    time_limits: np.ndarray
 
     def where(self, chosen: np.ndarray) -> "Rows":
         entries = Entries(*(None if column is None else column[chosen] for column in self.entries))
-        return Rows(self.labels, entries, self.bounds and Bounds(*(each[chosen] for each in self.bounds)))
+        bounds = self.bounds and Bounds(*(each[chosen] for each in self.bounds))
+        return Rows(self.labels, entries, bounds, self.start_shares[chosen], self.time_limits[chosen])
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -65,10 +74,42 @@ class Rows(NamedTuple):
         """``[S]``: the states with no rows."""
         return np.bincount(self.entries.pairs // self.shape[1], minlength=self.shape[0]) == 0
 
-    def start_distribution(self, start: Any) -> np.ndarray:
+    def is_entered(self) -> np.ndarray:
+        """``[S]``: the states to which a row leads that is not marked as terminated."""
+        return np.bincount(self.entries.next_states[~self.entries.terminated], minlength=self.shape[0]) > 0
+
+    def named_start(self, start: Any) -> np.ndarray | None:
+        """``[S]``: the caller's start, or else that of the column start_probability, if there is one."""
         if start is not None:
             return start_by_label(start, self.labels.states or ())
-        return ~self.is_terminal() / np.count_nonzero(~self.is_terminal())
+        is_given = ~np.isnan(self.start_shares)
+        if not is_given.any():
+            return None
+        origins, shares = self.entries.pairs[is_given] // self.shape[1], np.zeros(self.shape[0])
+        shares[origins] = self.start_shares[is_given]
+        if (shares[origins] != self.start_shares[is_given]).any():
+            raise ValueError("The rows of one state differ in their start_probability. Give each state one.")
+        return checked_start(shares, len(shares), "Over the states, start_probability") / shares.sum()
+
+    def time_limit(self) -> Any:
+        limits = np.unique(self.time_limits[~np.isnan(self.time_limits)])
+        if len(limits) > 1:
+            raise ValueError(f"The rows differ in their max_episode_steps: {limits[0]:g} and {limits[1]:g}. Give one.")
+        return limits.item() if len(limits) else None
+
+    def check_spelling(self, sheet: Sheet, named_start: np.ndarray | None) -> None:
+        states, has_rows, is_entered = self.labels.states or (), ~self.is_terminal(), self.is_entered()
+        check_look_alikes(sheet, "actions", self.labels.actions or ())
+        check_states(sheet, states, has_rows, is_entered)
+        check_marked_endings(sheet, states, is_entered & ~has_rows)
+        pairs, next_states = self.entries.pairs, self.entries.next_states
+        is_reached = np.zeros(len(states), dtype=bool) if named_start is None else named_start > 0
+        is_reached[next_states[next_states != pairs // self.shape[1]]] = True
+        legal = np.zeros(self.shape, dtype=bool)
+        legal.flat[pairs] = True
+        if named_start is None:  # The first state is often unreached, and its name may well be near an ending's.
+            is_reached &= has_rows
+        check_unreached_states(sheet, states, legal, is_reached)
 
     def to_table(self, start: np.ndarray) -> tuple[TransitionTable, Bounds | None]:
         entries, terminal, n_actions = self.entries, self.is_terminal(), self.shape[1]
@@ -76,7 +117,7 @@ class Rows(NamedTuple):
         illegal = entries.pairs[is_ruled_out & ((self.bounds.upper if self.bounds else entries.probabilities) > 0)]
         rewards, ends = np.where(is_ruled_out, 0.0, entries.rewards), entries.terminated | terminal[entries.next_states]
         rows = self._replace(entries=entries._replace(rewards=rewards, terminated=ends))
-        labels, entries, bounds = rows.where(~np.isin(entries.pairs, illegal))
+        labels, entries, bounds, *_ = rows.where(~np.isin(entries.pairs, illegal))
         if bounds:
             return interval_table(entries, bounds, terminal, n_actions, start, labels)
         table = Entries.joined(entries, terminal_rows(terminal, n_actions)).to_table(n_actions, start)
@@ -98,14 +139,16 @@ def read_rows(sheet: Sheet) -> Rows:
     check_rewards(sheet, np.where(rewards == -np.inf, 0.0, rewards))
 
     terminal = np.bincount(origins, minlength=len(states)) == 0
-    marked = read_flags(sheet, "terminated")
-    warn_of_unmeant_ending(sheet, states, terminal, next_states[~marked])
+    marked = table_endings(sheet, terminal[next_states])
     given = dict(zip(shares, probabilities, strict=True))
     nominal, bounds = given.get("probability"), Bounds(given["lower"], given["upper"]) if "lower" in given else None
     if nominal is not None and bounds and (wrong := (nominal < bounds.lower) | (nominal > bounds.upper)).any():
         raise sheet.fault(wrong.argmax(), "the probability does not lie between lower and upper.")
     entries = Entries(origins * n_actions + taken, nominal, next_states, rewards, marked)
-    return Rows(Labels(states, actions), entries, bounds)
+    start_shares = read_optional_numbers(sheet, "start_probability")
+    return Rows(
+        Labels(states, actions), entries, bounds, start_shares, read_optional_numbers(sheet, "max_episode_steps")
+    )
 
 
 def has_scenarios(sheet: Sheet) -> bool:
@@ -113,9 +156,7 @@ def has_scenarios(sheet: Sheet) -> bool:
     headers = [header for header in sheet.others if plain_name(header) in SCENARIO_COLUMNS]
     if not headers:
         return False
-    with warnings.catch_warnings():  # They are given when the rows are read for use.
-        warnings.simplefilter("ignore")
-        _, entries, bounds = read_rows(sheet)
+    _, entries, bounds, *_ = read_rows(sheet)
     names = pd.factorize(np.asarray(sheet.others[headers[0]]))[0]
     # Where the column only names the outcomes of one distribution, all of them together sum to 1.
     shares = pd.Series(bounds.upper if bounds and entries.probabilities is None else entries.probabilities)
@@ -124,7 +165,11 @@ def has_scenarios(sheet: Sheet) -> bool:
 
 
 def frame_of(
-    table: TransitionTable, labels: Labels, bounds: Bounds | None, state_columns: Sequence[str] | None
+    table: TransitionTable,
+    labels: Labels,
+    bounds: Bounds | None,
+    state_columns: Sequence[str] | None,
+    time_limit: int | None,
 ) -> pd.DataFrame:
     """What :func:`read_rows` reads back."""
     table = table if bounds else merged(table, keep_rewards_apart=True)
@@ -134,7 +179,8 @@ def frame_of(
     is_implied = np.zeros(table.n_states, dtype=bool)
     is_implied[entries.next_states[has_rows[origins]]] = True
     is_implied[entries.next_states[~entries.terminated]] = False
-    kept = (has_rows | ~is_implied)[origins]
+    is_written = has_rows | ~is_implied | (table.start_distribution > 0)
+    kept = is_written[origins]
     entries = entries.where(kept)
     columns: dict[str, Any] = {}
     for prefix, states in (("", origins[kept]), ("next_", entries.next_states)):
@@ -146,5 +192,9 @@ def frame_of(
     if bounds:
         columns |= {"lower": bounds.lower[kept], "upper": bounds.upper[kept]}
     frame = pd.DataFrame(columns | {"reward": entries.rewards, "terminated": entries.terminated})
+    if not np.allclose(table.start_distribution, is_written / is_written.sum(), rtol=1e-12, atol=0):
+        frame["start_probability"] = table.start_distribution[origins[kept]]
+    if time_limit is not None:
+        frame["max_episode_steps"] = time_limit
     frame.attrs = {"state_columns": list(state_columns)} if state_columns else {}
     return frame

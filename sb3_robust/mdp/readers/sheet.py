@@ -1,10 +1,7 @@
 """Finds the named columns of a CSV file, a DataFrame or a dict of arrays."""
 
-import difflib
 import itertools
 import os
-import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,14 +12,6 @@ from sb3_robust.mdp.readers.csv_file import CsvFile, is_blank, read_csv
 from sb3_robust.mdp.readers.headers import count_known, find_columns, plain_name, state_names, usual_name
 
 _COSTS = ("cost", "costs")
-FLAGS = {
-    **dict.fromkeys(("true", "yes", "t", "y"), True),
-    **dict.fromkeys(("false", "no", "f", "n"), False),
-}
-_WORDS_FOR_ENDINGS = {
-    "terminated": r"termin|done|absorb|final|finish|dead|died|game_?over|(^|_)(end(s|ed|ing)?|last|stop(ped)?)($|_)",
-    "truncated": r"trunc|time_?out|time_?limit|cut_?off",
-}
 
 
 class Sheet(NamedTuple):
@@ -41,6 +30,7 @@ class Sheet(NamedTuple):
     """Their headers, if the user named them."""
     has_costs: bool = False
     """Whether the column "reward" holds costs."""
+    check_spelling: bool = True
 
     def fault(self, row: Any, problem: str) -> ValueError:
         return ValueError(f"{self.name}, row {self.row_names[int(row)]}: {problem}")
@@ -64,9 +54,12 @@ class Sheet(NamedTuple):
             raise ValueError(
                 f"{self.name} has two columns for {spellings[0]}: {found[0]!r} and {found[1]!r}. Drop one."
             )
-        taken = {spellings[0]: _as_column(found[0], self.others[found[0]])} if found else {}
-        others = {header: column for header, column in self.others.items() if header not in found}
-        return self._replace(columns=self.columns | taken, others=others)
+        return self.with_column(spellings[0], found[0]) if found else self
+
+    def with_column(self, name: str, header: str) -> "Sheet":
+        """With one of the other columns read under this name."""
+        others = dict(self.others)
+        return self._replace(columns=self.columns | {name: _as_column(header, others.pop(header))}, others=others)
 
 
 def _check_reward_is_not_split(path: str, file: CsvFile) -> None:
@@ -126,23 +119,6 @@ def blank_rows(column: pd.Series | pd.DataFrame) -> np.ndarray:
     return np.all([*map(is_blank, parts)], axis=0)
 
 
-def _warn_of_unread_endings(sheet: Sheet) -> None:
-    for header, column in sheet.others.items():
-        words = re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", header).lower()
-        for usual, pattern in _WORDS_FOR_ENDINGS.items():
-            if usual not in sheet.columns and (
-                re.search(pattern, words) or difflib.get_close_matches(words, [usual], 1, 0.8)
-            ):
-                marks = {str(each).strip().lower() for each in pd.unique(np.ravel(column))[:9]}
-                if all(each in FLAGS or re.fullmatch(r"|x|nan|none|<na>|[01](\.0*(e\+00)?)?", each) for each in marks):
-                    warnings.warn(
-                        f"The column {header!r} of {sheet.name} is not read. If it marks where episodes end, name it "
-                        "'terminated', or 'truncated' if they are only cut off.",
-                        stacklevel=4,
-                    )
-                    break
-
-
 def _open(source: object) -> tuple[str, list[Any], list[Any], Any, str | None]:
     """Its name, headers, columns, the names of its rows, and its separator."""
     if isinstance(source, Mapping):
@@ -157,7 +133,7 @@ def _open(source: object) -> tuple[str, list[Any], list[Any], Any, str | None]:
     return name, file.headers, [column for _, column in file.cells.items()], file.cells.index, file.separator
 
 
-def read_sheet(source: object, state: str | Sequence[str] | None = None) -> Sheet:
+def read_sheet(source: object, state: str | Sequence[str] | None = None, check_spelling: bool = True) -> Sheet:
     """
     The known columns, without the rows that are blank in all of them.
 
@@ -172,7 +148,7 @@ def read_sheet(source: object, state: str | Sequence[str] | None = None) -> Shee
     if len(lengths := {len(part) for each in parts.values() for part in each}) > 1:
         raise ValueError(f"The arrays differ in length: { {usual: len(each[0]) for usual, each in parts.items()} }.")
     columns, read = {usual: _side_by_side(each) for usual, each in parts.items()}, {*itertools.chain(*groups.values())}
-    unread = [place for place, each in enumerate(headers) if place not in read and usual_name(each) != "done"]
+    unread = [place for place in range(len(headers)) if place not in read]
     others = {str(headers[place]): values[place] for place in unread if str(headers[place]).strip()}
     row_names = pd.RangeIndex(max(lengths, default=0)) if row_names is None else row_names
     if columns and not (kept := ~np.all([*map(blank_rows, columns.values())], axis=0)).all():
@@ -182,8 +158,7 @@ def read_sheet(source: object, state: str | Sequence[str] | None = None) -> Shee
         columns, row_names = {usual: column[kept] for usual, column in columns.items()}, row_names[kept]
     if columns and not len(row_names):
         raise ValueError(f"{name} has no rows.")
-    sheet = Sheet(name, columns, row_names, others, separator, names)
-    _warn_of_unread_endings(sheet)
+    sheet = Sheet(name, columns, row_names, others, separator, names, check_spelling=bool(check_spelling))
     if "reward" not in columns and "cost" in (sheet := sheet.take(*_COSTS)).columns:
         return sheet._replace(columns=columns | {"reward": sheet.columns["cost"]}, has_costs=True)
     return sheet

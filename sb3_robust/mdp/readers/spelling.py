@@ -1,73 +1,148 @@
-"""Warns of a state that may be misspelt in a table, where it would count as another state without a word."""
+"""
+Refuses a label that is probably misspelt, since it would count as another state or action without a word.
 
-import difflib
+Close names alone prove nothing: "low" and "slow" may both be meant. So a label is suspected only if the rows are odd
+about it too, as when it has none of its own, or if it differs from another in nothing but case and spaces.
+"""
+
+import functools
 import re
-import warnings
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from sb3_robust.mdp.readers.sheet import Sheet
-from sb3_robust.tables.layout import Entries, Label
+from sb3_robust.tables.layout import Label
 
-# Each may be compared with every state's label.
-_MOST_SPELLINGS_CHECKED = 10
-
-
-def _numbers_in(label: Label) -> str:
-    """Labels with other numbers in them, as room 1 and room 10, are no slips."""
-    return " ".join(re.findall(r"\d+", str(label)))
-
-
-def _close_labels(states: Sequence[Label], suspects: np.ndarray, is_candidate: np.ndarray) -> dict[int, list[int]]:
-    """For each of the first suspects, the candidates whose text is close to its own, the closest first."""
-    suspects = suspects[:_MOST_SPELLINGS_CHECKED]
-    if not len(suspects):
-        return {}
-    alike: dict[str, dict[str, int]] = {_numbers_in(states[state]): {} for state in suspects}
-    for state, label in enumerate(states):
-        if isinstance(label, str | tuple) and is_candidate[state] and (numbers := _numbers_in(label)) in alike:
-            alike[numbers][str(label)] = state
-    close = {}
-    for state in suspects:
-        candidates = alike[_numbers_in(states[state])]
-        close[state] = [candidates[text] for text in difflib.get_close_matches(str(states[state]), candidates, 3, 0.75)]
-    return close
+IF_MEANT = "If both are meant, pass check_spelling=False (--no-check-spelling)."
+_WORD = re.compile(r"[^\W\d_]+")
+_GAP_AFTER_A_WORD = re.compile(r"(?<=[^\W\d_])(?:[ _]+(?=\w)|-(?=[^\W\d_]))")
+# "won" is no slip for "worn", nor "fail" for "fair".
+_ENDINGS = re.compile(
+    r"ends?|ended|done|finish(ed)?|final|terminal|exit|goal|home|hole|stop|quit|over|out|absorbed|win|won|lose|lost|loss"
+    r"|draw|success|fail(ed|ure)?|dead|death|died|sold|gone|scrap|ruin|bust"
+)
 
 
-def warn_of_unmeant_ending(sheet: Sheet, states: Sequence[Label], terminal: np.ndarray, unmarked: np.ndarray) -> None:
-    """
-    A misspelt next state has no rows, and would end the episode.
+def _plain(label: Label) -> str:
+    """Without the case and the spaces, unless those may be all that a code such as Aa or X_O has to go by."""
+    text = " ".join(unicodedata.normalize("NFKC", str(label)).rstrip(".").split())
+    folded = text.casefold()
+    n_letters = len(set(filter(str.isalpha, folded)))
+    if n_letters > 2 or any(map(str.isdigit, text)):
+        return _GAP_AFTER_A_WORD.sub("", folded)
+    return folded if n_letters == 2 else text
 
-    :param unmarked: The next states of the rows that are not marked as terminated.
-    """
-    for ending, close in _close_labels(states, np.unique(unmarked[terminal[unmarked]]), ~terminal).items():
-        # With several columns, a combination is easily left out.
-        if close or "terminated" in sheet.columns or (sheet.state_columns and isinstance(states[ending], tuple)):
-            warnings.warn(
-                f"{sheet.name} has no rows for the state {states[ending]!r}, so entering it ends the episode. "
-                f"{f'Is it {states[close[0]]!r}?' if close else 'Is it misspelt?'} If it is meant as an end, mark the "
-                "rows that lead there in a column named terminated.",
-                stacklevel=5,
+
+def _spaced(label: Label) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(label))
+
+
+def _corrections(word: str, letters: set[str]) -> set[str]:
+    """The words that one slip of the finger turns into this one."""
+    is_abbreviation = word.isupper() and len(word) <= 3
+    word = word.casefold()
+    if is_abbreviation or len(word) < 2 or _ENDINGS.fullmatch(word):
+        return set()
+    found = set()
+    for place in range(len(word) + 1):
+        head, tail = word[:place], word[place:]
+        found.add(head + tail[1:2] + tail[:1] + tail[2:])
+        # Short words that differ at their start, as sold and cold, or in one letter of three, are mostly both meant.
+        if head or len(word) >= 7:
+            found.add(head + tail[1:])
+            found.update(head + letter + tail for letter in letters)
+            if len(word) >= 4:
+                found.update(head + letter + tail[1:] for letter in letters)
+    return {meant for meant in found if len(set(meant + word)) >= 3 and not (word == f"{meant}d" and meant[-1] == "e")}
+
+
+def find_slips(suspects: Iterable[Label], trusted: Iterable[Label]) -> Iterator[tuple[Label, Label]]:
+    """Each suspect that is one slip away from a trusted label, with that label."""
+    suspects = [label for label in suspects if _WORD.search(str(label))]
+    if not suspects:
+        return
+    by_text = {_plain(label): label for label in trusted}
+    words = {word.casefold() for label in by_text.values() for word in _WORD.findall(_spaced(label))}
+    letters = set("".join(words))
+
+    @functools.cache
+    def known_corrections(word: str) -> list[str]:
+        return [] if word.casefold() in words else sorted(_corrections(word, letters) & words)
+
+    for suspect in suspects:
+        text = _spaced(suspect)
+        readings = [text]
+        for word in _WORD.finditer(text):
+            readings += [text[: word.start()] + meant + text[word.end() :] for meant in known_corrections(word[0])]
+        for reading in map(_plain, readings):
+            if reading in by_text:
+                yield suspect, by_text[reading]
+
+
+def check_look_alikes(sheet: Sheet, kind: str, labels: Sequence[Label]) -> None:
+    """Refuse two labels, or parts of labels, that differ only in case or spaces."""
+    if not sheet.check_spelling:
+        return
+    if all(isinstance(each, tuple) for each in labels):
+        for part in zip(*labels, strict=False):
+            check_look_alikes(sheet, kind, list(dict.fromkeys(part)))
+        return
+    seen: dict[str, Label] = {}
+    for label in labels if any(isinstance(each, str) for each in labels) else ():
+        first = seen.setdefault(_plain(label), label)
+        if first != label:
+            raise ValueError(
+                f"{sheet.name} has both {first!r} and {label!r} in its {kind}. If they are one, spell them alike. "
+                f"{IF_MEANT}"
             )
-            return
 
 
-def warn_of_unreached_state(
-    sheet: Sheet, states: Sequence[Label], n_actions: int, entries: Entries, start: np.ndarray
-) -> None:
-    """A state that is misspelt in all rows of an action takes that action away from the state that was meant."""
-    origins, actions = np.divmod(entries.pairs, n_actions)
-    has_rows = np.bincount(origins, minlength=len(states)) > 0
-    is_reached = np.bincount(entries.next_states[entries.next_states != origins], minlength=len(states)) > 0
-    if not start[has_rows].all():  # The default start, which is every state, vouches for none.
-        is_reached |= start > 0
-    for state, close in _close_labels(states, np.flatnonzero(has_rows & ~is_reached), has_rows & is_reached).items():
-        for meant in close:
-            if not np.isin(actions[origins == state], actions[origins == meant]).any():
-                warnings.warn(
-                    f"No row of {sheet.name} leads to the state {states[state]!r} from another, and {states[meant]!r} "
-                    "lacks its actions. Are they one state? If it is the first state, name it as the start.",
-                    stacklevel=4,
-                )
-                return
+def _chosen(states: Sequence[Label], flags: np.ndarray) -> Iterator[Label]:
+    return (states[state] for state in np.flatnonzero(flags).tolist())
+
+
+def check_states(sheet: Sheet, states: Sequence[Label], has_rows: np.ndarray, is_entered: np.ndarray) -> None:
+    """
+    Refuse states that look alike, and a misspelt next state, which has no rows.
+
+    :param is_entered: ``[S]``: whether a row that is not marked as terminated leads there.
+    """
+    if not sheet.check_spelling:
+        return
+    check_look_alikes(sheet, "states", list(_chosen(states, has_rows)))
+    for slip, meant in find_slips(_chosen(states, is_entered & ~has_rows), _chosen(states, has_rows)):
+        raise ValueError(
+            f"{sheet.name} leads to the state {slip!r}, which has no rows. If that is {meant!r}, spell them alike. If "
+            f"episodes end there, mark the rows that lead there in a column terminated. {IF_MEANT}"
+        )
+
+
+def check_marked_endings(sheet: Sheet, states: Sequence[Label], is_unmarked_ending: np.ndarray) -> None:
+    """In a table with a column terminated, a row that says that the episode goes on must lead to a state with rows."""
+    if "terminated" not in sheet.columns or not sheet.check_spelling:
+        return
+    for state in _chosen(states, is_unmarked_ending):
+        if not _ENDINGS.fullmatch(str(state).casefold()):
+            raise ValueError(
+                f"{sheet.name} has no rows for the state {state!r}, but a row that leads there is not marked "
+                "terminated. Correct the name, add the state's rows, or mark the rows that lead there."
+            )
+
+
+def check_unreached_states(sheet: Sheet, states: Sequence[Label], legal: np.ndarray, is_reached: np.ndarray) -> None:
+    """
+    Refuse a state that is misspelt in all rows of an action, which takes that action from the state that was meant.
+
+    :param legal: ``[S, A]``: the pairs that have rows.
+    :param is_reached: ``[S]``: whether it is named as a start, or another state leads there.
+    """
+    if not sheet.check_spelling:
+        return
+    for slip, meant in find_slips(_chosen(states, legal.any(axis=1) & ~is_reached), _chosen(states, is_reached)):
+        if (legal[states.index(slip)] & ~legal[states.index(meant)]).any():
+            raise ValueError(
+                f"Nothing in {sheet.name} leads to the state {slip!r}, and it has an action that {meant!r} lacks. If "
+                f"they are one state, spell them alike. {IF_MEANT}"
+            )

@@ -1,6 +1,6 @@
 """Counts the outcomes of each state and action in a log."""
 
-from collections.abc import Sequence
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +9,9 @@ import pandas as pd
 from sb3_robust.common import validation
 from sb3_robust.mdp.readers.rows import start_by_label
 from sb3_robust.mdp.readers.sheet import Sheet
-from sb3_robust.planning.offline.episodes import find_episodes
+from sb3_robust.planning.offline.episodes import check_endings_are_marked, find_episodes
 from sb3_robust.planning.offline.reset_rows import without_reset_rows
-from sb3_robust.planning.offline.steps import read_log, read_steps
+from sb3_robust.planning.offline.steps import read_steps
 from sb3_robust.tables.layout import Entries, Labels
 
 
@@ -22,10 +22,18 @@ class Counts(NamedTuple):
     by_pair: np.ndarray
     """``[S, A]``."""
     start: np.ndarray
+    n_starts: float
+    """How many episodes the start was estimated from. Infinite if it was given."""
     row_outcomes: np.ndarray
     """For each row, the index of its outcome."""
     row_episodes: np.ndarray
     state_columns: tuple[str, ...] | None
+    may_end: bool
+    """Whether the log has a column for endings, even one that marks none."""
+
+    def logged_policy(self) -> np.ndarray:
+        """``[S, A]``: the mix of actions in each state, which is all 0 where the log never acts."""
+        return self.by_pair / np.maximum(self.by_pair.sum(axis=1, keepdims=True), 1)
 
     def of_rows(self, chosen: np.ndarray) -> "Counts":
         """Those of a part of the log. An outcome keeps its index, even with a count of 0."""
@@ -51,9 +59,9 @@ def _check_is_no_summary(sheet: Sheet, n_moves: int, n_outcomes: int, n_rewards:
         )
 
 
-def count_log(log: Any, start: Any, state: str | Sequence[str] | None, drop_reset_rows: bool | None) -> Counts:
+def count_log(sheet: Sheet, start: Any, drop_reset_rows: bool | None) -> Counts:
     drop_reset_rows = validation.flag_or_none("drop_reset_rows", drop_reset_rows)
-    steps, labels = read_steps(sheet := read_log(log, state))
+    steps, labels = read_steps(sheet)
     steps = without_reset_rows(steps, drop_reset_rows)
     states, n_actions = labels.states or (), len(labels.actions or ())
 
@@ -70,4 +78,7 @@ def count_log(log: Any, start: Any, state: str | Sequence[str] | None, drop_rese
     by_pair = np.bincount(pairs, minlength=len(states) * n_actions).reshape(len(states), n_actions)
     episodes = find_episodes(steps)
     first = episodes.start_distribution(len(states)) if start is None else start_by_label(start, states)
-    return Counts(labels, counted, by_pair, first, outcomes, episodes.numbers, sheet.state_columns)
+    check_endings_are_marked(sheet, steps, labels, len(episodes.first_states))
+    n_starts = len(episodes.first_states) if start is None else math.inf
+    may_end = "terminated" in sheet.columns or "done" in sheet.columns
+    return Counts(labels, counted, by_pair, first, n_starts, outcomes, episodes.numbers, sheet.state_columns, may_end)

@@ -1,38 +1,43 @@
 """Tells the episodes of a log apart."""
 
-import warnings
 from typing import NamedTuple
 
 import numpy as np
 
+from sb3_robust.mdp.readers.sheet import Sheet
 from sb3_robust.planning.offline.steps import Steps
+from sb3_robust.tables.layout import Labels
+
+_OFTEN = 3
 
 
 class Episodes(NamedTuple):
     numbers: np.ndarray
     """For each row, its episode, counted from 0."""
     first_states: np.ndarray
-    n_unmarked: int
-    """How many of them follow no marked ending."""
+    n_doubtful: int
+    """How many of them may be no episodes of their own, but rows that are out of order."""
 
     def start_distribution(self, n_states: int) -> np.ndarray:
-        if self.n_unmarked and np.ptp(self.first_states):
-            warnings.warn(
-                f"The log's episodes cannot be told for sure: {self.n_unmarked:,} of its rows follow no ending, and do "
-                "not start where the row before ended. Each counts as a start, which is wrong if the rows are out of "
-                "order or have gaps. Pass start, or sort the rows by time and add a column episode or truncated.",
-                stacklevel=4,
+        if self.n_doubtful and np.ptp(self.first_states):
+            raise ValueError(
+                f"Where the log's episodes start cannot be told: {self.n_doubtful:,} of its rows do not go on from the "
+                "row before, so they may be out of order or have gaps. Pass start (--start), or sort the rows by time "
+                "and tell the episodes apart in a column episode or truncated."
             )
         return np.bincount(self.first_states, minlength=n_states) / len(self.first_states)
 
 
 def _in_order(steps: Steps, order: np.ndarray) -> Episodes:
     """With the rows taken in this order of time."""
-    states, histories = steps.states[order], steps.histories[order]
-    has_ended = steps.ends[order[:-1]] | (histories[1:] != histories[:-1])
-    breaks = ~has_ended & (states[1:] != steps.next_states[order[:-1]])
-    is_first, numbers = np.append(True, has_ended | breaks), np.empty_like(order)
+    states, histories, follows_end = steps.states[order], steps.histories[order], steps.ends[order[:-1]]
+    is_new_history = histories[1:] != histories[:-1]
+    breaks = ~follows_end & ~is_new_history & (states[1:] != steps.next_states[order[:-1]])
+    is_first, numbers = np.append(True, follows_end | is_new_history | breaks), np.empty_like(order)
     numbers[order] = np.cumsum(is_first) - 1
+    # If no history has two endings, each is one episode, and nothing should follow its ending.
+    if is_new_history.any() and np.bincount(steps.histories, steps.ends).max() <= 1:
+        breaks |= follows_end & ~is_new_history
     return Episodes(numbers, states[is_first], int(np.count_nonzero(breaks)))
 
 
@@ -40,6 +45,21 @@ def find_episodes(steps: Steps) -> Episodes:
     """The rows of different histories may be mixed, and the newest row may come first."""
     order = np.argsort(steps.histories, kind="stable")
     forward = _in_order(steps, order)
-    if forward.n_unmarked and not (backward := _in_order(steps, order[::-1])).n_unmarked:
-        return backward
-    return forward
+    if not forward.n_doubtful:
+        return forward
+    backward = _in_order(steps, order[::-1])
+    return forward if backward.n_doubtful else backward
+
+
+def check_endings_are_marked(sheet: Sheet, steps: Steps, labels: Labels, n_episodes: int) -> None:
+    """Refuse a log whose episodes keep stopping, unmarked, in states that it never acts from."""
+    n_stops = np.bincount(steps.next_states[~steps.ends], minlength=len(labels.states or ()))
+    n_stops[steps.states] = 0
+    most_stop_so = not steps.terminated.any() and n_stops.sum() >= max(2, n_episodes / 2)
+    if n_stops.max() >= _OFTEN or most_stop_so:
+        raise ValueError(
+            f"{sheet.name} reaches states that it never acts from, such as {labels.state(n_stops.argmax())!r}, in "
+            f"{n_stops.sum():,} rows. If episodes end there, mark those rows in a column terminated. If they are only "
+            "cut off, mark them in a column truncated. If each episode's last row was dropped, keep it: an ending "
+            "needs no next_state."
+        )

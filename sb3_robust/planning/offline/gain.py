@@ -1,17 +1,12 @@
 """
-How much better a plan is than the logged policy, on rows that did not choose it.
+Plans on one half of a log, and bounds that plan's gain over the logged policy on the other half.
 
-The episodes are split into two halves. A plan from each half is scored on the other half's frequencies, and so is the
-logged policy. The standard error comes from each row's influence on the difference, summed within its episode.
-
-Where the other half has few rows of the plan's action, the logged mix of actions stands in for it. The real plan does
-take such actions, often just because their few rows were lucky. So the bound also charges for them, at what the rarely
-tried actions lose on average.
-
-Rows that met few disasters by luck show both too high a gain and too small an error. So, as in Wilson's interval for a
-proportion, the error is taken at the bound, where there would be more of them.
+The standard error comes from each row's influence on the gain, summed within its episode. That error is blind to a
+costly event that the rows happened not to meet. So the bound also allows for what one more row, as bad as can be, would
+take off the gain.
 """
 
+import math
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -22,77 +17,67 @@ from sb3_robust.planning.offline.counts import Counts
 from sb3_robust.planning.offline.games import LogGames
 from sb3_robust.planning.solvers.linear_systems import LinearSolver
 
-CAUTIONS = (0.03, 0.3, 1.0, 3.0)
-"""What "auto" chooses among. The first is the default."""
+DEFAULT_CAUTION = 1.0
+CAUTIONS = (DEFAULT_CAUTION, 0.03, 0.3, 3.0)
+"""What "auto" chooses among. The first wins a tie."""
+KEEPS_TO_LOG = -1
+"""In place of a state's action: the logged mix of actions."""
 _FEWEST_EPISODES = 30
-# With fewer rows of its action, a held-out half would make a plan look far better or worse than it is.
+# With fewer rows of its action, a half would make a plan look far better or worse than it is.
 _FEWEST_ROWS = 5
 
 
-class Score(NamedTuple):
-    """A start value, or a difference of two, on both halves."""
-
-    values: np.ndarray
-    influences: np.ndarray
-    """``[2, episodes]``."""
-
-    def plus(self, other: "Score") -> "Score":
-        return Score(self.values + other.values, self.influences + other.influences)
-
-    def minus(self, other: "Score") -> "Score":
-        return Score(self.values - other.values, self.influences - other.influences)
-
-    @property
-    def mean(self) -> float:
-        return float(self.values.mean())
-
-    @property
-    def standard_error(self) -> float:
-        """The mean of the halves' own, since each one's plan came from the other's rows."""
-        return float(np.linalg.norm(self.influences, axis=1).mean())
+class HeldOutValue(NamedTuple):
+    value: float
+    error: float
 
 
-class Gain(NamedTuple):
+class Candidate(NamedTuple):
+    """A plan, and what the rows that did not choose it say of it."""
+
+    actions: np.ndarray
+    """``[S]``."""
     caution: float
     gain: float
     gain_lower_bound: float
-    held_out_value: float
-    held_out_error: float
+    planned: HeldOutValue
+    logged: HeldOutValue
+
+
+class _Evaluation(NamedTuple):
+    values: np.ndarray
+    leverages: np.ndarray
+    """For each outcome, how far the start value moves for a unit of return in one of its rows."""
+    influences: np.ndarray
+    """For each outcome, how far one of its rows moves the start value."""
+
+
+def _halves(counts: Counts) -> tuple[Counts, Counts]:
+    """By episodes or, if there are few, by rows."""
+    episodes = np.unique(counts.row_episodes, return_inverse=True)[1]
+    if episodes.max() + 1 < _FEWEST_EPISODES:
+        episodes = np.arange(len(episodes))
+    in_first = (np.random.default_rng(0).permutation(episodes.max() + 1) % 2 == 0)[episodes]
+    counts = counts._replace(row_episodes=episodes)
+    return counts.of_rows(in_first), counts.of_rows(~in_first)
 
 
 def _solve(system: sparse.csr_array, b: np.ndarray) -> np.ndarray:
     return LinearSolver().solve(system, b, 1e-12)
 
 
-class _Evaluation(NamedTuple):
-    values: np.ndarray
-    visits: np.ndarray
-    advantages: np.ndarray
-    """For each outcome, its return less the value of its state."""
-    influences: np.ndarray
-    """For each outcome, that of one of its rows on the start value."""
-    leverages: np.ndarray
-    """For each outcome, that influence for a unit of return."""
-
-
-def _rows_of(counts: Counts, actions: np.ndarray) -> np.ndarray:
-    """``[S]``: how many rows each state's action has. The action past the last stands for an untried one."""
-    return np.pad(counts.by_pair, ((0, 0), (0, 1)))[np.arange(len(actions)), actions]
-
-
-def _evaluate(counts: Counts, gamma: float, actions: np.ndarray | None, elsewhere: np.ndarray) -> _Evaluation:
+def _evaluate(counts: Counts, gamma: float, actions: np.ndarray, elsewhere: np.ndarray) -> _Evaluation:
     """
     A policy on the frequencies.
 
-    :param actions: None is the logged policy. Where an action has few rows, the state's logged mix stands in for it.
     :param elsewhere: The values of the states that these rows never act from.
     """
     seen, (n_states, n_actions) = counts.outcomes, counts.by_pair.shape
-    (states, taken), n_rows = np.divmod(seen.pairs, n_actions), counts.by_pair.sum(axis=1)
-    weights = 1 / np.maximum(n_rows, 1)[states]
-    if actions is not None:
-        n_chosen = _rows_of(counts, actions)[states]
-        weights = np.where(n_chosen >= _FEWEST_ROWS, (taken == actions[states]) / np.maximum(n_chosen, 1), weights)
+    states, taken = np.divmod(seen.pairs, n_actions)
+    n_rows = counts.by_pair.sum(axis=1)
+    in_the_mix = 1 / np.maximum(n_rows, 1)[states]
+    if_chosen = (taken == actions[states]) / np.maximum(counts.by_pair[states, taken], 1)
+    weights = np.where(actions[states] == KEEPS_TO_LOG, in_the_mix, if_chosen) * (n_rows[states] > 0)
     shares, discounts = weights * seen.probabilities, np.where(seen.terminated, 0.0, gamma)
     moves = sparse.csr_array((shares * discounts, (states, seen.next_states)), shape=(n_states, n_states))
     system = sparse.csr_array(sparse.eye_array(n_states) - moves)
@@ -100,99 +85,78 @@ def _evaluate(counts: Counts, gamma: float, actions: np.ndarray | None, elsewher
     visits = _solve(sparse.csr_array(system.T), counts.start)
     advantages = seen.rewards + discounts * values[seen.next_states] - values[states]
     leverages = visits[states] * weights
-    return _Evaluation(values, visits, advantages, leverages * advantages, leverages)
+    return _Evaluation(values, leverages, leverages * advantages)
 
 
-def _one_more_disaster(counts: Counts, found: _Evaluation) -> float:
-    """What the start value would lose if a typical row of the policy fell as far below its mean as any row does."""
-    pairs, n_rows = counts.outcomes.pairs, counts.outcomes.probabilities
-    means = np.bincount(pairs, n_rows * found.advantages)[pairs] / np.maximum(counts.by_pair.ravel()[pairs], 1)
-    shortfall = (means - found.advantages).max(where=n_rows > 0, initial=0.0)
-    return float(shortfall * (n_rows @ found.leverages**2) / max(n_rows @ found.leverages, 1e-300))
+def _standard_error(counts: Counts, values: np.ndarray, influences: np.ndarray) -> float:
+    """Of the start's mean of the ``values``. Where the log's episodes gave the start, that is a sample too."""
+    by_episode = np.bincount(counts.row_episodes, influences[counts.row_outcomes])
+    spread_of_starts = counts.start @ (values - counts.start @ values) ** 2
+    return math.sqrt(by_episode @ by_episode + spread_of_starts / counts.n_starts)
 
 
-def _charge(counts: Counts, actions: np.ndarray, found: _Evaluation) -> tuple[float, np.ndarray]:
-    """What the actions that the logged mix stood in for may lose, and each outcome's influence on that."""
-    is_rare = counts.by_pair.ravel()[counts.outcomes.pairs] < _FEWEST_ROWS
-    weights = is_rare / max(is_rare @ counts.outcomes.probabilities, 1)
-    loss = (weights * found.advantages) @ counts.outcomes.probabilities
-    n_uses = found.visits[_rows_of(counts, actions) < _FEWEST_ROWS].sum()
-    return n_uses * min(loss, 0.0), n_uses * weights * (found.advantages - loss)
+def _held_out_value(counts: Counts, found: _Evaluation) -> HeldOutValue:
+    return HeldOutValue(float(counts.start @ found.values), _standard_error(counts, found.values, found.influences))
 
 
-class _Planned(NamedTuple):
-    """The halves' plans with one caution."""
+class _Comparison:
+    """Compares plans with the logged policy, on parts of one log."""
 
-    value: Score
-    charged_value: Score
-    one_more_disaster: float
-
-
-class _Halves:
     def __init__(self, games: LogGames) -> None:
-        counts, self._gamma = games.counts, games.gamma
-        if counts.row_episodes.max() + 1 < _FEWEST_EPISODES:
-            counts = counts._replace(row_episodes=np.arange(len(counts.row_episodes)))
-        self._n_episodes = int(counts.row_episodes.max()) + 1
-        in_first = (np.random.default_rng(0).permutation(self._n_episodes) % 2 == 0)[counts.row_episodes]
-        self._halves = [counts.of_rows(np.flatnonzero(each)) for each in (in_first, ~in_first)]
-        self._planners = [LogGames(each, games.gamma, games.worst_reward) for each in reversed(self._halves)]
-        # A state that a half lacks is worth the same to both policies.
-        self._elsewhere = _evaluate(counts, self._gamma, None, np.full(len(counts.start), games.floor)).values
+        self._games, n_states = games, len(games.acted)
+        self._logged = np.full(n_states, KEEPS_TO_LOG)
+        # A state that a part lacks is worth the same to both policies.
+        self._elsewhere = _evaluate(games.counts, games.gamma, self._logged, np.full(n_states, games.floor)).values
 
-    def _score(self, figures: list[tuple[float, np.ndarray]]) -> Score:
-        """From each half's value, and its outcomes' influences."""
-        influences = [
-            np.bincount(half.row_episodes, by_outcome[half.row_outcomes], self._n_episodes)
-            for half, (_, by_outcome) in zip(self._halves, figures, strict=True)
-        ]
-        return Score(np.array([value for value, _ in figures]), np.array(influences))
+    def _plan(self, planning: Counts, judging: Counts, caution: float) -> np.ndarray:
+        actions = LogGames(planning, self._games.gamma, self._games.worst_reward).choose(caution)
+        # The action past the last stands for all untried ones.
+        n_rows = np.pad(np.minimum(planning.by_pair, judging.by_pair), ((0, 0), (0, 1)))
+        return np.where(n_rows[np.arange(len(actions)), actions] >= _FEWEST_ROWS, actions, KEEPS_TO_LOG)
 
-    def logged(self) -> Score:
-        found = [_evaluate(half, self._gamma, None, self._elsewhere) for half in self._halves]
-        return self._score([(self._halves[0].start @ each.values, each.influences) for each in found])
+    def _one_more_disaster(self, planned: _Evaluation, logged: _Evaluation) -> float:
+        """The most that one more row takes off the gain, if it pays the worst reward and leads to the worst state."""
+        games, seen = self._games, self._games.counts.outcomes
+        worst_state = np.where(games.acted, planned.values, np.inf).argmin()
+        ending_is_worse = games.counts.may_end and planned.values[worst_state] > 0
+        states = seen.pairs // games.counts.by_pair.shape[1]
 
-    def planned(self, caution: float) -> _Planned:
-        values, charges, disasters = [], [], []
-        for half, planner in zip(self._halves, self._planners, strict=True):
-            found = _evaluate(half, self._gamma, actions := planner.choose(caution), self._elsewhere)
-            values.append((half.start @ found.values, found.influences))
-            charges.append(_charge(half, actions, found))
-            disasters.append(_one_more_disaster(half, found))
-        value = self._score(values)
-        return _Planned(value, value.plus(self._score(charges)), float(np.mean(disasters)))
+        def loss_of(found: _Evaluation) -> np.ndarray:
+            following = 0.0 if ending_is_worse else found.values[worst_state]
+            return found.leverages * (found.values[states] - games.worst_reward - games.gamma * following)
+
+        return float((loss_of(planned) - loss_of(logged)).max(initial=0.0))
+
+    def candidate(self, planning: Counts, judging: Counts, caution: float, confidence: float) -> Candidate:
+        actions = self._plan(planning, judging, caution)
+        planned = _evaluate(judging, self._games.gamma, actions, self._elsewhere)
+        logged = _evaluate(judging, self._games.gamma, self._logged, self._elsewhere)
+        gain = float(judging.start @ (planned.values - logged.values))
+        error = _standard_error(judging, planned.values - logged.values, planned.influences - logged.influences)
+        # An event that n rows never met may still have a probability of this many in n.
+        n_missed = -math.log1p(-confidence)
+        quantile = max(NormalDist().inv_cdf(confidence), 0.0)
+        margin = math.hypot(quantile * error, n_missed * self._one_more_disaster(planned, logged))
+        rounding = 1e-9 * float(judging.start @ np.abs(planned.values))
+        values = _held_out_value(judging, planned), _held_out_value(judging, logged)
+        # Rows that show no difference and no noise, as when no reward was ever seen, tell nothing.
+        lower_bound = gain - margin - rounding if max(abs(gain), margin) > rounding else -math.inf
+        return Candidate(actions, caution, gain, lower_bound, *values)
+
+    def best_caution(self, counts: Counts, cautions: tuple[float, ...], confidence: float) -> float:
+        """The one whose plans from each half of these rows gain the most on the other half."""
+        if len(cautions) == 1 or len(counts.row_outcomes) < 2:
+            return cautions[0]
+        first, second = _halves(counts)
+
+        def total_gain(caution: float) -> float:
+            one_way = self.candidate(first, second, caution, confidence)
+            return one_way.gain + self.candidate(second, first, caution, confidence).gain
+
+        return max(cautions, key=total_gain)
 
 
-def _rounding(score: Score) -> float:
-    return 1e-9 * abs(score.mean)
-
-
-def _clear_winner(scores: dict[float, Score]) -> float | None:
-    """The caution with the highest score, if that lies two standard errors above the first one's."""
-    best = max(scores, key=lambda caution: scores[caution].mean)
-    lead = scores[best].minus(next(iter(scores.values())))
-    return best if lead.mean > 2 * lead.standard_error + _rounding(scores[best]) else None
-
-
-def held_out_gain(games: LogGames, cautions: tuple[float, ...], confidence: float) -> Gain:
-    """That of the first of the ``cautions``, unless another's is clearly higher, with the charge or without it."""
-    if len(games.counts.row_outcomes) < 2:
-        return Gain(cautions[0], 0.0, -np.inf, np.nan, np.inf)
-    halves = _Halves(games)
-    planned = {caution: halves.planned(caution) for caution in cautions}
-    caution = (
-        _clear_winner({caution: each.charged_value for caution, each in planned.items()})
-        or _clear_winner({caution: each.value for caution, each in planned.items()})
-        or cautions[0]
-    )
-    (value, charged_value, disaster), logged = planned[caution], halves.logged()
-    charged = charged_value.minus(logged)
-    # The same rows chose among the cautions, so each gets a share of the risk.
-    quantile = NormalDist().inv_cdf(1 - (1 - confidence) / len(cautions))
-    # The margin m solves m^2 = quantile^2 * (standard_error^2 + m * disaster).
-    shift = quantile**2 * disaster / 2
-    margin = shift + np.sign(quantile) * np.hypot(shift, quantile * charged.standard_error)
-    lower_bound = float(charged.mean - margin - _rounding(value))
-    if max(abs(charged.mean), charged.standard_error) <= _rounding(value):
-        lower_bound = -np.inf  # The rows show no difference and no noise, as when no reward was ever seen.
-    return Gain(caution, value.mean - logged.mean, lower_bound, value.mean, value.standard_error)
+def find_candidate(games: LogGames, cautions: tuple[float, ...], confidence: float) -> Candidate:
+    """The first half of the log chooses the caution and the plan, and the second half judges that very plan."""
+    comparison, (planning, judging) = _Comparison(games), _halves(games.counts)
+    return comparison.candidate(planning, judging, comparison.best_caution(planning, cautions, confidence), confidence)

@@ -7,7 +7,6 @@ outcome that was never seen and is worth ``worst_reward + gamma * W``. A small c
 """
 
 import math
-import warnings
 
 import numpy as np
 
@@ -52,9 +51,9 @@ class LogGames:
             Entries(untried[~self.acted], 1.0, np.flatnonzero(~self.acted), self.floor, True),
         ]
         self._untried = Entries(untried[self.acted], 1.0, -1, self.worst_reward, False)
-        goes_on = self.acted | (counts.start > 0)
-        goes_on[seen.next_states[~seen.terminated]] = True
-        self._candidates = np.append(np.full(int(seen.terminated.any()), n_states), np.flatnonzero(goes_on))
+        self._can_occur = self.acted | (counts.start > 0)
+        self._can_occur[seen.next_states[~seen.terminated]] = True
+        self._ending = np.full(int(counts.may_end), n_states)
 
     def _solved(self, c: float, policy: np.ndarray | None) -> tuple[Game, float]:
         """With no policy, the untried actions are illegal."""
@@ -64,23 +63,14 @@ class LogGames:
         model.successors[table.next_states < 0] = table.n_states + 1
         ball = Ball(likelihood.BALL, c / np.maximum(self.n_rows, 1), {})
         plan = ball.on_entries(self.gamma, Problem(table.n_states, table.n_actions, None), table)
-        game = Game(plan, model, self.gamma, self._candidates, policy)
+        # A choice is made on half of a log. If the states that it lacks set W, every choice would be far too timid.
+        may_be_worst = np.flatnonzero(self.acted if policy is None else self._can_occur)
+        game = Game(plan, model, self.gamma, np.append(self._ending, may_be_worst), policy)
         return game, discounted_values(game, 1e-10 * max(game.smallest_reward, 1.0))
 
     def choose(self, caution: float) -> np.ndarray:
         """``[S]`` actions. In a state that was never acted from, that is the one for all untried actions."""
         return best_actions(*self._solved(caution, None))
-
-    def _warn_of_untried(self, policy: LogPolicy, n_untried: np.ndarray) -> None:
-        if n_untried.max() > 1e-6:
-            state, n_others = int(n_untried.argmax()), np.count_nonzero(n_untried > 1e-6) - 1
-            others = f" The same holds in {n_others:,} more states." if n_others else ""
-            warnings.warn(
-                f"In the state {self.counts.labels.state(state)!r} the policy takes the action "
-                f"{policy.untried[state]!r}, which the log never tries there, and which so counts as bad as can be."
-                f"{others}",
-                stacklevel=4,
-            )
 
     def assess(self, policy: LogPolicy, confidence: float) -> tuple[LogEvaluation, np.ndarray, np.ndarray]:
         """The result, and each state's estimate and bound."""
@@ -94,7 +84,7 @@ class LogGames:
         costs = visits * nominal.residual(robust.updated.copy())[:-2]
         # An untried action is taken at its worst by the estimate too. It might be as good as the best state.
         costs += visits * shares[:, -1] * np.maximum(estimates[self.acted].max() - nominal.choices.q_values[:, -1], 0)
-        self._warn_of_untried(policy, n_untried := visits * shares[:, -1] * self.acted)
+        n_untried = visits * shares[:, -1] * self.acted
         thin, actions = [], shares.argmax(axis=1)
         for state in np.argsort(-costs, kind="stable")[:_N_THIN_STATES]:
             if costs[state] > 10 * error or n_untried[state] > 1e-6:
@@ -104,5 +94,8 @@ class LogGames:
         is_tight = estimate - lower_bound < min(abs(estimate), estimate - self.floor) / 2
         is_useful = bool(is_tight and n_untried.sum() < visits.sum() / 10 and estimate - self.floor > 10 * error)
         first = {labels.state(each): float(start[each]) for each in np.argsort(-start, kind="stable") if start[each]}
-        result = LogEvaluation(estimate, lower_bound, confidence, self.worst_reward, thin, is_useful, first)
+        untried = {labels.state(state): action for state, action in policy.untried.items() if n_untried[state] > 1e-6}
+        has_endings = bool(self.counts.outcomes.terminated.any())
+        figures = (estimate, lower_bound, confidence, self.worst_reward, thin, is_useful, first)
+        result = LogEvaluation(*figures, gamma=self.gamma, _untried=untried, _has_endings=has_endings)
         return result, estimates, bounds

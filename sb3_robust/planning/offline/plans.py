@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 
 from sb3_robust.common import validation
-from sb3_robust.planning.offline.counts import count_log
-from sb3_robust.planning.offline.gain import CAUTIONS, held_out_gain
+from sb3_robust.planning.offline.counts import Counts, count_log
+from sb3_robust.planning.offline.gain import CAUTIONS, DEFAULT_CAUTION, KEEPS_TO_LOG, find_candidate
 from sb3_robust.planning.offline.games import LogGames
-from sb3_robust.planning.offline.given_policy import LogPolicy, policy_on_log
-from sb3_robust.planning.offline.results import LogEvaluation, LogPlan
+from sb3_robust.planning.offline.given_policy import among_tried_actions, policy_on_log
+from sb3_robust.planning.offline.results import LogEvaluation, LogPlan, PlanRow
+from sb3_robust.planning.offline.steps import read_log
+from sb3_robust.planning.solvers.settings import required_gamma
+from sb3_robust.tables.layout import Label, Labels
 
 
 def _checked_confidence(confidence: float) -> float:
@@ -19,26 +22,44 @@ def _checked_confidence(confidence: float) -> float:
     return float(confidence)
 
 
-def _cautions(caution: float | str) -> tuple[float, ...]:
+def _cautions(caution: float | str | None) -> tuple[float, ...]:
+    if caution is None:
+        return (DEFAULT_CAUTION,)
     try:
         return CAUTIONS if caution == "auto" else (validation.number("caution", caution, 0.0),)
     except ValueError:
-        raise ValueError(f"caution must be 'auto' or a number of at least 0, like 0.03, not {caution!r}.") from None
+        raise ValueError(f"caution must be 'auto' or a number of at least 0, like 1, not {caution!r}.") from None
+
+
+def _probabilities(counts: Counts, actions: np.ndarray) -> np.ndarray:
+    """``[S, A]``, from each state's action or its mark that it keeps to the log."""
+    actions = actions[:, np.newaxis]
+    return np.where(actions == KEEPS_TO_LOG, counts.logged_policy(), actions == np.arange(counts.by_pair.shape[1]))
+
+
+def _by_label(probabilities: np.ndarray, labels: Labels) -> dict[Label, Any]:
+    policy = {}
+    for state in np.flatnonzero(probabilities.any(axis=1)):
+        shares = probabilities[state]
+        mix = {labels.action(action): float(shares[action]) for action in np.flatnonzero(shares)}
+        policy[labels.state(state)] = mix if len(mix) > 1 else labels.action(shares.argmax())
+    return policy
 
 
 def plan_from_log(
     log: Any,
     gamma: float,
     confidence: float = 0.95,
-    caution: float | str = CAUTIONS[0],
+    caution: float | str | None = None,
     worst_reward: float | None = None,
     start: Any = None,
     *,
     state: str | Sequence[str] | None = None,
     drop_reset_rows: bool | None = None,
+    check_spelling: bool = True,
 ) -> LogPlan:
     """
-    A policy that keeps to the actions that the log has tried, and its gain over the policy that was logged.
+    A policy that the log shows to be better than the one that was logged, or else the logged policy itself.
 
     All its figures assume that whoever acted saw nothing that the logged state leaves out.
 
@@ -46,50 +67,67 @@ def plan_from_log(
         (or cost), next_state, and optionally terminated, truncated and episode. A terminated row needs no next_state.
     :param gamma: The discount, below 1.
     :param confidence: That of the lower bounds.
-    :param caution: How far the choice distrusts actions with few rows. At 0 it plans on the frequencies. "auto" takes
-        0.3, 1 or 3 in place of 0.03 if its gain is clearly higher.
+    :param caution: How far the choice distrusts actions with few rows. None is 1, and "auto" chooses among 0.03, 0.3, 1
+        and 3. With a number, its plan is returned even if that is not shown to be better.
     :param worst_reward: The lowest reward that can occur. By default, the lowest in the log.
     :param start: A state, or ``{state: probability}``. By default, where the log's episodes start.
     :param state: The columns that make up the state, as for :meth:`FiniteMDP.from_rows`.
     :param drop_reset_rows: Whether to drop the row after each ending, in which a ``gymnasium.vector`` environment only
-        resets. None keeps all rows, and warns if there seem to be such.
+        resets. None refuses a log that seems to have such rows.
+    :param check_spelling: Whether to refuse a label that seems to be a misspelling of another.
     :return: The policy and its figures.
     """
     confidence, cautions = _checked_confidence(confidence), _cautions(caution)
-    games = LogGames(counts := count_log(log, start, state, drop_reset_rows), gamma, worst_reward)
-    gain = held_out_gain(games, cautions, confidence)
-    actions, labels = games.choose(gain.caution), counts.labels
-    shares = (actions[:, np.newaxis] == np.arange(games.n_rows.shape[1])).astype(np.float64)
-    evaluation, estimates, bounds = games.assess(LogPolicy(shares, {}), confidence)
-    states = np.flatnonzero(games.acted)
-    chosen = {labels.state(each): labels.action(actions[each]) for each in states}
-    figures = estimates[states], bounds[states], games.n_rows[states, actions[states]]
-    excess = evaluation.estimate - gain.held_out_value
+    counts = count_log(read_log(log, state, check_spelling), start, drop_reset_rows)
+    games, labels = LogGames(counts, gamma, worst_reward), counts.labels
+    candidate = find_candidate(games, cautions, confidence)
+    is_taken = candidate.gain_lower_bound > 0 or caution not in (None, "auto")
+    actions = candidate.actions if is_taken else np.full_like(candidate.actions, KEEPS_TO_LOG)
+    held_out = candidate.planned if is_taken else candidate.logged
+    probabilities = _probabilities(counts, actions)
+    evaluation, estimates, bounds = games.assess(among_tried_actions(probabilities), confidence)
+    rows = [
+        PlanRow(
+            state=labels.state(state),
+            action=labels.action(action),
+            probability=probabilities[state, action],
+            estimate=estimates[state],
+            lower_bound=bounds[state],
+            n_rows=counts.by_pair[state, action],
+            keeps_to_log=bool(actions[state] == KEEPS_TO_LOG),
+        )
+        for state, action in np.argwhere(probabilities)
+    ]
+    excess = evaluation.estimate - held_out.value
     return LogPlan(
         **vars(evaluation),
-        policy=chosen,
+        policy=_by_label(probabilities, labels),
+        candidate=_by_label(_probabilities(counts, candidate.actions), labels),
+        is_logged_policy=not is_taken,
         fallback_actions=[labels.action(each) for each in np.argsort(-counts.by_pair.sum(axis=0), kind="stable")],
         labels=labels,
-        _rows=list(zip(chosen, chosen.values(), *figures, strict=True)),
+        caution=candidate.caution,
+        gain=candidate.gain if is_taken else 0.0,
+        candidate_gain=candidate.gain,
+        gain_lower_bound=candidate.gain_lower_bound,
+        held_out_value=held_out.value,
+        estimate_is_inflated=is_taken and bool(excess > max(3 * held_out.error, 0.02 * abs(held_out.value))),
+        _rows=rows,
         _state_columns=counts.state_columns,
-        caution=gain.caution,
-        gain=gain.gain,
-        gain_lower_bound=gain.gain_lower_bound,
-        held_out_value=gain.held_out_value,
-        estimate_is_inflated=bool(excess > max(3 * gain.held_out_error, 0.02 * abs(gain.held_out_value))),
     )
 
 
 def evaluate_on_log(
     log: Any,
     policy: Any,
-    gamma: float,
+    gamma: float | None = None,
     confidence: float = 0.95,
     worst_reward: float | None = None,
     start: Any = None,
     *,
     state: str | Sequence[str] | None = None,
     drop_reset_rows: bool | None = None,
+    check_spelling: bool = True,
 ) -> LogEvaluation:
     """
     Any policy's estimated value and lower bound. An action that the log never tries is taken to be as bad as can be.
@@ -97,14 +135,16 @@ def evaluate_on_log(
     :param log: As for :func:`plan_from_log`.
     :param policy: In any form that :func:`evaluate` takes, with no horizon. "logged" is the log's own mix of actions in
         each state, and "uniform" is over the actions tried there.
-    :param gamma: The discount, below 1.
+    :param gamma: The discount, below 1. By default, the one that the policy was made with.
     :param confidence: That of the lower bound.
     :param worst_reward: The lowest reward that can occur. By default, the lowest in the log.
     :param start: A state, or ``{state: probability}``. By default, where the log's episodes start.
     :param state: The columns that make up the state.
     :param drop_reset_rows: As for :func:`plan_from_log`.
+    :param check_spelling: Whether to refuse a label that seems to be a misspelling of another.
     :return: The policy's figures.
     """
     confidence = _checked_confidence(confidence)
-    games = LogGames(count_log(log, start, state, drop_reset_rows), gamma, worst_reward)
-    return games.assess(policy_on_log(policy, games.counts), confidence)[0]
+    counts = count_log(read_log(log, state, check_spelling), start, drop_reset_rows)
+    games = LogGames(counts, required_gamma(policy, gamma), worst_reward)
+    return games.assess(policy_on_log(policy, counts, check_spelling), confidence)[0]

@@ -4,8 +4,6 @@ Finds the rows in which a ``gymnasium.vector`` environment only resets.
 Such a step comes after each ending. It ignores its action, pays 0, and leads from the last state to a start.
 """
 
-import warnings
-
 import numpy as np
 
 from sb3_robust.planning.offline.steps import Steps
@@ -31,27 +29,36 @@ def _find(steps: Steps) -> tuple[np.ndarray, int]:
     return endings[:0], 1
 
 
+def _are_first_moves(steps: Steps, rows: np.ndarray, n_envs: int) -> bool:
+    """
+    Whether the rows are like the log's first, and unlike resets, which lead to a start.
+
+    SB3's VecEnv gives the next episode's start as an ending's next state, and a first move often pays 0.
+    """
+    starts = steps.states[:n_envs]
+    leave_starts = np.isin(steps.states[rows], starts).all() and not steps.rewards[:n_envs].any()
+    return bool(leave_starts and not np.isin(steps.next_states[rows], starts).all())
+
+
 def without_reset_rows(steps: Steps, drop: bool | None) -> Steps:
     """
-    :param drop: None keeps them, and warns if there seem to be some.
+    :param drop: None refuses a log that seems to have some.
     """
-    if drop is False or not steps.ends.any():
+    if drop is False or not steps.ends[:-1].any():
         return steps
     rows, n_envs = _find(steps)
-    if drop and not len(rows):
-        warnings.warn(
-            "drop_reset_rows found no such rows, and drops none. They are known by following each ending, from its "
-            "next_state and with a reward of 0, so the rows must be in the order in which they were logged.",
-            stacklevel=4,
+    if drop is None:
+        if len(rows) > 1 and not _are_first_moves(steps, rows, n_envs):
+            raise ValueError(
+                f"After its endings the log goes on from the last state with a reward of 0, in {len(rows):,} rows. If "
+                "it comes from a gymnasium.vector environment, those rows only reset, and are no moves: pass "
+                "drop_reset_rows=True (--drop-reset-rows). If they are real moves, pass False (--no-drop-reset-rows)."
+            )
+        return steps
+    if not len(rows):
+        raise ValueError(
+            "drop_reset_rows found no such rows. They are known by following each ending, from its next_state and with "
+            "a reward of 0, so keep the rows in the order in which they were logged. If there are none, leave it out."
         )
-    elif drop:
-        lanes = np.arange(len(steps.ends)) % n_envs
-        return steps._replace(histories=steps.histories * n_envs + lanes).where(np.delete(np.arange(len(lanes)), rows))
-    elif len(rows) > 1:
-        warnings.warn(
-            f"After its endings the log goes on from the last state with a reward of 0, in {len(rows):,} rows. If it "
-            "comes from a gymnasium.vector environment, those rows only reset, and are no moves: pass "
-            "drop_reset_rows=True (--drop-reset-rows). If they are real moves, pass False (--no-drop-reset-rows).",
-            stacklevel=4,
-        )
-    return steps
+    lanes = np.arange(len(steps.ends)) % n_envs
+    return steps._replace(histories=steps.histories * n_envs + lanes).where(np.delete(np.arange(len(lanes)), rows))

@@ -4,7 +4,7 @@ import itertools
 import os
 import textwrap
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,18 @@ class ThinState(NamedTuple):
     cost: float
 
 
+class PlanRow(NamedTuple):
+    """A row of a plan's file."""
+
+    state: Label
+    action: Label
+    probability: float
+    estimate: float
+    lower_bound: float
+    n_rows: int
+    keeps_to_log: bool
+
+
 @dataclass(frozen=True)
 class LogEvaluation:
     """
@@ -51,6 +63,7 @@ class LogEvaluation:
     :ivar bound_is_useful: False if the bound lies more than half of the way from the estimate to 0, or to the least
         value possible, or if a tenth of the policy's steps take actions that the log never tries.
     :ivar start: ``{state: probability}``, the likeliest first.
+    :ivar gamma: The discount.
     """
 
     estimate: float
@@ -60,22 +73,40 @@ class LogEvaluation:
     thin_states: list[ThinState]
     bound_is_useful: bool
     start: dict[Label, float] = field(repr=False)
+    _: KW_ONLY
+    gamma: float = np.nan
+    _untried: dict[Label, Label] = field(default_factory=dict, repr=False)
+    _has_endings: bool = field(default=True, repr=False)
 
     def _notes(self, terms: Terms) -> list[str]:
-        loose = (
-            f"The {terms.bound} on the {terms.value} itself is too {'low' if terms is REWARDS else 'high'} to be of use"
-        )
-        thin = f"{loose}: the log is too thin for that. More rows would tighten it."
-        return [
-            *([] if self.bound_is_useful else [thin]),
+        notes = []
+        if self._untried:
+            state, action = next(iter(self._untried.items()))
+            notes.append(
+                f"In the state {state} the policy takes the action {action}, which the log never tries there. Such an "
+                f"action counts as bad as can be, in the estimate too. States like this: {len(self._untried):,}."
+            )
+        if not self._has_endings:
+            notes.append(
+                "No row is marked terminated, so the process is taken to go on for ever. If episodes do end, keep each "
+                "one's last row, and mark it in a column terminated."
+            )
+        if not self.bound_is_useful:
+            notes.append(
+                f"The {terms.bound} on the {terms.value} itself is too {'low' if terms is REWARDS else 'high'} to be "
+                "of use: the log is too thin for that. More rows would tighten it."
+            )
+        notes.append(
             "No bound here is a certificate: their coverage is measured, not proven. They assume that the logged state "
             f"is all that matters, that whoever acted saw nothing else, and that no {terms.reward} lies "
-            f"{'below' if terms is REWARDS else 'above'} {terms.number(self.worst_reward)}.",
-        ]
+            f"{'below' if terms is REWARDS else 'above'} {terms.number(self.worst_reward)}."
+        )
+        return notes
 
     def _figures(self, terms: Terms) -> list[str]:
         starts = ", ".join(f"{state} ({share:.0%})" for state, share in itertools.islice(self.start.items(), 5))
         return [
+            f"Settings: gamma {self.gamma:g}, confidence {self.confidence:g}.",
             f"Starting from: {starts}{' ...' if len(self.start) > 5 else ''}",
             f"Estimated {terms.value}: {terms.number(self.estimate)}",
             f"{terms.bound.capitalize()} at {100 * self.confidence:g}% confidence: {terms.number(self.lower_bound)}",
@@ -100,50 +131,61 @@ class LogPlan(LogEvaluation):
     """
     A policy that was planned on a log, with what the log says of it.
 
-    :ivar gain: How much more it earns than the logged policy. That is measured on rows that did not choose it, for
-        plans from half of the rows, and so tends to be a little low.
-    :ivar gain_lower_bound: The gain is at least this, at the ``confidence``. Above 0, the plan is shown to be better.
-        It is -inf where the held-out rows do not tell the plan from the logged policy at all.
-    :ivar held_out_value: The value of those plans on the rows that did not choose them.
+    :ivar policy: For each state that the log acts from, the action's label. Where it keeps to the log's mix of several
+        actions, it holds ``{action: probability}``.
+    :ivar is_logged_policy: True if the candidate was not shown to be better, so that ``policy`` is the logged one.
+    :ivar candidate: The policy that was planned on half of the rows, in the same form. Otherwise it is ``policy``.
+    :ivar gain: How much more ``policy`` earns than the logged policy, on the rows that did not choose it.
+    :ivar candidate_gain: The same for the candidate.
+    :ivar gain_lower_bound: Both gains are at least this, at the ``confidence``. Above 0, it is shown to be better.
+        It is -inf where the held-out rows do not tell the candidate from the logged policy at all.
+    :ivar held_out_value: The policy's value on the rows that did not choose it.
     :ivar estimate_is_inflated: Whether ``estimate`` exceeds that value by three standard errors and by 2%, and so
         should not be trusted.
-    :ivar caution: The one that was given, or that "auto" chose.
+    :ivar caution: The one that the candidate was planned with.
     :ivar labels: The log's ``states`` and ``actions``.
-    :ivar policy: ``{state label: action label}``, for the states that the log acts from.
     :ivar fallback_actions: The log's actions, the most frequent first. In any other state, the first is taken.
     """
 
-    policy: dict[Label, Label] = field(repr=False)
+    policy: dict[Label, Any] = field(repr=False)
     fallback_actions: list[Label] = field(repr=False)
     labels: Labels = field(repr=False)
-    _rows: list[tuple[Any, ...]] = field(repr=False)
-    # A plan that an earlier release pickled has these defaults.
-    _state_columns: tuple[str, ...] | None = field(default=None, kw_only=True, repr=False)
-    gain: float = field(default=np.nan, kw_only=True)
-    gain_lower_bound: float = field(default=np.nan, kw_only=True)
-    held_out_value: float = field(default=np.nan, kw_only=True)
-    estimate_is_inflated: bool = field(default=False, kw_only=True)
-    caution: float = field(default=np.nan, kw_only=True)
+    _rows: list[PlanRow] = field(repr=False)
+    _: KW_ONLY
+    is_logged_policy: bool = False
+    candidate: dict[Label, Any] = field(default_factory=dict, repr=False)
+    gain: float = np.nan
+    candidate_gain: float = np.nan
+    gain_lower_bound: float = np.nan
+    held_out_value: float = np.nan
+    estimate_is_inflated: bool = False
+    caution: float = np.nan
+    _state_columns: tuple[str, ...] | None = field(default=None, repr=False)
 
-    def _figures(self, terms: Terms) -> list[str]:
-        if np.isnan(self.gain):
-            return super()._figures(terms)
-        verdict = "better" if self.gain_lower_bound > 0 else "not shown to be better"
-        at_least = f"and at least {self.gain_lower_bound:.4g} at {100 * self.confidence:g}% confidence"
+    def _verdict(self, terms: Terms) -> list[str]:
+        at_least = f"at least {self.gain_lower_bound:.4g} at {100 * self.confidence:g}% confidence"
         if self.gain_lower_bound == -np.inf:
             at_least = "with no bound, as the held-out rows do not tell the two apart"
-        starts, estimate, bound = super()._figures(terms)
-        if self.estimate_is_inflated:
-            estimate += ". Do not trust it: it comes from the rows that chose the plan."
+        gain = f"{self.candidate_gain:.4g}, and {at_least}"
+        if self.is_logged_policy:
+            return [
+                "The plan is the logged policy: the candidate is not shown to be better.",
+                f"The candidate's {terms.gain}, at caution {self.caution:g}: {gain}.",
+            ]
+        verdict = "better" if self.gain_lower_bound > 0 else "not shown to be better"
+        n_kept = len({row.state for row in self._rows if row.keeps_to_log})
         return [
-            f"{terms.gain.capitalize()} over the logged policy: {self.gain:.4g}, {at_least}.",
+            f"{terms.gain.capitalize()} over the logged policy: {gain}.",
             f"The plan is {verdict} than the logged policy. Its caution is {self.caution:g}.",
-            "",
-            starts,
-            f"{terms.value.capitalize()} on held-out rows: {terms.number(self.held_out_value)}",
-            estimate,
-            bound,
+            f"For lack of rows, it keeps to the logged actions in {n_kept:,} of {len(self.policy):,} states.",
         ]
+
+    def _figures(self, terms: Terms) -> list[str]:
+        settings, starts, estimate, bound = super()._figures(terms)
+        if self.estimate_is_inflated:
+            estimate += ". Do not trust it: half of its rows chose the plan."
+        held_out = f"{terms.value.capitalize()} on held-out rows: {terms.number(self.held_out_value)}"
+        return [*self._verdict(terms), "", settings, starts, held_out, estimate, bound]
 
     def _notes(self, terms: Terms) -> list[str]:
         fallback = (
@@ -164,22 +206,28 @@ class LogPlan(LogEvaluation):
         batched = np.ndim(observation) > isinstance(example, tuple)
         return [as_label(each) for each in (observation if batched else [observation])], batched
 
-    def _allowed(self, wanted: list[Label], action_masks: Any) -> list[Label]:
+    def _mix(self, state: Label) -> dict[Label, float]:
+        choice = self.policy.get(state, self.fallback_actions[0])
+        return choice if isinstance(choice, dict) else {choice: 1.0}
+
+    def _allowed(self, mixes: list[dict[Label, float]], action_masks: Any) -> list[dict[Label, float]]:
         width = np.shape(action_masks)[-1]
         if not all(isinstance(action, int) and 0 <= action < width for action in self.fallback_actions):
             raise ValueError("action_masks needs a log whose actions are numbered from 0, as the masks are.")
-        masks = parse_masks(action_masks, Actions(spaces.Discrete(width)), len(wanted))
-        return [
-            next(each for each in (action, *self.fallback_actions, int(mask.argmax())) if mask[each])
-            for action, mask in zip(wanted, masks, strict=True)
-        ]
+        allowed = []
+        for mix, mask in zip(
+            mixes, parse_masks(action_masks, Actions(spaces.Discrete(width)), len(mixes)), strict=True
+        ):
+            fallback = next((action for action in self.fallback_actions if mask[action]), int(mask.argmax()))
+            allowed.append({action: share for action, share in mix.items() if mask[action]} or {fallback: 1.0})
+        return allowed
 
     def predict(
         self,
         observation: Any,
         state: Any = None,
         episode_start: np.ndarray | None = None,
-        deterministic: bool = True,
+        deterministic: bool = False,
         action_masks: Any = None,
     ) -> tuple[Any, None]:
         """
@@ -188,7 +236,8 @@ class LogPlan(LogEvaluation):
         :param observation: A state as the log has it, or a batch of them.
         :param state: Not used.
         :param episode_start: Not used.
-        :param deterministic: Has no effect: the policy is deterministic.
+        :param deterministic: Where the policy holds a mix, whether to take its likeliest action. Otherwise one is drawn
+            with NumPy's global generator, as SB3's models do.
         :param action_masks: Where these forbid the policy's action, the log's most frequent legal one is taken.
         :return: The action or actions, and None.
         """
@@ -197,20 +246,29 @@ class LogPlan(LogEvaluation):
             warnings.warn(
                 "The log never acts from this state, so the policy takes its most frequent action.", stacklevel=2
             )
-        actions = [self.policy.get(each, self.fallback_actions[0]) for each in states]
+        mixes = [*map(self._mix, states)]
         if action_masks is not None:
-            actions = self._allowed(actions, action_masks)
+            mixes = self._allowed(mixes, action_masks)
+        actions = [_choose(mix, deterministic) for mix in mixes]
         kind = object if any(isinstance(action, str) for action in actions) else None
         return (np.array(actions, dtype=kind) if batched else actions[0]), None
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """
-        Write a row for each state that the log acts from. ``n_rows`` counts those of the chosen action.
+        Write a row for each state and each action that the policy takes there.
+
+        ``n_rows`` counts the log's rows of both, and ``keeps_to_log`` marks the states that keep the logged actions.
 
         :param path: The file to write.
         """
         write_policy(path, self._columns(), self._state_columns)
 
     def _columns(self) -> dict[str, list[Any]]:
-        names = ("state", "action", "estimate", "lower_bound", "n_rows")
-        return dict(zip(names, map(list, zip(*self._rows, strict=True)), strict=True))
+        return {name: [getattr(row, name) for row in self._rows] for name in PlanRow._fields}
+
+
+def _choose(mix: dict[Label, float], deterministic: bool) -> Label:
+    actions, shares = list(mix), np.array(list(mix.values()))
+    if deterministic or len(actions) == 1:
+        return actions[shares.argmax()]
+    return actions[np.random.choice(len(actions), p=shares / shares.sum())]

@@ -1,19 +1,17 @@
 """Reads the rows of a log, each of which is one step."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from sb3_robust.common import validation
-from sb3_robust.mdp.readers.cells import read_flags, read_labels, read_numbers
+from sb3_robust.mdp.readers.cells import read_labels, read_numbers
+from sb3_robust.mdp.readers.endings import log_endings
 from sb3_robust.mdp.readers.rows import check_rewards, is_table
 from sb3_robust.mdp.readers.sheet import Sheet, blank_rows, flattened, read_sheet
+from sb3_robust.mdp.readers.spelling import check_look_alikes, check_states
 from sb3_robust.tables.layout import Label, Labels
-
-_OFTEN = 3
 
 
 class Steps(NamedTuple):
@@ -47,8 +45,8 @@ def _from_minari(dataset: Any) -> Sheet:
     return read_sheet(columns)._replace(name="The Minari dataset")
 
 
-def read_log(log: Any, state: str | Sequence[str] | None) -> Sheet:
-    sheet = _from_minari(log) if hasattr(log, "iterate_episodes") else read_sheet(log, state)
+def read_log(log: Any, state: str | Sequence[str] | None, check_spelling: bool) -> Sheet:
+    sheet = _from_minari(log) if hasattr(log, "iterate_episodes") else read_sheet(log, state, check_spelling)
     if is_table(sheet):
         raise ValueError(f"{sheet.name} has probabilities, so it is a table. Read it with FiniteMDP.from_rows.")
     sheet.require("state", "action", "reward", "next_state")
@@ -82,25 +80,8 @@ def _check_repeats(sheet: Sheet, what: str, codes: np.ndarray, labels: list[Labe
         )
 
 
-def _warn_of_missing_endings(sheet: Sheet, steps: Steps, states: list[Label]) -> None:
-    if "terminated" not in sheet.columns:
-        reached, left = (np.bincount(each, minlength=len(states)) for each in (steps.next_states, steps.states))
-        if (dead_ends := np.where(left == 0, reached, 0)).max() >= _OFTEN:
-            warnings.warn(
-                f"The log often reaches the state {states[dead_ends.argmax()]!r} and never acts from it, so it is "
-                "taken to be as bad as can be. If episodes end there, say so in a column named terminated.",
-                stacklevel=5,
-            )
-    elif not steps.ends.any() and len(pd.unique(steps.histories)) >= _OFTEN:
-        warnings.warn(
-            "The log has several episodes, but no row is marked terminated. If each episode's last row was dropped, "
-            "every ending went with it: keep those rows, which need no next_state. If none ends, drop the column.",
-            stacklevel=5,
-        )
-
-
 def read_steps(sheet: Sheet) -> tuple[Steps, Labels]:
-    terminated, truncated = read_flags(sheet, "terminated"), read_flags(sheet, "truncated")
+    terminated, ends = log_endings(sheet)
     states, (origins, next_states) = read_labels(_with_next_states(sheet, terminated), "state", "next_state")
     _check_repeats(sheet, "states", origins, states)
     actions, [taken] = read_labels(sheet, "action")
@@ -109,6 +90,7 @@ def read_steps(sheet: Sheet) -> tuple[Steps, Labels]:
     [rewards] = read_numbers(sheet, "reward")
     check_rewards(sheet, rewards)
     histories = read_labels(sheet, "episode")[1][0] if "episode" in sheet.columns else np.zeros_like(origins)
-    steps = Steps(origins, taken, rewards, next_states, terminated, terminated | truncated, histories)
-    _warn_of_missing_endings(sheet, steps, states)
-    return steps, Labels(states, actions)
+    has_rows = np.bincount(origins, minlength=len(states)) > 0
+    check_states(sheet, states, has_rows, np.bincount(next_states[~terminated], minlength=len(states)) > 0)
+    check_look_alikes(sheet, "actions", actions)
+    return Steps(origins, taken, rewards, next_states, terminated, ends, histories), Labels(states, actions)

@@ -1,6 +1,5 @@
 """Matches the scenarios' states and actions by their labels, and lays their tables side by side."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -22,7 +21,28 @@ def by_name(scenarios: Scenarios) -> dict[Label, FiniteMDP]:
     if not scenarios:
         raise ValueError("scenarios is empty. Give at least one FiniteMDP.")
     items = scenarios.items() if isinstance(scenarios, Mapping) else enumerate(scenarios)
-    return {name: checked_mdp(mdp, f"The scenario {name!r}") for name, mdp in items}
+    named = {name: checked_mdp(mdp, f"The scenario {name!r}") for name, mdp in items}
+    for name, mdp in named.items():
+        if mdp._bounds is not None:
+            raise ValueError(
+                f"The scenario {name!r} has lower and upper bounds, but a scenario is one set of probabilities. Give "
+                "only a column probability, or solve that MDP alone, with the set 'interval'."
+            )
+    check_no_state_is_left_out(named)
+    return named
+
+
+def check_no_state_is_left_out(scenarios: dict[Label, FiniteMDP]) -> None:
+    """A state with no rows ends the episode. Where another scenario goes on from it, they may just be missing."""
+    leaves_out = {state: name for name, mdp in scenarios.items() for state in mdp._implied_endings}
+    for name, mdp in scenarios.items() if leaves_out else ():
+        for state in map(mdp._labels.state, np.flatnonzero(mdp._table.has_rows())):
+            if state in leaves_out:
+                raise ValueError(
+                    f"The scenario {leaves_out[state]!r} can reach the state {state!r} and has no rows for it, though "
+                    f"{name!r} has. Add its rows. If the episode ends there, mark the rows that lead there in a column "
+                    "terminated."
+                )
 
 
 class Matched(NamedTuple):
@@ -35,6 +55,8 @@ class Matched(NamedTuple):
     """``[S, A]``: the actions that are legal in every scenario that has rows for the state."""
     has_rows: np.ndarray
     """``[K, S]``."""
+    left_out: list[str]
+    """The states and actions that only some scenarios allow, in words."""
 
     def mean_mdp(self, weights: np.ndarray) -> FiniteMDP:
         """The MDP in which each step is that of a scenario drawn anew, among those that have rows for its state."""
@@ -57,33 +79,18 @@ def _union(groups: list[list[Label]]) -> list[Label]:
     return sorted(labels) if all(isinstance(label, int) for label in labels) else labels
 
 
-def _check_shared(names: list[Label], labels: Labels, has_rows: np.ndarray, legal: np.ndarray) -> np.ndarray:
+def _check_shared(labels: Labels, has_rows: np.ndarray, legal: np.ndarray) -> np.ndarray:
     """
     :param legal: ``[K, S, A]``, all True in a state with no rows.
     :return: ``[S, A]``: what is legal in all.
     """
     if not has_rows.all(axis=0).any():
         raise ValueError("No state has rows in every scenario. They are matched by their labels, so use the same ones.")
-    if (partial := has_rows.any(axis=0) & ~has_rows.all(axis=0)).any():
-        state = partial.argmax()
-        warnings.warn(
-            f"The state {labels.state(state)!r} has no rows in the scenario {names[has_rows[:, state].argmin()]!r}, so "
-            f"entering it ends the episode there. States that have rows in only some scenarios: {partial.sum():,}.",
-            stacklevel=4,
-        )
     common = np.asarray(legal.all(axis=0))
     if (stuck := ~common.any(axis=1)).any():
         raise ValueError(
             f"No action of the state {labels.state(stuck.argmax())!r} is legal in every scenario that has rows for it. "
             "One policy must serve them all, so give them an action in common."
-        )
-    if (dropped := (legal & has_rows[..., np.newaxis]).any(axis=0) & ~common).any():
-        pair = int(dropped.argmax())
-        warnings.warn(
-            f"The scenario {names[legal.reshape(len(names), -1)[:, pair].argmin()]!r} has no rows for "
-            f"{labels.pair(pair, common.shape[1])}, so the policy cannot take that action there. Actions that are "
-            f"left out so: {dropped.sum():,}.",
-            stacklevel=4,
         )
     return common
 
@@ -108,7 +115,9 @@ def match(scenarios: dict[Label, FiniteMDP]) -> Matched:
         has_rows[scenario, rows], start[scenario, rows], legal[scenario, rows[own]] = own, mdp.start_distribution, False
         legal[scenario, rows[own, np.newaxis], columns] = mdp.action_mask[own]
         places.append((scenario * len(states) + rows, columns))
-    common = _check_shared(list(scenarios), labels, has_rows, legal)
+    common = _check_shared(labels, has_rows, legal)
+    dropped = np.flatnonzero((legal & has_rows[..., np.newaxis]).any(axis=0) & ~common)
+    left_out = [labels.pair(pair, len(actions)) for pair in dropped]
 
     is_kept, groups = (has_rows[..., np.newaxis] & common).ravel(), []
     for mdp, (rows, columns) in zip(mdps, places, strict=True):
@@ -117,4 +126,4 @@ def match(scenarios: dict[Label, FiniteMDP]) -> Matched:
         groups.append(entries._replace(pairs=pairs, next_states=rows[entries.next_states]).where(is_kept[pairs]))
     ends = Entries.joined(terminal_rows(~has_rows.ravel(), len(actions)))
     groups.append(ends.where(common.ravel()[ends.pairs % common.size]))
-    return Matched(labels, Entries.joined(*groups).to_table(len(actions), start.ravel()), common, has_rows)
+    return Matched(labels, Entries.joined(*groups).to_table(len(actions), start.ravel()), common, has_rows, left_out)

@@ -7,16 +7,16 @@ from typing import NoReturn
 import numpy as np
 import pandas as pd
 
+from sb3_robust.planning.solvers.settings import Settings, limits_of
 from sb3_robust.planning.solvers.solution import Solution
-from sb3_robust.planning.wording import REWARDS, Terms
+from sb3_robust.planning.wording import N_SHOWN, REWARDS, Terms, starting_from
 from sb3_robust.tables.layout import Label
 
-_N_SHOWN = 20
 
-
-def scenario_table(names: list[Label], values: np.ndarray, best_values: np.ndarray) -> pd.DataFrame:
+def scenario_table(names: list[Label], values: np.ndarray, best_values: np.ndarray, settings: Settings) -> pd.DataFrame:
     columns = {"value": values, "best_value": best_values, "regret": np.maximum(best_values - values, 0.0)}
-    return pd.DataFrame(columns, pd.Index(names, name="scenario", tupleize_cols=False))
+    table = pd.DataFrame(columns, pd.Index(names, name="scenario", tupleize_cols=False))
+    return table.rename_axis(columns=settings.objective_in_words())
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,6 +46,7 @@ class ScenarioSolution(Solution):
     n_nodes: int = field(kw_only=True)
     _weights: np.ndarray = field(kw_only=True)
     _states: list[int] = field(kw_only=True)
+    _left_out: list[str] = field(kw_only=True)
 
     @property
     def worst_mdp(self) -> NoReturn:
@@ -70,11 +71,24 @@ class ScenarioSolution(Solution):
             )
         return textwrap.fill(f"The policy's {name} over the scenarios is {objective}. {proof}", 100)
 
+    def _footnotes(self) -> list[str]:
+        assert self._mdp is not None and self._settings is not None
+        weighted = ", with weights" if np.ptp(self._weights) else ""
+        lines = [
+            f"Settings: {self._settings.objective_in_words()}, the criterion {self.criterion}{weighted}.",
+            starting_from(self.labels, self._mdp.start_distribution),
+            *limits_of(self._mdp, self._settings),
+        ]
+        if self._left_out:
+            more = f", and {len(self._left_out) - 3:,} more" if len(self._left_out) > 3 else ""
+            lines.append(f"Left out, as some scenario has no rows for it: {'; '.join(self._left_out[:3])}{more}.")
+        return lines
+
     def _text(self, terms: Terms) -> str:
         own, other = self.by_scenario, self.mean_model_by_scenario
         figures = np.column_stack([own.best_value, own.value, own.regret, other.value, other.regret])
         harm = -own.regret.to_numpy() if self.criterion == "regret" else own.value.to_numpy()
-        shown = np.sort(np.argsort(harm, kind="stable")[:_N_SHOWN])
+        shown = np.sort(np.argsort(harm, kind="stable")[:N_SHOWN])
         is_regret = np.array([False, False, True, False, True])
         rows = [(str(own.index[each]), figures[each]) for each in shown]
         totals = [
@@ -103,6 +117,8 @@ class ScenarioSolution(Solution):
                 *left_out,
                 "-" * (width + 65),
                 *(line(*row) for row in totals),
+                "",
+                *self._footnotes(),
             ]
         )
 

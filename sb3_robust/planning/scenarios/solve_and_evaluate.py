@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,7 @@ from sb3_robust.planning.scenarios.matching import Scenarios, by_name, match
 from sb3_robust.planning.scenarios.results import ScenarioSolution, scenario_table
 from sb3_robust.planning.solvers.horizon import checked_horizon
 from sb3_robust.planning.solvers.objectives import evaluate, solve
-from sb3_robust.planning.solvers.settings import Settings
+from sb3_robust.planning.solvers.settings import NO_ADVERSARY, Settings, required_gamma
 from sb3_robust.sets import GlobalSet
 from sb3_robust.tables.layout import Label
 
@@ -43,6 +43,17 @@ def _checked_weights(weights: Weights | None, names: list[Label]) -> np.ndarray:
     return shares / shares.sum()
 
 
+def _criterion_and_weights(
+    scenarios: dict[Label, FiniteMDP], criterion: str | None, weights: Weights | None
+) -> tuple[str, np.ndarray]:
+    if criterion is not None and validation.one_of("criterion", criterion, CRITERIA) != "mean" and weights is not None:
+        raise ValueError(f"The criterion {criterion!r} takes no weights. Remove them, or use the criterion 'mean'.")
+    own = [mdp._weight for mdp in scenarios.values() if mdp._weight is not None]
+    if weights is None and len(own) == len(scenarios):
+        weights = own
+    return criterion or ("worst" if weights is None else "mean"), _checked_weights(weights, list(scenarios))
+
+
 def _best_values(scenarios: dict[Label, FiniteMDP], gamma: float, horizon: int | None) -> tuple[np.ndarray, float]:
     """Each scenario's own optimum, and a bound on the error of those."""
     solutions = (solve(mdp, gamma, 0, horizon=horizon) for mdp in scenarios.values())
@@ -53,7 +64,7 @@ def _best_values(scenarios: dict[Label, FiniteMDP], gamma: float, horizon: int |
 def solve_scenarios(
     scenarios: Scenarios,
     gamma: float,
-    criterion: str = "worst",
+    criterion: str | None = None,
     *,
     weights: Weights | None = None,
     horizon: int | None = None,
@@ -67,22 +78,25 @@ def solve_scenarios(
 
     :param scenarios: A dict or a list of FiniteMDPs, each with its own start. States and actions are matched by label.
         The policy keeps to actions that are legal in every scenario that has rows for the state.
-    :param gamma: The discount. 1 needs a horizon.
+    :param gamma: The discount. 1 needs a horizon, which is by default the scenarios' time limit.
     :param criterion: "worst" maximises the lowest start value, and "mean" the weighted mean. "regret" minimises the
-        largest shortfall from a scenario's own optimum.
-    :param weights: For "mean": ``{name: weight}``, or a list. They are scaled to sum to 1. By default all are equal.
+        largest shortfall from a scenario's own optimum. By default "worst", or "mean" if there are weights.
+    :param weights: For "mean": ``{name: weight}``, or a list. They are scaled to sum to 1. By default they are those
+        of the table's column weight, or else equal.
     :param horizon: The number of steps, if there is a last one. The policy then depends on the step.
     :param max_nodes: The limit on the branch and bound search. By default, as many as take some seconds at this size.
     :param progress_bar: Whether to show the nodes, the best objective and the bound.
     :return: The policy, its value in each scenario, and a bound on what any other could reach.
     """
     scenarios, gamma = by_name(scenarios), validation.fraction("gamma", gamma)
-    names, shares = list(scenarios), _checked_weights(weights, list(scenarios))
-    if validation.one_of("criterion", criterion, CRITERIA) != "mean" and weights is not None:
-        warnings.warn(f"The criterion {criterion!r} ignores weights, which count only for 'mean'.", stacklevel=2)
+    names = list(scenarios)
+    criterion, shares = _criterion_and_weights(scenarios, criterion, weights)
     max_nodes = None if max_nodes is None else validation.whole_number("max_nodes", max_nodes)
     if gamma == 1 and horizon is None:
-        raise ValueError("Scenarios need a gamma below 1, or a horizon.")
+        limits = {mdp.max_episode_steps for mdp in scenarios.values()}
+        horizon = limits.pop()
+        if limits or horizon is None:
+            raise ValueError("Scenarios need a gamma below 1, or a horizon, or one time limit for all.")
     matched = match(scenarios)
     horizon = None if horizon is None else checked_horizon(horizon, matched.legal.size * len(names))
     best_values, best_error = _best_values(scenarios, gamma, horizon)
@@ -94,6 +108,7 @@ def solve_scenarios(
 
     mean_mdp = matched.mean_mdp(shares)
     mean_mdp._state_columns = next(iter(scenarios.values()))._state_columns
+    mean_mdp.max_episode_steps = min(filter(None, (mdp.max_episode_steps for mdp in scenarios.values())), default=None)
     for_mean = solve(mean_mdp, gamma, 0, horizon=horizon)
     first = for_mean.actions[np.newaxis] if for_mean.actions_by_step is None else for_mean.actions_by_step
     with tqdm(unit=" nodes", disable=not progress_bar, miniters=0) as bar:
@@ -110,6 +125,7 @@ def solve_scenarios(
     q_values = np.where(
         matched.legal, np.tensordot(shares, np.where(matched.legal, values.q_values[0], 0.0), 1), -np.inf
     )
+    settings = Settings(gamma, horizon, NO_ADVERSARY)
     return ScenarioSolution(
         q_values,
         q_values[np.arange(len(q_values)), policy[0]],
@@ -121,13 +137,14 @@ def solve_scenarios(
         objective=goal.objective(score),
         bound=goal.objective(bound),
         is_optimal=bool(search.is_done and (bound - score <= 1e-6 * size or size == 0)),
-        by_scenario=scenario_table(names, values.start_values, best_values),
-        mean_model_by_scenario=scenario_table(names, mean_model.values.start_values, best_values),
+        by_scenario=scenario_table(names, values.start_values, best_values, settings),
+        mean_model_by_scenario=scenario_table(names, mean_model.values.start_values, best_values, settings),
         n_nodes=search.n_nodes,
         _weights=shares,
         _states=np.flatnonzero(matched.has_rows.any(axis=0) | mean_mdp._live).tolist(),
+        _left_out=matched.left_out,
         _mdp=mean_mdp,
-        _settings=Settings.of(gamma, GlobalSet(0)),
+        _settings=settings,
     )
 
 
@@ -147,24 +164,27 @@ def _for_all(policy: Any, mdps: list[FiniteMDP]) -> Any:
     return policy
 
 
-def evaluate_scenarios(scenarios: Scenarios, policy: Any, gamma: float, *, horizon: int | None = None) -> pd.DataFrame:
+def evaluate_scenarios(
+    scenarios: Scenarios, policy: Any, gamma: float | None = None, *, horizon: int | None = None
+) -> pd.DataFrame:
     """
     A policy's exact start value in each scenario.
 
     :param scenarios: A dict or a list of FiniteMDPs.
     :param policy: In any form that :func:`evaluate` takes, such as an SB3 model.
-    :param gamma: The discount.
+    :param gamma: The discount. By default, the one that the policy was made with.
     :param horizon: The number of steps, if there is a last one. By default the policy's own, if it has one.
     :return: Indexed by scenario: the policy's ``value``, the ``best_value`` of any policy there, and the ``regret``.
     """
-    scenarios, gamma = by_name(scenarios), validation.fraction("gamma", gamma)
-    mdps, values = list(scenarios.values()), []
+    scenarios, gamma = by_name(scenarios), required_gamma(policy, gamma)
+    mdps, values, best_values = list(scenarios.values()), [], []
     policy = _for_all(loaded(policy, mdps[0]._state_columns), mdps)
     for name, mdp in scenarios.items():
         try:
             found = evaluate(mdp, policy, gamma, 0, GlobalSet.name, horizon=horizon)
         except ValueError as error:
             raise ValueError(f"In the scenario {name!r}: {error}") from None
+        settings = cast(Settings, found._settings)
         values.append(found.start_value)
-    horizon = None if found.actions_by_step is None else len(found.actions_by_step)
-    return scenario_table(list(scenarios), np.array(values), _best_values(scenarios, gamma, horizon)[0])
+        best_values.append(solve(mdp, gamma, 0, horizon=settings.horizon).start_value)
+    return scenario_table(list(scenarios), np.array(values), np.array(best_values), settings)

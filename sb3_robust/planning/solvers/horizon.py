@@ -7,12 +7,12 @@ from sb3_robust.mdp.chains import MAX_HORIZON
 from sb3_robust.planning.solvers.game import Game
 
 
-def checked_horizon(horizon: int, n_states: int) -> int:
-    horizon = validation.whole_number("horizon", horizon)
-    validation.check_size("The policy by step", horizon * n_states, "Use a shorter horizon, or none.")
-    if horizon > MAX_HORIZON:
-        raise ValueError(f"horizon is past the limit of {MAX_HORIZON:,}. Use none, or the average reward.")
-    return horizon
+def checked_horizon(horizon: object, n_states: int) -> int:
+    n_steps = validation.whole_number("horizon", horizon)
+    validation.check_size("The policy by step", n_steps * n_states, "Use a shorter horizon, or horizon=math.inf.")
+    if n_steps > MAX_HORIZON:
+        raise ValueError(f"horizon is past the limit of {MAX_HORIZON:,}. Use horizon=math.inf, or the average reward.")
+    return n_steps
 
 
 def step_back(game: Game, values: np.ndarray, error_bound: float) -> tuple[np.ndarray, float]:

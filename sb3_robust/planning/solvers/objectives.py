@@ -16,18 +16,12 @@ from sb3_robust.planning.solvers.average import average_gain
 from sb3_robust.planning.solvers.discounted import best_actions, discounted_values
 from sb3_robust.planning.solvers.episodic import episodic_values
 from sb3_robust.planning.solvers.game import Game
-from sb3_robust.planning.solvers.horizon import backward_induction, checked_horizon
-from sb3_robust.planning.solvers.settings import (
-    DEFAULT_GAMMA,
-    DEFAULT_SET,
-    Settings,
-    warn_of_ignored,
-    warn_of_other_defaults,
-)
+from sb3_robust.planning.solvers.horizon import backward_induction
+from sb3_robust.planning.solvers.settings import Settings, chosen_objective, chosen_set
 from sb3_robust.planning.solvers.solution import AverageSolution, Solution
 from sb3_robust.planning.solvers.traps import TrapError, UnsettledError, keep_out_of, pairs_leading_to, reachable_states
 from sb3_robust.planning.solvers.worst_case import Adversary
-from sb3_robust.sets import SetLike, check_smoothing, make_set
+from sb3_robust.sets import SetLike, check_smoothing
 from sb3_robust.sets.interface import UncertaintySet, model_of
 
 Result = TypeVar("Result")
@@ -35,53 +29,65 @@ Result = TypeVar("Result")
 
 def solve(
     mdp: FiniteMDP,
-    gamma: float = 0.99,
+    gamma: float | None = None,
     contamination: float | None = None,
-    uncertainty_set: SetLike = "global",
+    uncertainty_set: SetLike | None = None,
     *,
     tolerance: float = 1e-10,
     radius: ArrayLike | None = None,
     set_kwargs: dict[str, Any] | None = None,
-    horizon: int | None = None,
+    horizon: float | None = None,
     progress_bar: bool = False,
 ) -> Solution:
     """
     The best worst-case values, and a policy that has them.
 
     :param mdp: The problem.
-    :param gamma: The discount. With no horizon, 1 needs episodes that end.
+    :param gamma: The discount: by default 0.99, or 1 with a horizon. With no horizon, 1 needs episodes that end.
     :param contamination: R, the probability that the adversary decides a step, for "global", "adjacent" and "action".
         None is 0.01, and 0 is the ordinary problem.
-    :param uncertainty_set: What the adversary may do: a set's name, or a function that defines a ball.
+    :param uncertainty_set: What the adversary may do: a set's name, or a function that defines a ball. By default
+        "global" or, for an MDP with bounds and no ``contamination``, "interval".
     :param tolerance: The error to reach. For values and rewards below 1 in size, it shrinks with them. Where float64
         cannot reach it, ``error_bound`` says what was reached.
     :param radius: The size of a ball, which is a set of distributions around each state and action's own: a number,
         or ``[S, A]`` of them.
     :param set_kwargs: For "wasserstein", ``{"distance": [S, S]}``.
-    :param horizon: The number of steps, if there is a last one.
+    :param horizon: The number of steps, if there is a last one. At gamma 1 it is by default the MDP's time limit, and
+        ``math.inf`` does without.
     :param progress_bar: Whether to count the sweeps on the screen.
     :return: The values and the policy.
     """
-    uncertainty = make_set(uncertainty_set, contamination, radius, set_kwargs)
-    return _solution(checked_mdp(mdp), uncertainty, gamma, horizon, tolerance, progress_bar)
+    set_settings = chosen_set(
+        checked_mdp(mdp),
+        None,
+        uncertainty_set=uncertainty_set,
+        contamination=contamination,
+        radius=radius,
+        set_kwargs=set_kwargs,
+    )
+    return _solution(mdp, Settings(*chosen_objective(mdp, None, gamma, horizon), set_settings), tolerance, progress_bar)
 
 
 def evaluate(
     mdp: FiniteMDP,
     policy: Any,
-    gamma: float = DEFAULT_GAMMA,
+    gamma: float | None = None,
     contamination: float | None = None,
-    uncertainty_set: SetLike = DEFAULT_SET,
+    uncertainty_set: SetLike | None = None,
     *,
     smoothing: float | None = None,
     tolerance: float = 1e-10,
     radius: ArrayLike | None = None,
     set_kwargs: dict[str, Any] | None = None,
-    horizon: int | None = None,
+    horizon: float | None = None,
     progress_bar: bool = False,
 ) -> Solution:
     """
     A policy's worst-case values.
+
+    A setting that is left out is the one that the solution, plan or model was made with. A model of another library
+    was made with no adversary. A policy that has no settings of its own gets the defaults of :func:`solve`.
 
     :param mdp: The problem.
     :param policy: ``[S]`` actions or ``[S, A]`` probabilities; "uniform"; a dict, a Series or a function from a state's
@@ -89,7 +95,7 @@ def evaluate(
         path of a policy's CSV file; a Solution, a LogPlan or an SB3 model (its deterministic actions). One with a
         horizon is followed step by step, by default to its end.
     :param gamma: The discount.
-    :param contamination: R, as for :func:`solve`. None is 0.01, whatever the policy was made with.
+    :param contamination: R, as for :func:`solve`.
     :param uncertainty_set: What the adversary may do.
     :param smoothing: For ``global``, the rho of RobustTDC's soft minimum, taken over the live states.
     :param tolerance: The error to reach.
@@ -99,23 +105,30 @@ def evaluate(
     :param progress_bar: Whether to count the sweeps on the screen.
     :return: The policy's values. :class:`Solution` says what they certify.
     """
-    uncertainty = make_set(uncertainty_set, contamination, radius, set_kwargs)
-    warn_of_other_defaults(policy, gamma, uncertainty_set, contamination is not None or radius is not None, uncertainty)
-    policy = loaded(policy, checked_mdp(mdp)._state_columns)
-    smoothing, steps = check_smoothing(smoothing, uncertainty), steps_of(policy, mdp)
+    set_settings = chosen_set(
+        checked_mdp(mdp),
+        policy,
+        uncertainty_set=uncertainty_set,
+        contamination=contamination,
+        radius=radius,
+        set_kwargs=set_kwargs,
+    )
+    policy = loaded(policy, mdp._state_columns)
+    steps = steps_of(policy, mdp)
+    if steps is not None:
+        horizon = len(steps) if horizon is None else horizon
+    settings = Settings(*chosen_objective(mdp, policy, gamma, horizon), set_settings)
     if steps is None:
-        probabilities = probabilities_of(policy, mdp)
-        return _solution(mdp, uncertainty, gamma, horizon, tolerance, progress_bar, probabilities, smoothing)
-    horizon = len(steps) if horizon is None else validation.whole_number("horizon", horizon)
-    if horizon > len(steps):
+        return _solution(mdp, settings, tolerance, progress_bar, probabilities_of(policy, mdp), smoothing)
+    if settings.n_steps is None or settings.n_steps > len(steps):
         raise ValueError(f"policy has actions for {len(steps)} steps, so the horizon cannot be {horizon}.")
-    return _solution(mdp, uncertainty, gamma, horizon, tolerance, progress_bar, None, smoothing, steps)
+    return _solution(mdp, settings, tolerance, progress_bar, None, smoothing, steps)
 
 
 def solve_average(
     mdp: FiniteMDP,
     contamination: float | None = None,
-    uncertainty_set: SetLike = "global",
+    uncertainty_set: SetLike | None = None,
     radius: ArrayLike | None = None,
     set_kwargs: dict[str, Any] | None = None,
     *,
@@ -134,15 +147,22 @@ def solve_average(
     :param progress_bar: Whether to count the sweeps on the screen.
     :return: The gain, the relative values and the policy.
     """
-    uncertainty = make_set(uncertainty_set, contamination, radius, set_kwargs)
-    return _average_solution(checked_mdp(mdp), uncertainty, tolerance, progress_bar, None)
+    set_settings = chosen_set(
+        checked_mdp(mdp),
+        None,
+        uncertainty_set=uncertainty_set,
+        contamination=contamination,
+        radius=radius,
+        set_kwargs=set_kwargs,
+    )
+    return _average_solution(mdp, set_settings, tolerance, progress_bar, None)
 
 
 def evaluate_average(
     mdp: FiniteMDP,
     policy: Any,
     contamination: float | None = None,
-    uncertainty_set: SetLike = DEFAULT_SET,
+    uncertainty_set: SetLike | None = None,
     radius: ArrayLike | None = None,
     set_kwargs: dict[str, Any] | None = None,
     *,
@@ -153,8 +173,8 @@ def evaluate_average(
     A policy's worst-case reward a step, in the long run.
 
     :param mdp: A problem whose episodes never terminate.
-    :param policy: In any form that :func:`evaluate` takes, with no horizon.
-    :param contamination: R, as for :func:`solve`. None is 0.01.
+    :param policy: In any form that :func:`evaluate` takes, with no horizon. The set is by default its own.
+    :param contamination: R, as for :func:`solve`.
     :param uncertainty_set: What the adversary may do.
     :param radius: The size of a ball.
     :param set_kwargs: For "wasserstein", ``{"distance": [S, S]}``.
@@ -162,9 +182,15 @@ def evaluate_average(
     :param progress_bar: Whether to count the sweeps on the screen.
     :return: The policy's gain and relative values.
     """
-    uncertainty = make_set(uncertainty_set, contamination, radius, set_kwargs)
-    warn_of_other_defaults(policy, None, uncertainty_set, contamination is not None or radius is not None, uncertainty)
-    return _average_solution(mdp, uncertainty, tolerance, progress_bar, probabilities_of(policy, mdp))
+    set_settings = chosen_set(
+        checked_mdp(mdp),
+        policy,
+        uncertainty_set=uncertainty_set,
+        contamination=contamination,
+        radius=radius,
+        set_kwargs=set_kwargs,
+    )
+    return _average_solution(mdp, set_settings, tolerance, progress_bar, probabilities_of(policy, mdp))
 
 
 def make_game(
@@ -219,18 +245,16 @@ def _start_value(mdp: FiniteMDP, values: np.ndarray) -> float:
 
 def _solution(
     mdp: FiniteMDP,
-    uncertainty: UncertaintySet,
-    gamma: float,
-    horizon: int | None,
+    settings: Settings,
     tolerance: float,
     progress_bar: bool,
     policy: np.ndarray | None = None,
     smoothing: float | None = None,
     steps: np.ndarray | None = None,
 ) -> Solution:
-    gamma, tolerance = validation.fraction("gamma", gamma), validation.number("tolerance", tolerance, 0.0)
-    horizon = None if horizon is None else checked_horizon(horizon, mdp.n_states)
-    warn_of_ignored(mdp, uncertainty)
+    gamma, horizon, uncertainty = settings.gamma, settings.n_steps, settings.uncertainty()
+    assert gamma is not None
+    tolerance, smoothing = validation.number("tolerance", tolerance, 0.0), check_smoothing(smoothing, uncertainty)
     by_step, marks = None, np.zeros(mdp.n_states)
     with tqdm(total=horizon, unit=" sweeps", disable=not progress_bar) as bar:
         game = make_game(mdp, uncertainty, gamma, policy, smoothing=smoothing, bar=bar)
@@ -245,29 +269,25 @@ def _solution(
             (error_bound, actions), marks = _where_it_settles(mdp, game, undiscounted)
     q_values, values = _marked_values(game, marks)
     adversary = Adversary.of(game) if horizon is None and smoothing is None else None
-    origin: dict[str, Any] = {"_mdp": mdp, "_adversary": adversary, "_settings": Settings.of(gamma, uncertainty)}
+    origin: dict[str, Any] = {"_mdp": mdp, "_adversary": adversary, "_settings": settings}
     return Solution(
         q_values, values, actions, _start_value(mdp, values), error_bound, actions_by_step=by_step, **origin
     )
 
 
 def _average_solution(
-    mdp: FiniteMDP, uncertainty: UncertaintySet, tolerance: float, progress_bar: bool, policy: np.ndarray | None
+    mdp: FiniteMDP, set_settings: dict[str, Any], tolerance: float, progress_bar: bool, policy: np.ndarray | None
 ) -> AverageSolution:
     tolerance = validation.number("tolerance", tolerance, 0.0)
     if mdp._can_end:
         raise ValueError("This MDP can terminate, so it has no average reward. Use solve or evaluate with gamma=1.")
-    warn_of_ignored(mdp, uncertainty)
+    settings = Settings(None, None, set_settings)
     with tqdm(unit=" sweeps", disable=not progress_bar) as bar:
-        game = make_game(mdp, uncertainty, 1.0, policy, bar=bar)
+        game = make_game(mdp, settings.uncertainty(), 1.0, policy, bar=bar)
         averaged = partial(average_gain, game, tolerance=tolerance)
         (gain, error_bound, settled), _ = _where_it_settles(mdp, game, averaged)
     actions = best_actions(game, error_bound)
     q_values, values = _marked_values(game, np.where(settled[: mdp.n_states], 0.0, np.nan))
     level = _start_value(mdp, values)
-    origin: dict[str, Any] = {
-        "_mdp": mdp,
-        "_adversary": Adversary.of(game),
-        "_settings": Settings.of(None, uncertainty),
-    }
+    origin: dict[str, Any] = {"_mdp": mdp, "_adversary": Adversary.of(game), "_settings": settings}
     return AverageSolution(q_values - level, values - level, actions, 0.0, error_bound, gain=gain, **origin)

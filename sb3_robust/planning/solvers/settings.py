@@ -1,77 +1,116 @@
-"""Warns of settings that probably do not do what the caller meant."""
+"""Fills in the settings that the caller left out, and says what they leave out of a problem."""
 
-import warnings
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_robust.common import validation
 from sb3_robust.mdp.finite_mdp import FiniteMDP
-from sb3_robust.sets import Ball, GlobalSet
+from sb3_robust.planning.solvers.horizon import checked_horizon
+from sb3_robust.sets import Ball, GlobalSet, class_of, make_set, name_of, overridden
+from sb3_robust.sets.balls import interval
 from sb3_robust.sets.interface import UncertaintySet
 
-
-# These types tell a default from the same value passed on purpose.
-class _DefaultNumber(float): ...
-
-
-class _DefaultName(str): ...
-
-
-DEFAULT_GAMMA, DEFAULT_SET = _DefaultNumber(0.99), _DefaultName(GlobalSet.name)
+DEFAULT_GAMMA = 0.99
+NO_ADVERSARY = {"uncertainty_set": GlobalSet.name, "contamination": 0.0}
 
 
 class Settings(NamedTuple):
-    """What a Solution was made with. ``gamma`` is None for the average reward."""
+    """What a Solution was made with."""
 
     gamma: float | None
-    uncertainty_set: str
-    size_name: str
-    size: float | np.ndarray | None
+    """None for the average reward."""
+    horizon: float | None
+    """Infinite where the caller has ruled out a last step."""
+    set_settings: dict[str, Any]
+    """The keywords of ``make_set``, with the size filled in."""
 
-    @staticmethod
-    def of(gamma: float | None, uncertainty: UncertaintySet) -> "Settings":
-        return Settings(gamma, uncertainty.name, uncertainty.size_name, uncertainty.size)
+    @property
+    def n_steps(self) -> int | None:
+        return None if self.horizon in (None, math.inf) else int(self.horizon)
+
+    def uncertainty(self) -> UncertaintySet:
+        return make_set(**self.set_settings)
+
+    def objective_in_words(self) -> str:
+        if self.gamma is None:
+            return "the average reward"
+        return f"gamma {self.gamma:g}" + (f", horizon {self.n_steps}" if self.n_steps else "")
+
+    def __str__(self) -> str:
+        uncertainty = self.uncertainty()
+        is_number = isinstance(uncertainty.size, float)
+        size = f"{uncertainty.size_name} {uncertainty.size:g}" if is_number else uncertainty.size_in_words
+        return f"{self.objective_in_words()}, the set {uncertainty.name} with {size}"
 
 
-def _is_ordinary(size: float | np.ndarray | None) -> bool:
-    return size is not None and not np.any(size)
+def gamma_of(policy: object) -> float | None:
+    """The discount that a solution, a plan or a model was made with."""
+    return getattr(getattr(policy, "_settings", policy), "gamma", None)
 
 
-def warn_of_ignored(mdp: FiniteMDP, uncertainty: UncertaintySet) -> None:
-    if _is_ordinary(uncertainty.size):
-        return
-    is_ball = isinstance(uncertainty, Ball)
+def required_gamma(policy: object, gamma: float | None) -> float:
+    gamma = gamma_of(policy) if gamma is None else gamma
+    if gamma is None:
+        raise TypeError("This policy has no discount of its own. Pass gamma.")
+    return validation.fraction("gamma", gamma)
+
+
+def _own_set(policy: object, mdp: FiniteMDP) -> dict[str, Any]:
+    own = getattr(getattr(policy, "_settings", policy), "set_settings", None)
+    if own is not None:
+        return dict(own)
+    is_ordinary_model = gamma_of(policy) is not None
+    return dict(NO_ADVERSARY) if is_ordinary_model and mdp._bounds is None else {}
+
+
+def _carries_over(own: dict[str, Any], given: dict[str, Any], mdp: FiniteMDP) -> bool:
+    own_set, asked = own.get("uncertainty_set", GlobalSet.name), given.get("uncertainty_set")
+    if asked is None:
+        return "contamination" not in given or class_of(own_set) is not Ball
+    if asked == interval.BALL.name and mdp._bounds is not None:
+        return False  # The bounds leave no room for a radius.
+    # Whoever names another set wants an adversary.
+    return name_of(asked) == name_of(own_set) or own.get("contamination") != 0
+
+
+def chosen_set(mdp: FiniteMDP, policy: object, **given: Any) -> dict[str, Any]:
+    """The keywords that are ``given``. The rest come from the policy, or else the MDP's bounds or the defaults."""
+    given = {name: value for name, value in given.items() if value is not None}
+    own = _own_set(policy, mdp)
+    if not _carries_over(own, given, mdp):
+        own = {}
+    chosen = overridden(own, given)
+    uses_bounds = mdp._bounds is not None and "contamination" not in chosen
+    chosen.setdefault("uncertainty_set", interval.BALL.name if uses_bounds else GlobalSet.name)
+    uncertainty = make_set(**chosen)
+    return chosen | {uncertainty.size_name: uncertainty.size}
+
+
+def chosen_objective(
+    mdp: FiniteMDP, policy: object, gamma: float | None, horizon: float | None
+) -> tuple[float, float | None]:
+    """The discount and the horizon. Undiscounted, an episode's time limit is its horizon."""
+    if horizon is None and getattr(getattr(policy, "_settings", None), "horizon", None) == math.inf:
+        horizon = math.inf
+    if gamma is None:
+        gamma = gamma_of(policy)
+    if gamma is None:
+        gamma = DEFAULT_GAMMA if horizon in (None, math.inf) else 1.0
+    gamma = validation.fraction("gamma", gamma)
+    if horizon is None and gamma == 1:
+        horizon = mdp.max_episode_steps
+    return gamma, horizon if horizon in (None, math.inf) else checked_horizon(horizon, mdp.n_states)
+
+
+def limits_of(mdp: FiniteMDP, settings: Settings) -> list[str]:
+    """A sentence for each part of the problem, or of the settings, that played no part in a result."""
+    uncertainty, limit, limits = settings.uncertainty(), mdp.max_episode_steps, []
+    if limit is not None and (settings.n_steps or math.inf) > limit:
+        limits.append(f"The time limit of {limit:,} steps is not counted. A horizon of {limit} would count it.")
     if mdp._bounds is not None and uncertainty.size is not None:
-        warnings.warn(
-            f"This MDP has lower and upper bounds, which {uncertainty.name!r} with a size ignores. To plan for the "
-            "worst between them, use the set 'interval', with no size.",
-            stacklevel=4,
-        )
-    elif is_ball and mdp._model.most_outcomes == 1:
-        warnings.warn(
-            f"Every move of this MDP is certain, and {uncertainty.name!r} only reweighs the outcomes that a move has, "
-            "so it changes nothing. Use the set 'adjacent' or 'action'.",
-            stacklevel=4,
-        )
-
-
-def warn_of_other_defaults(
-    policy: object, gamma: float | None, uncertainty_set: object, is_size_given: bool, uncertainty: UncertaintySet
-) -> None:
-    """For a Solution that is scored under defaults which are not what it was made with."""
-    made, now = getattr(policy, "_settings", None), Settings.of(gamma, uncertainty)
-    if not isinstance(made, Settings):
-        return
-    differences = []
-    if gamma is DEFAULT_GAMMA and made.gamma not in (None, gamma):
-        differences.append((f"gamma={made.gamma}", f"gamma={gamma}"))
-    has_other_set = made.uncertainty_set != now.uncertainty_set and not any(map(_is_ordinary, (made.size, now.size)))
-    if uncertainty_set is DEFAULT_SET and has_other_set:
-        differences.append((f"uncertainty_set={made.uncertainty_set!r}", f"uncertainty_set={now.uncertainty_set!r}"))
-    if not is_size_given and now.size is not None and not np.array_equal(made.size, now.size):  # type: ignore[arg-type]
-        differences.append((f"{made.size_name}={made.size!s:.30}", f"{now.size_name}={now.size}"))
-    if differences:
-        own, defaults = (", ".join(each) for each in zip(*differences, strict=True))
-        warnings.warn(
-            f"policy was made with {own}, but is scored with the default {defaults}. Pass what you mean.", stacklevel=3
-        )
+        limits.append("The bounds on the probabilities are not used. The set 'interval' plans for the worst of them.")
+    elif isinstance(uncertainty, Ball) and mdp._model.most_outcomes == 1 and np.any(uncertainty.size):
+        limits.append("Every move is certain, so this set changes nothing. The sets 'adjacent' and 'action' would.")
+    return limits

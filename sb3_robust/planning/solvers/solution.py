@@ -1,7 +1,6 @@
 """What the solvers return: values, and a policy."""
 
 import os
-import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,15 +13,16 @@ from sb3_robust.common.scaling import Grid
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.mdp.finite_mdp import FiniteMDP, with_table
 from sb3_robust.mdp.policy_files import write_policy
-from sb3_robust.planning.solvers.settings import Settings
+from sb3_robust.planning.solvers.settings import Settings, limits_of
 from sb3_robust.planning.solvers.worst_case import Adversary
+from sb3_robust.planning.wording import listed, starting_from
 from sb3_robust.tables.layout import Label, Labels
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Solution:
     """
-    Worst-case values, and a policy that goes wherever an SB3 model does.
+    Worst-case values, and a policy that goes wherever an SB3 model does. ``print`` gives the settings too.
 
     Under ``global`` the adversary moves the state and leaves the mean reward of ``(s, a)`` alone. Where the reward
     depends on the next state, a shift that also takes the reward away can score below these values.
@@ -84,6 +84,18 @@ class Solution:
         is_acting = np.ones(len(self.actions)) if self._mdp is None else self._mdp._table.has_rows() | self._mdp._live
         return np.flatnonzero(is_acting).tolist()
 
+    def _headline(self) -> str:
+        return f"Value from the start: {self.start_value:.6g}"
+
+    def __repr__(self) -> str:
+        lines = [f"{self._headline()}, with an error of at most {self.error_bound:.2g}."]
+        if self._mdp is not None and self._settings is not None:
+            endings = self._mdp._implied_endings
+            lines += [f"Settings: {self._settings}.", starting_from(self.labels, self._mdp.start_distribution)]
+            lines += [f"States with no rows, where episodes end: {listed(endings)}"] if endings else []
+            lines += limits_of(self._mdp, self._settings)
+        return "\n".join(lines)
+
     def predict(
         self,
         observation: Any,
@@ -110,7 +122,9 @@ class Solution:
         else:
             steps = np.zeros(len(states), dtype=np.int64) if state is None else state[0]
             steps = steps if episode_start is None else np.where(episode_start, 0, steps)
-            actions, state = self.actions_by_step[clipped_steps(steps, len(self.actions_by_step)), states], (steps + 1,)
+            if (steps >= len(self.actions_by_step)).any():
+                raise past_the_horizon(len(self.actions_by_step))
+            actions, state = self.actions_by_step[steps, states], (steps + 1,)
         if action_masks is not None:
             legal = parse_masks(action_masks, numbering, len(states))
             scores = np.where(legal, np.maximum(self.q_values[states], np.finfo(np.float64).min), -np.inf)
@@ -139,7 +153,7 @@ class Solution:
         return {"step": steps, "state": named * horizon, "action": [*map(labels.action, actions)]}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class AverageSolution(Solution):
     """
     ``values`` and ``q_values`` are relative, with the start's mean at 0, and ``error_bound`` is that of the gain.
@@ -149,12 +163,12 @@ class AverageSolution(Solution):
 
     gain: float = field(kw_only=True)
 
+    def _headline(self) -> str:
+        return f"Reward a step: {self.gain:.6g}"
 
-def clipped_steps(steps: np.ndarray, horizon: int) -> np.ndarray:
-    if (steps >= horizon).any():
-        warnings.warn(
-            f"The episode runs past the policy's horizon of {horizon} steps, so the last step's actions go on. "
-            f"Give the environment max_episode_steps={horizon}.",
-            stacklevel=3,
-        )
-    return np.minimum(steps, horizon - 1)
+
+def past_the_horizon(horizon: int) -> ValueError:
+    return ValueError(
+        f"An episode runs past the policy's horizon of {horizon} steps, where it has no action. Use "
+        f"max_episode_steps={horizon}, or solve with a longer horizon."
+    )
