@@ -7,10 +7,8 @@ import numpy as np
 
 from sb3_robust.common.classes import inherits_from
 from sb3_robust.common.masks import UnknownMaskWarning, takes_masks
-from sb3_robust.common.scaling import Grid
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.mdp.policy_files import PolicyByStep
-from sb3_robust.tables.layout import Label, Labels
 
 # A network sees states one-hot, so a batch takes its size times the number of states.
 _BATCH = 512
@@ -63,38 +61,9 @@ def best_actions_of(
     return np.concatenate(chosen)
 
 
-def model_action_indices(
-    name: str, model: Any, observations: Observations, actions: Actions, legal: np.ndarray | None
-) -> np.ndarray:
-    """``[S]``: its action in each state of a finite space."""
-    check_same_spaces(name, model, observations, actions)
-    if getattr(model, "use_masking", None) is False:  # It is given none when it plays, either.
-        legal = None
-    return actions.to_indices(best_actions_of(name, model, observations, Grid(observations).all_points(), legal))
-
-
 def sorted_key_order(observations: Observations) -> np.ndarray:
     """The coordinates in the order that labels have them, which for a Dict is that of its sorted keys."""
     parts = getattr(observations.space, "spaces", None)
     if not isinstance(parts, dict):
         return np.arange(observations.n_dimensions)
     return np.argsort([key for key, part in parts.items() for _ in range(int(np.prod(part.shape)))], kind="stable")
-
-
-def model_action_labels(model: Any, states: list[Label]) -> dict[Label, Label]:
-    """Its action for each label. Unless it learned on an MDP with labels, a label is an observation."""
-    labels = model.labels if isinstance(getattr(model, "labels", None), Labels) else Labels()
-    observations = Observations(model.observation_space)
-    try:
-        numbers = {label: index for index, label in enumerate(labels.states or ())}
-        points = np.array([numbers[state] for state in states] if numbers else states, dtype=np.float64)
-        points = points.reshape(len(states), observations.n_dimensions)[:, np.argsort(sorted_key_order(observations))]
-        if ((points < observations.low) | (points > observations.high))[:, observations.discrete].any():
-            raise ValueError
-    except (KeyError, ValueError):
-        raise ValueError(
-            f"The states, such as {states[0]!r}, are not all observations from {observations.space}. "
-            "Pass the policy as a dict from states to actions."
-        ) from None
-    chosen = best_actions_of("policy", model, observations, points, None)
-    return dict(zip(states, map(labels.action, chosen) if labels.actions else chosen, strict=True))

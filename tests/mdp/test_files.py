@@ -166,8 +166,6 @@ def test_every_form_of_a_policy_means_the_same_on_a_table_a_log_and_a_space():
         assert evaluate_on_log(rows.drop(columns="probability"), policy, 0.9, start=0).estimate == pytest.approx(10)
         table = policy_table("policy", policy, Observations(spaces.Discrete(3)), Actions(spaces.Discrete(2)))
         assert table.argmax(axis=1).tolist() == [0, 1, 0]
-    with_notes = pd.DataFrame(np.eye(2)[[0, 1, 0]], columns=["left", "right"])
-    assert evaluate(numbered, with_notes, 0.9, 0).start_value == pytest.approx(10)
     mixed = {state: {0: 0.25, 1: 0.75} for state in chosen}
     assert evaluate(numbered, mixed, 0.9, 0).values == pytest.approx(
         evaluate(numbered, [[0.25, 0.75]] * 3, 0.9, 0).values

@@ -293,13 +293,12 @@ def test_a_label_means_the_same_in_both_columns(labels):
     assert ([*map(str, mdp.state_labels)], solve(mdp, 1, 0).start_value) == ([*labels, "end"], 3)
 
 
-def test_in_an_environment_with_its_labels_in_another_order_a_solution_is_looked_up_and_a_model_refused():
+def test_in_an_environment_with_its_labels_in_another_order_a_solution_and_a_model_are_looked_up():
     mdp, (header, *rows) = from_text(CLEAN, start="NA"), CLEAN.splitlines()
     reordered, best = from_text("\n".join([header, *rows[::-1]]), start="NA", max_episode_steps=1), solve(mdp, 0.9, 0)
     assert robustness_curve(best, reordered.to_env, ActionSlip, [0], 2).means == [2.5]
-    for model in (tabular(mdp.to_env()), make(RobustDQN, mdp.to_env(), buffer_size=1)):
-        with pytest.raises(ValueError, match="another order"):
-            robustness_curve(model, reordered.to_env, ActionSlip, [0], 2)
+    for model in (tabular(mdp.to_env(9), seed=0).learn(500), make(RobustDQN, mdp.to_env(), buffer_size=1)):
+        assert evaluate(reordered, model).policy == evaluate(mdp, model).policy
 
 
 def test_a_solution_with_a_horizon_is_looked_up_at_every_step():

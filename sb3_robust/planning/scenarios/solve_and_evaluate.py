@@ -10,9 +10,7 @@ from tqdm.auto import tqdm
 
 from sb3_robust.common import validation
 from sb3_robust.mdp.finite_mdp import FiniteMDP
-from sb3_robust.mdp.label_lookup import goes_by_label
-from sb3_robust.mdp.model_actions import model_action_labels
-from sb3_robust.mdp.policies import speaks_otherwise
+from sb3_robust.mdp.policies import goes_by_label
 from sb3_robust.mdp.policy_files import loaded
 from sb3_robust.mdp.readers.cells import as_label
 from sb3_robust.planning.scenarios.branch_and_bound import Search
@@ -148,20 +146,15 @@ def solve_scenarios(
     )
 
 
-def _for_all(policy: Any, mdps: list[FiniteMDP]) -> Any:
-    """The policy in a form that means the same in every scenario."""
-    labels = getattr(policy, "labels", None)
-    if getattr(labels, "states", None) is not None:
-        is_model = not isinstance(getattr(policy, "policy", None), Mapping)
-        differs = is_model and any(speaks_otherwise(policy, mdp) for mdp in mdps)
-        return model_action_labels(policy, list(policy.labels.states)) if differs else policy
+def _check_means_the_same(policy: Any, mdps: list[FiniteMDP]) -> None:
+    if getattr(getattr(policy, "labels", None), "states", None) is not None:
+        return
     orders = {(tuple(mdp.state_labels), tuple(mdp.action_labels)) for mdp in mdps}
     if len(orders) > 1 and not (isinstance(policy, str) or goes_by_label(policy)):
         raise ValueError(
             "The scenarios number their states or actions differently, so an array, or a policy with no labels, is "
             "unclear. Pass a dict from states to actions."
         )
-    return policy
 
 
 def evaluate_scenarios(
@@ -178,7 +171,8 @@ def evaluate_scenarios(
     """
     scenarios, gamma = by_name(scenarios), required_gamma(policy, gamma)
     mdps, values, best_values = list(scenarios.values()), [], []
-    policy = _for_all(loaded(policy, mdps[0]._state_columns), mdps)
+    policy = loaded(policy, mdps[0]._state_columns)
+    _check_means_the_same(policy, mdps)
     for name, mdp in scenarios.items():
         try:
             found = evaluate(mdp, policy, gamma, 0, GlobalSet.name, horizon=horizon)
