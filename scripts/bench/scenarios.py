@@ -14,7 +14,9 @@ def _draw(n_states: int, n_scenarios: int, own_rewards: bool, seed: int) -> list
     generator = np.random.default_rng(seed)
     rewards = generator.uniform(size=(n_scenarios if own_rewards else 1, n_states, _N_ACTIONS))
     return [
-        FiniteMDP.from_arrays(generator.dirichlet(np.full(n_states, 0.2), (n_states, _N_ACTIONS)), each)
+        FiniteMDP.from_arrays(
+            generator.dirichlet(np.full(n_states, 0.2), (n_states, _N_ACTIONS)), each, action_first=False
+        )
         for each in np.broadcast_to(rewards, (n_scenarios, n_states, _N_ACTIONS))
     ]
 
