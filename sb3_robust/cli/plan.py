@@ -112,7 +112,8 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
 
 def _check_flags(arguments: argparse.Namespace, own: tuple[str, ...], kind: str) -> None:
     others = [name for name in (*_FOR_TABLES, *_FOR_SCENARIOS, *_FOR_LOGS) if name not in own]
-    if misplaced := _given(arguments, *others):
+    misplaced = _given(arguments, *others)
+    if misplaced:
         named = " or ".join(f"--{name.replace('_', '-')}" for name in misplaced)
         raise ValueError(f"{arguments.file} {kind}, and takes no {named}.")
 

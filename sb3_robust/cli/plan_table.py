@@ -128,15 +128,13 @@ def plan_table(sheet: Sheet, arguments: argparse.Namespace, terms: Terms) -> Rep
     sets = [make_set(**settings) for settings in every_size]
     policies = [objective.solve(**settings, progress_bar=bool(arguments.progress)) for settings in every_size]
     ordinary, name = objective.solve(contamination=0), sets[0].name
-    figures = np.array(
-        [
-            [
-                objective.score(policy, contamination=0),
-                *(objective.score(each, **settings) for each in (policy, ordinary)),
-            ]
-            for policy, settings in zip(policies, every_size, strict=True)
-        ]
-    )
+    figures = np.zeros((len(sets), 3))
+    for row, policy, settings in zip(figures, policies, every_size, strict=True):
+        row[:] = (
+            objective.score(policy, contamination=0),
+            objective.score(policy),
+            objective.score(ordinary, **settings),
+        )
     nominal, acting = objective.score(ordinary, contamination=0), ordinary.policy
     terminal = [label for label in mdp.state_labels if label not in acting]
     lines = [

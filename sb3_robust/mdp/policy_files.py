@@ -55,7 +55,8 @@ def _count_known(row: Sequence[str]) -> int:
 
 def _labels_in(name: str, frame: pd.DataFrame, positions: list[int]) -> list[Label]:
     for position in positions:
-        if (blank := is_blank(frame.iloc[:, position])).any():
+        blank = is_blank(frame.iloc[:, position])
+        if blank.any():
             raise ValueError(f"{name}, row {frame.index[blank.argmax()]}: the {frame.columns[position]} is missing.")
     return [*map(as_label, zip(*(frame.iloc[:, position].tolist() for position in positions), strict=True))]
 
@@ -113,7 +114,8 @@ def loaded(policy: Any, state_columns: Sequence[str] | None = None) -> Any:
         return _read_rows("policy", policy.reset_index() if is_named or not has_states else policy, state_columns)
     if not isinstance(policy, str | os.PathLike) or policy in KEYWORDS:
         return policy
-    if not os.path.exists(name := os.fspath(policy)):
+    name = os.fspath(policy)
+    if not os.path.exists(name):
         raise ValueError(
             f"As text, a policy must be 'uniform' or the path of a CSV file, and there is no file {name!r}."
         )

@@ -76,7 +76,8 @@ def smallest_contamination(nominal: FiniteMDP, shifted: FiniteMDP, *, ignore_rew
     pairs = _live_pairs(nominal, shifted)
     moves = _side_by_side(nominal, shifted, pairs, ["pairs", "successors"])
     within_reach = np.flatnonzero(np.append(nominal._live, nominal._can_end))
-    if (beyond := np.setdiff1d(moves.successors[moves.q > 0], within_reach)).size:
+    beyond = np.setdiff1d(moves.successors[moves.q > 0], within_reach)
+    if beyond.size:
         where = "ends episodes" if beyond[0] == nominal.n_states else f"leads to state {beyond[0]}"
         raise ValueError(f"No R covers this shift: it {where}, which the nominal MDP never does.")
     if not ignore_rewards:
@@ -108,7 +109,8 @@ def smallest_radius(
     pairs = _live_pairs(nominal, feared)
     outcomes = _side_by_side(nominal, feared, pairs, [*_OUTCOME, "rewards"])
     moves = _side_by_side(nominal, feared, pairs, _OUTCOME)
-    if (beyond := moves[moves.p == 0]).size:
+    beyond = moves[moves.p == 0]
+    if beyond.size:
         pair, reached = int(beyond.pairs.iloc[0]), nominal._labels.state(int(beyond.next_states.iloc[0]))
         raise ValueError(
             f"No radius covers this shift: {nominal._labels.pair(pair, nominal.n_actions)} gains an outcome, in state "

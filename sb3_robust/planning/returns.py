@@ -22,7 +22,8 @@ def episode_return(mdp: FiniteMDP, policy: Any, max_episode_steps: int | None = 
     :param gamma: By default 1, as ``evaluate_policy`` scores.
     :return: The mean over the start states.
     """
-    steps = steps_of(policy := loaded(policy, checked_mdp(mdp)._state_columns), mdp)
+    policy = loaded(policy, checked_mdp(mdp)._state_columns)
+    steps = steps_of(policy, mdp)
     limit = mdp.max_episode_steps if max_episode_steps is None else max_episode_steps
     if limit is None and steps is None:
         raise ValueError("This MDP has no time limit. Pass max_episode_steps, or use evaluate for a discounted value.")

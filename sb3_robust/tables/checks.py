@@ -59,13 +59,15 @@ def check_table(table: TransitionTable, labels: Labels) -> TransitionTable:
     for fault, wrong in _wrong_entries(table).items():
         if wrong.any():
             raise ValueError(f"The {labels.pair(table.pairs()[wrong.argmax()], table.n_actions)} {fault}.")
-    if (wrong := _wrong_sums(table)).any():
+    wrong = _wrong_sums(table)
+    if wrong.any():
         pair = int(wrong.argmax())
         raise ValueError(
             f"The transition probabilities of {labels.pair(pair, table.n_actions)} sum to "
             f"{table.sum_by_pair(table.probabilities)[pair]:.10g}, not to 1. Is an outcome missing, or listed twice?"
         )
-    if (stuck := ~table.legal().any(axis=1)).any():
+    stuck = ~table.legal().any(axis=1)
+    if stuck.any():
         raise ValueError(
             f"State {labels.state(int(stuck.argmax()))!r} has no legal action. Give it one, or mark it as terminal."
         )

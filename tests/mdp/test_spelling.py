@@ -14,6 +14,7 @@ SLIPS = [
     ("broken", "brokken"),
     ("worn", "worm"),
     ("ok", "OK"),
+    ("worn", "worn\N{ZERO WIDTH SPACE}"),
     ("pump 1", "Pump1"),
     ("in_repair", "in repiar"),
     ("überholt", "überhlot"),

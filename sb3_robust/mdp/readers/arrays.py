@@ -120,7 +120,8 @@ def _read(support: Any, layout: Layout) -> tuple[Entries, np.ndarray, np.ndarray
     pairs, reached = np.repeat(np.arange(len(legal)), np.diff(matrix.indptr)), matrix.indices.astype(np.int64)
     entries = Entries(pairs, matrix.data, reached, rewards_at(pairs, reached), terminal[reached])
     legal[pairs[entries.rewards == -np.inf]] = False
-    if (empty := legal & (np.diff(matrix.indptr) == 0)).any():
+    empty = legal & (np.diff(matrix.indptr) == 0)
+    if empty.any():
         raise ValueError(
             f"The transition probabilities of {Labels().pair(int(empty.argmax()), n_actions)} sum to 0, not to 1. "
             "If the action is illegal there, say so with action_mask. If the state ends the episode, mark it terminal."

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from sb3_robust.mdp.readers.csv_file import is_blank
-from sb3_robust.mdp.readers.sheet import Sheet
+from sb3_robust.mdp.readers.sheet import Sheet, blank_rows
 from sb3_robust.tables.layout import Label
 
 FLAGS = {
@@ -31,7 +31,8 @@ def _column(sheet: Sheet, name: str, column: pd.Series | None = None) -> pd.Seri
     column = sheet.columns[name] if column is None else column
     if isinstance(column, pd.DataFrame):
         raise ValueError(f"{sheet.name} must have one {name} a row, not an array of shape {column.shape}.")
-    if (blank := is_blank(column)).any():
+    blank = is_blank(column)
+    if blank.any():
         raise sheet.fault(blank.argmax(), f"the {sheet.word_for(name)} is missing. Fill it in, or remove the row.")
     return column
 
@@ -56,7 +57,8 @@ def read_numbers(sheet: Sheet, *names: str) -> list[np.ndarray]:
     for name, (codes, cells) in texts.items():
         if len(commas) or has_decimal_commas:
             unclear = cells.str.contains(".", regex=False) if has_decimal_commas else cells.str.contains(",")
-            if (rows := unclear.to_numpy()[codes]).any():
+            rows = unclear.to_numpy()[codes]
+            if rows.any():
                 raise sheet.fault(
                     rows.argmax(),
                     f"the {sheet.word_for(name)} {cells[codes[rows.argmax()]]!r} is unclear, as the file may have "
@@ -64,7 +66,8 @@ def read_numbers(sheet: Sheet, *names: str) -> list[np.ndarray]:
                     "cells.",
                 )
         results[name] = _parse_numbers(cells)[codes]
-        if (wrong := np.isnan(results[name])).any():
+        wrong = np.isnan(results[name])
+        if wrong.any():
             cell = cells[codes[wrong.argmax()]]
             raise sheet.fault(wrong.argmax(), f"the {sheet.word_for(name)} {cell!r} is not a number like 0.25.")
     if sheet.has_costs and "reward" in results:
@@ -104,13 +107,18 @@ def read_flags(sheet: Sheet, name: str) -> np.ndarray:
     if name not in sheet.columns:
         return np.zeros(len(sheet.row_names), dtype=bool)
     column = sheet.columns[name]
-    if isinstance(column, pd.Series) and (blank := is_blank(column)).any():
-        marks = _distinct_texts(column[~blank])[1]
-        if _parse_flags(marks).eq(True).all():  # People often mark only the rows where it is true.
-            return ~blank
+    blank = blank_rows(column)
+    # People often mark only the rows where it is true.
+    if (
+        isinstance(column, pd.Series)
+        and blank.any()
+        and _parse_flags(_distinct_texts(column[~blank])[1]).eq(True).all()
+    ):
+        return ~blank
     codes, cells = _distinct_texts(_column(sheet, name))
     flags = _parse_flags(cells)
-    if (wrong := flags.isna().to_numpy()[codes]).any():
+    wrong = flags.isna().to_numpy()[codes]
+    if wrong.any():
         raise sheet.fault(wrong.argmax(), f"{name} must be true, false, 1 or 0, not {cells[codes[wrong.argmax()]]!r}.")
     return flags.to_numpy(bool)[codes]
 
@@ -143,7 +151,8 @@ def _is_rounded(value: object) -> bool:
 def _distinct_parts(sheet: Sheet, name: str, part: pd.Series) -> tuple[np.ndarray, list[Label]]:
     codes, uniques = pd.factorize(_column(sheet, name, part))
     values = uniques.tolist()
-    if (rounded := next(filter(_is_rounded, values), None)) is not None:
+    rounded = next(filter(_is_rounded, values), None)
+    if rounded is not None:
         raise sheet.fault(
             (codes == values.index(rounded)).argmax(),
             f"the {name} {rounded} is a large id that went through a float, and may have lost digits. Keep such ids "

@@ -58,7 +58,8 @@ def table_from_env(source: Any, use_masking: bool | None) -> tuple[TransitionTab
         source = source.envs[0]
     env = gym.make(source) if isinstance(source, str) else source
     *wrappers, core = layers_of(env)
-    if reason := why_no_table(core):
+    reason = why_no_table(core)
+    if reason:
         raise ValueError(f"{reason}. If you know its table, write it down with FiniteMDP.from_arrays or from_table.")
     for layer in wrappers:
         is_known = layer.is_as_written() if isinstance(layer, Perturbation) else class_path(layer) in _ONLY_WATCHING

@@ -52,7 +52,8 @@ def _state_positions(name: str, headers: Sequence[object], state: Sequence[str])
     plain = [*map(plain_name, headers)]
     wanted = {"state": list(state), "next_state": [f"next_{each}" for each in state]}
     for header in itertools.chain(*wanted.values()):
-        if (count := plain.count(plain_name(header))) != 1:
+        count = plain.count(plain_name(header))
+        if count != 1:
             raise ValueError(f"With state={list(state)}, {name} must have one column {header!r}, but has {count}.")
     return {usual: [plain.index(plain_name(header)) for header in each] for usual, each in wanted.items()}
 

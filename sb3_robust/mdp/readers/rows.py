@@ -35,7 +35,8 @@ def start_by_label(start: Any, states: Sequence[Label]) -> np.ndarray:
     indices, shares = {label: index for index, label in enumerate(states)}, np.zeros(len(states))
     for given, share in start.items() if isinstance(start, Mapping) else [(start, 1.0)]:
         label = as_label(given)
-        if (index := indices.get(label, indices.get(str(label)))) is None:
+        index = indices.get(label, indices.get(str(label)))
+        if index is None:
             raise ValueError(
                 f"start names the state {given!r:.60}, which is not among the states {list(states[:5])}"
                 f"{' ...' if len(states) > 5 else ''}. Pass a state, or a dict from states to probabilities."
@@ -45,7 +46,8 @@ def start_by_label(start: Any, states: Sequence[Label]) -> np.ndarray:
 
 
 def check_rewards(sheet: Sheet, rewards: np.ndarray) -> None:
-    if (wrong := ~(np.abs(rewards) <= np.finfo(np.float32).max)).any():
+    wrong = ~(np.abs(rewards) <= np.finfo(np.float32).max)
+    if wrong.any():
         value = rewards[wrong.argmax()] * (-1 if sheet.has_costs else 1)
         raise sheet.fault(wrong.argmax(), f"the {sheet.word_for('reward')} {value} is not finite, also as a float32.")
 
@@ -134,7 +136,8 @@ def read_rows(sheet: Sheet) -> Rows:
     shares = (*(name for name in ("probability",) if name in sheet.columns and name not in shares), *shares)
     rewards, *probabilities = read_numbers(sheet, "reward", *shares)
     for name, column in zip(shares, probabilities, strict=True):
-        if (wrong := ~((column >= 0) & (column <= 1 + 1e-6))).any():
+        wrong = ~((column >= 0) & (column <= 1 + 1e-6))
+        if wrong.any():
             raise sheet.fault(wrong.argmax(), f"the {name} {column[wrong.argmax()]:g} does not lie between 0 and 1.")
     check_rewards(sheet, np.where(rewards == -np.inf, 0.0, rewards))
 
@@ -142,8 +145,10 @@ def read_rows(sheet: Sheet) -> Rows:
     marked = table_endings(sheet, terminal[next_states])
     given = dict(zip(shares, probabilities, strict=True))
     nominal, bounds = given.get("probability"), Bounds(given["lower"], given["upper"]) if "lower" in given else None
-    if nominal is not None and bounds and (wrong := (nominal < bounds.lower) | (nominal > bounds.upper)).any():
-        raise sheet.fault(wrong.argmax(), "the probability does not lie between lower and upper.")
+    if nominal is not None and bounds:
+        wrong = (nominal < bounds.lower) | (nominal > bounds.upper)
+        if wrong.any():
+            raise sheet.fault(wrong.argmax(), "the probability does not lie between lower and upper.")
     entries = Entries(origins * n_actions + taken, nominal, next_states, rewards, marked)
     start_shares = read_optional_numbers(sheet, "start_probability")
     return Rows(

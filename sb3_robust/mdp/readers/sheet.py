@@ -39,7 +39,8 @@ class Sheet(NamedTuple):
         return "cost" if name == "reward" and self.has_costs else name
 
     def require(self, *names: str) -> None:
-        if missing := [name for name in names if name not in self.columns]:
+        missing = [name for name in names if name not in self.columns]
+        if missing:
             hint = " A column cost can stand for reward." if missing[0] == "reward" else ""
             plain = {plain_name(header) for header in self.others}
             parts = [header for header in self.others if f"next{plain_name(header)}" in plain]
@@ -101,7 +102,8 @@ def _as_column(name: str, values: Any) -> pd.Series | pd.DataFrame:
         return column
     is_given = column.notna().to_numpy()
     rows = [flattened(cell)[0].tolist() for cell in column[is_given]]
-    if (widths := np.array([*map(len, rows)])).min() != widths.max():
+    widths = np.array([*map(len, rows)])
+    if widths.min() != widths.max():
         row = column.index[is_given][(widths != widths[0]).argmax()]
         raise ValueError(f"The {name} in row {row} differs in size from the first.")
     parts = pd.DataFrame(rows, np.flatnonzero(is_given), dtype=object).reindex(range(len(column)))
@@ -127,10 +129,29 @@ def _open(source: object) -> tuple[str, list[Any], list[Any], Any, str | None]:
         return "The DataFrame", list(source.columns), [column for _, column in source.items()], source.index, None
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"Pass the path of a CSV file, a DataFrame or a dict of arrays, not {source!r:.60}.")
-    file = read_csv(name := os.fspath(source), count_known, "state,action,next_state,probability,reward")
+    name = os.fspath(source)
+    file = read_csv(name, count_known, "state,action,next_state,probability,reward")
     if file.separator == ",":
         _check_reward_is_not_split(name, file)
     return name, file.headers, [column for _, column in file.cells.items()], file.cells.index, file.separator
+
+
+def _with_costs(sheet: Sheet) -> Sheet:
+    sheet = sheet.take(*_COSTS)
+    if "cost" not in sheet.columns:
+        return sheet
+    return sheet._replace(columns=sheet.columns | {"reward": sheet.columns["cost"]}, has_costs=True)
+
+
+def _without_blank_rows(sheet: Sheet) -> Sheet:
+    kept = ~np.all([*map(blank_rows, sheet.columns.values())], axis=0)
+    if not kept.any():
+        raise ValueError(f"{sheet.name} has no rows.")
+    if kept.all():
+        return sheet
+    columns = {usual: column[kept] for usual, column in sheet.columns.items()}
+    others = {header: pd.Series(each)[kept] for header, each in sheet.others.items() if np.shape(each) == kept.shape}
+    return sheet._replace(columns=columns, row_names=pd.Index(sheet.row_names)[kept], others=others)
 
 
 def read_sheet(source: object, state: str | Sequence[str] | None = None, check_spelling: bool = True) -> Sheet:
@@ -145,20 +166,13 @@ def read_sheet(source: object, state: str | Sequence[str] | None = None, check_s
     names = state_names(getattr(source, "attrs", {}).get("state_columns") if state is None else state)
     groups = find_columns(name, headers, names)
     parts = {usual: [_as_column(usual, values[position]) for position in each] for usual, each in groups.items()}
-    if len(lengths := {len(part) for each in parts.values() for part in each}) > 1:
+    lengths = {len(part) for part in itertools.chain(*parts.values())}
+    if len(lengths) > 1:
         raise ValueError(f"The arrays differ in length: { {usual: len(each[0]) for usual, each in parts.items()} }.")
-    columns, read = {usual: _side_by_side(each) for usual, each in parts.items()}, {*itertools.chain(*groups.values())}
-    unread = [place for place in range(len(headers)) if place not in read]
-    others = {str(headers[place]): values[place] for place in unread if str(headers[place]).strip()}
+    columns = {usual: _side_by_side(each) for usual, each in parts.items()}
+    read = {*itertools.chain(*groups.values())}
+    others = {str(each): values[place] for place, each in enumerate(headers) if place not in read and str(each).strip()}
     row_names = pd.RangeIndex(max(lengths, default=0)) if row_names is None else row_names
-    if columns and not (kept := ~np.all([*map(blank_rows, columns.values())], axis=0)).all():
-        others = {
-            header: pd.Series(column)[kept] for header, column in others.items() if np.shape(column) == kept.shape
-        }
-        columns, row_names = {usual: column[kept] for usual, column in columns.items()}, row_names[kept]
-    if columns and not len(row_names):
-        raise ValueError(f"{name} has no rows.")
     sheet = Sheet(name, columns, row_names, others, separator, names, check_spelling=bool(check_spelling))
-    if "reward" not in columns and "cost" in (sheet := sheet.take(*_COSTS)).columns:
-        return sheet._replace(columns=columns | {"reward": sheet.columns["cost"]}, has_costs=True)
-    return sheet
+    sheet = _without_blank_rows(sheet) if columns else sheet
+    return sheet if "reward" in columns else _with_costs(sheet)

@@ -28,6 +28,7 @@ _ENDINGS = re.compile(
 def _plain(label: Label) -> str:
     """Without the case and the spaces, unless those may be all that a code such as Aa or X_O has to go by."""
     text = " ".join(unicodedata.normalize("NFKC", str(label)).rstrip(".").split())
+    text = "".join(filter(str.isprintable, text))
     folded = text.casefold()
     n_letters = len(set(filter(str.isalpha, folded)))
     if n_letters > 2 or any(map(str.isdigit, text)):

@@ -1,6 +1,5 @@
 """What a log says of a policy."""
 
-import itertools
 import os
 import textwrap
 import warnings
@@ -15,7 +14,7 @@ from sb3_robust.common.spaces import Actions
 from sb3_robust.mdp.policy_files import write_policy
 from sb3_robust.mdp.readers.cells import as_label
 from sb3_robust.mdp.readers.sheet import flattened
-from sb3_robust.planning.wording import REWARDS, Terms
+from sb3_robust.planning.wording import REWARDS, Terms, starting_from
 from sb3_robust.tables.layout import Label, Labels
 
 
@@ -104,10 +103,9 @@ class LogEvaluation:
         return notes
 
     def _figures(self, terms: Terms) -> list[str]:
-        starts = ", ".join(f"{state} ({share:.0%})" for state, share in itertools.islice(self.start.items(), 5))
         return [
             f"Settings: gamma {self.gamma:g}, confidence {self.confidence:g}.",
-            f"Starting from: {starts}{' ...' if len(self.start) > 5 else ''}",
+            starting_from(Labels(list(self.start)), np.array(list(self.start.values()))),
             f"Estimated {terms.value}: {terms.number(self.estimate)}",
             f"{terms.bound.capitalize()} at {100 * self.confidence:g}% confidence: {terms.number(self.lower_bound)}",
         ]

@@ -56,9 +56,11 @@ def read_log(log: Any, state: str | Sequence[str] | None, check_spelling: bool) 
 def _with_next_states(sheet: Sheet, terminated: np.ndarray) -> Sheet:
     """Nothing follows an ending, so where its next state is blank, its own state stands in."""
     here, there = sheet.columns["state"], sheet.columns["next_state"]
-    if not (blank := blank_rows(there)).any() or here.shape != there.shape:
+    blank = blank_rows(there)
+    if not blank.any() or here.shape != there.shape:
         return sheet
-    if (unknown := blank & ~terminated).any():
+    unknown = blank & ~terminated
+    if unknown.any():
         raise sheet.fault(
             unknown.argmax(),
             "the next_state is missing, which only a row marked terminated may be. If the episode ended there, mark "

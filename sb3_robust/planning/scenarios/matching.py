@@ -1,5 +1,6 @@
 """Matches the scenarios' states and actions by their labels, and lays their tables side by side."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -75,7 +76,7 @@ class Matched(NamedTuple):
 
 
 def _union(groups: list[list[Label]]) -> list[Label]:
-    labels = list(dict.fromkeys(label for group in groups for label in group))
+    labels = list(dict.fromkeys(itertools.chain(*groups)))
     return sorted(labels) if all(isinstance(label, int) for label in labels) else labels
 
 
@@ -87,7 +88,8 @@ def _check_shared(labels: Labels, has_rows: np.ndarray, legal: np.ndarray) -> np
     if not has_rows.all(axis=0).any():
         raise ValueError("No state has rows in every scenario. They are matched by their labels, so use the same ones.")
     common = np.asarray(legal.all(axis=0))
-    if (stuck := ~common.any(axis=1)).any():
+    stuck = ~common.any(axis=1)
+    if stuck.any():
         raise ValueError(
             f"No action of the state {labels.state(stuck.argmax())!r} is legal in every scenario that has rows for it. "
             "One policy must serve them all, so give them an action in common."
@@ -97,8 +99,9 @@ def _check_shared(labels: Labels, has_rows: np.ndarray, legal: np.ndarray) -> np
 
 def match(scenarios: dict[Label, FiniteMDP]) -> Matched:
     mdps = list(scenarios.values())
-    if len(orders := {mdp._state_columns for mdp in mdps if len(mdp._state_columns or ()) > 1}) > 1:
-        raise ValueError(f"The scenarios' states have different columns, or another order: {sorted(orders)}.")  # type: ignore[type-var]
+    orders = {mdp._state_columns for mdp in mdps if mdp._state_columns and len(mdp._state_columns) > 1}
+    if len(orders) > 1:
+        raise ValueError(f"The scenarios' states have different columns, or another order: {sorted(orders)}.")
     states, actions = _union([mdp.state_labels for mdp in mdps]), _union([mdp.action_labels for mdp in mdps])
     shape = (len(mdps), len(states), len(actions))
     validation.check_size("The table of scenarios, states and actions", int(np.prod(shape)), "Use fewer scenarios.")

@@ -215,7 +215,8 @@ def _where_it_settles(mdp: FiniteMDP, game: Game, work: Callable[[np.ndarray], R
             return work(np.append(marks == 0, [False, False])), marks
         except TrapError as error:
             marks[keep_out_of(game, error.traps | (marks == -np.inf))] = -np.inf
-            if (doomed := (marks == -np.inf) & (mdp._table.start_distribution > 0)).any():
+            doomed = (marks == -np.inf) & (mdp._table.start_distribution > 0)
+            if doomed.any():
                 raise UnsettledError(
                     f"At gamma 1 the value of the start state {mdp._labels.state(doomed.argmax())!r} is not finite: "
                     "it may lose for ever, as the policy, the MDP or the adversary keeps the episode from ending. Use "
