@@ -70,3 +70,11 @@ def read_checked(location: Location, algorithm: str) -> tuple[io.BytesIO, dict[s
     if header["algorithm"] != algorithm:
         raise ValueError(f"{name} holds a {header['algorithm']}, not a {algorithm}. Use {header['algorithm']}.load.")
     return content, header
+
+
+def saved_bytes(model: Any) -> bytes:
+    """Any SB3 model's file, with its wrapping."""
+    content = io.BytesIO()
+    with with_wrapping_recorded(model):
+        model.save(content)
+    return content.getvalue()

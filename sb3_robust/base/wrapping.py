@@ -17,11 +17,10 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
 from sb3_robust.base.normalization import normalized_keys, was_trained_on_scores
-from sb3_robust.common.classes import inherits_from
 from sb3_robust.envs.passing_on import passes_on
 from sb3_robust.envs.perturbation import Perturbation
 from sb3_robust.envs.vec_envs import local_envs, vec_wrappers
-from sb3_robust.envs.wrappers import CHECKERS, TIME_LIMITS, layers_of
+from sb3_robust.envs.wrappers import layers_of, only_watches
 
 NORMALIZE, STACK, TRANSPOSE, RESCALE = "normalize", "stack", "transpose", "rescale"
 # Of wrappers that only the user can apply: what they change.
@@ -41,7 +40,6 @@ _HARMLESS = (
     vec_env.VecMonitor,
     vec_env.VecVideoRecorder,
 )
-_HARMLESS_BY_NAME = (*CHECKERS, *TIME_LIMITS, "stable_baselines3.common.monitor.Monitor")
 _LAST_SEEN: WeakKeyDictionary[vec_env.VecEnv, list["Layer"]] = WeakKeyDictionary()
 
 
@@ -132,7 +130,7 @@ def _kind_and_settings(wrapper: Any, inner: Any) -> tuple[str, dict[str, Any]] |
         return STACK, {"n_stack": wrapper.stacked_obs.n_stack, "channels_order": _channel_orders(wrapper)}
     if isinstance(wrapper, vec_env.VecTransposeImage):
         return None if wrapper.skip else (TRANSPOSE, {"keys": getattr(wrapper, "image_space_keys", [None])})
-    if isinstance(wrapper, _HARMLESS) or inherits_from(wrapper, *_HARMLESS_BY_NAME):
+    if isinstance(wrapper, _HARMLESS) or only_watches(wrapper):
         return None
     if isinstance(wrapper, gym.ActionWrapper):
         return ACTIONS, {}
@@ -207,6 +205,11 @@ def wrapping_of(model: Any) -> list[Layer] | None:
     return _inner_layers(env) + [layer for layer in outer if layer is not None]
 
 
+def _is_new(layer: Layer) -> bool:
+    statistics = layer.settings["statistics"].values()
+    return all(each.count < 1 and not each.mean.any() and (each.var == 1).all() for each in statistics)
+
+
 def check_has_statistics(model: Any, layers: list[Layer]) -> None:
     """Refuse a model that is known to take normalised observations, if their statistics are not among the layers."""
     normalizing = [layer for layer in layers if layer.kind == NORMALIZE]
@@ -214,6 +217,12 @@ def check_has_statistics(model: Any, layers: list[Layer]) -> None:
         raise ValueError(
             "The statistics of NormalizeObservation were lost when the model's SubprocVecEnv was closed. Save, score "
             "or export the model before closing it."
+        )
+    has_learned = getattr(model, "num_timesteps", 0) > 0
+    if has_learned and any(_is_new(layer) for layer in normalizing):
+        raise ValueError(
+            f"The model's {normalizing[0].name} is new, and has none of the statistics that the model was trained "
+            "with. Load those into it, as VecNormalize.load does."
         )
     if not normalizing and was_trained_on_scores(model):
         raise ValueError(

@@ -10,6 +10,7 @@ from sb3_robust.kernels.jit import inline
 from sb3_robust.kernels.pointers import address_of, caller, generator_address, generator_at
 from sb3_robust.perturbations.draws import Draws, draw_next
 from sb3_robust.perturbations.parameters.base import Parameter
+from sb3_robust.perturbations.setting import Target
 
 _PARAMETER, _SLIP, _NOISE = range(3)
 _call_set_parameter = caller(SET_PARAMETER)
@@ -21,29 +22,33 @@ class Randomization(NamedTuple):
     draws: Draws
     generators: np.ndarray
     factors: np.ndarray
-    """``[env, name]``: what a draw is multiplied by."""
+    """``[env, target]``: what its range's draw is multiplied by."""
     targets: np.ndarray
-    """``[env, name]``: what kind of thing a draw sets, and which of that kind."""
+    """``[env, target]``: what kind of thing it is, which of that kind, and the place of its range."""
     set_parameter: int
     """The address of the physics' function, or 0 for a Simulator, from whose parameters nothing derives."""
     slip_probabilities: np.ndarray
 
 
-def _target_of(target: Any, stack: Stack, physics: Physics | None) -> tuple[int, int]:
-    if isinstance(target, Parameter):
-        return _PARAMETER, (physics.names if physics else stack.core._names).index(target.name)
-    return (_SLIP, stack.slips.index(target)) if target in stack.slips else (_NOISE, stack.noises.index(target))
+def _row_of(target: Target, stack: Stack, physics: Physics | None) -> tuple[int, int, int]:
+    if isinstance(target.thing, Parameter):
+        return _PARAMETER, (physics.names if physics else stack.core._names).index(target.name), target.place
+    if target.thing in stack.slips:
+        return _SLIP, stack.slips.index(target.thing), target.place
+    return _NOISE, stack.noises.index(target.thing), target.place
 
 
 def compile_randomization(stacks: list[Stack], physics: Physics | None, slips: np.ndarray) -> Randomization:
     randomized = [stack for stack in stacks if stack.randomization]
-    shape = (len(randomized), len(randomized[0].randomization._targets) if randomized else 0)
-    targets = [_target_of(each, stack, physics) for stack in randomized for each in stack.randomization._targets]
+    first = randomized[0].randomization if randomized else None
+    shape = (len(randomized), len(first.targets) if first else 0)
+    rows = [_row_of(target, stack, physics) for stack in randomized for target in stack.randomization.targets]
+    factors = [target.factor for stack in randomized for target in stack.randomization.targets]
     return Randomization(
-        Draws.start(np.zeros((*shape, 3)), np.zeros(len(randomized))),
+        Draws.start(np.zeros((len(randomized), len(first.ranges) if first else 0, 3)), np.zeros(len(randomized))),
         np.zeros(len(randomized), dtype=np.int64),
-        np.array([stack.randomization._factors for stack in randomized], dtype=np.float64).reshape(shape),
-        np.array(targets, dtype=np.int64).reshape(*shape, 2),
+        np.array(factors, dtype=np.float64).reshape(shape),
+        np.array(rows, dtype=np.int64).reshape(*shape, 3),
         address_of(physics.set_parameter, SET_PARAMETER) if physics and randomized else 0,
         slips,
     )
@@ -57,11 +62,9 @@ def load_draws(
     compiled.generators[env] = generator_address(wrapper.generator)
     if physics:  # Setting the present draw again must change nothing, or the copy derives otherwise than the real one.
         again = parameters.copy()
-        for (kind, index), value in zip(
-            compiled.targets[env], compiled.draws.values[env] * compiled.factors[env], strict=True
-        ):
+        for (kind, index, place), factor in zip(compiled.targets[env], compiled.factors[env], strict=True):
             if kind == _PARAMETER:
-                physics.set_parameter(again, index, value)
+                physics.set_parameter(again, index, compiled.draws.values[env, place] * factor)
         if not np.array_equal(again, parameters):
             raise StepwiseOnlyError("the randomized parameters, or what derives from them, have been set by hand")
 
@@ -76,9 +79,9 @@ def store_draws(compiled: Randomization, env: int, wrapper: Any) -> None:
 def randomize(compiled: Randomization, env: int, parameters: np.ndarray, noise_scales: np.ndarray) -> None:
     """What the wrapper's reset does before the environment's."""
     draw_next(compiled.draws, env, generator_at(compiled.generators[env]))
-    for name in range(compiled.factors.shape[1]):
-        kind, index = compiled.targets[env, name, 0], compiled.targets[env, name, 1]
-        value = compiled.draws.values[env, name] * compiled.factors[env, name]
+    for target in range(compiled.factors.shape[1]):
+        kind, index = compiled.targets[env, target, 0], compiled.targets[env, target, 1]
+        value = compiled.draws.values[env, compiled.targets[env, target, 2]] * compiled.factors[env, target]
         if kind == _SLIP:
             compiled.slip_probabilities[env, index] = value
         elif kind == _NOISE:

@@ -96,7 +96,7 @@ def read_stacks(envs: Sequence[gym.Env], masks: MaskSource | None) -> list[Stack
     def outline(stack: Stack) -> tuple[Any, ...]:
         core = stack.core
         kind = isinstance(core, TABLE_ENVS) or type(core)
-        n_ranges = len(stack.randomization._targets) if stack.randomization else 0
+        n_ranges = stack.randomization and (len(stack.randomization.ranges), len(stack.randomization.targets))
         return kind, len(stack.slips), len(stack.noises), n_ranges, core.observation_space, core.action_space
 
     first = outline(stacks[0])

@@ -33,16 +33,18 @@ class Perturbation(gym.Wrapper, gym.utils.RecordConstructorArgs):
     neutral_level: ClassVar[float] = 0.0
     """The level at which it changes nothing."""
     has_whole_levels: ClassVar[bool] = False
+    is_of_hardware: ClassVar[bool] = True
+    """Whether ranges and curves put it beneath the user's own wrappers."""
 
     def __init__(self, env: gym.Env, **arguments: Any) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **arguments)
         gym.Wrapper.__init__(self, env)
         # Stacked perturbations must not draw the same numbers.
-        self._depth = sum(isinstance(layer, Perturbation) for layer in layers_of(env))
+        self.depth = sum(isinstance(layer, Perturbation) for layer in layers_of(env))
         self.generator = np.random.default_rng()
 
     def _seed(self, seed: int) -> None:
-        self.generator = spawn_generator(seed, _PERTURBATION_STREAM, self._depth)
+        self.generator = spawn_generator(seed, _PERTURBATION_STREAM, self.depth)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> ResetResult:
         if seed is not None:

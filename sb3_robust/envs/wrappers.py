@@ -16,8 +16,14 @@ def layers_of(env: gym.Env) -> list[Any]:
     """An environment's wrappers from the outside in, and last what they wrap."""
     layers = [env]
     while isinstance(env, gym.Wrapper):
-        layers.append(env := env.env)
+        env = env.env
+        layers.append(env)
     return layers
+
+
+def only_watches(layer: gym.Env) -> bool:
+    """Whether it is one of the wrappers that ``gym.make`` and SB3 add by themselves."""
+    return inherits_from(layer, *CHECKERS, *TIME_LIMITS, "stable_baselines3.common.monitor.Monitor")
 
 
 def is_time_limit(layer: gym.Env) -> bool:

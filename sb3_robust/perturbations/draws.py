@@ -1,4 +1,4 @@
-"""How DomainRandomization draws. The wrapper and the compiled rollout both call these functions."""
+"""How DomainRandomization draws. The wrapper and the compiled rollouts all call these functions."""
 
 import math
 from typing import NamedTuple
@@ -7,14 +7,19 @@ import numpy as np
 
 from sb3_robust.kernels.jit import inline, kernel
 from sb3_robust.kernels.pointers import generator_at
+from sb3_robust.perturbations.adversary import N_AIMS, N_NEIGHBOURS, find_aims
 
 SCALES = ("linear", "log", "int")
 _LINEAR, _LOG, _INT = range(3)
 _LOW, _HIGH, _SCALE = range(3)
-N_EPISODES, N_STEPS = range(2)
-# The adversary waits for so many episodes, remembers so many, and returns to the worst fifth of them.
-_FIRST_EPISODES, _REMEMBERED, _WORST_ONE_IN = 20, 100, 5
-_NOISE = 0.1
+# Of the episodes that have ended, of the current one's steps, and of all steps since the parameter adversary took aim.
+# Then the number of episodes when it did, or SHARED if a callback aims for it. And how many episodes that has taken.
+N_EPISODES, N_STEPS, _STEPS_SINCE_AIMED, AIMED_AT, N_TAKEN = range(5)
+SHARED = -1
+REMEMBERED = 100
+# A lone wrapper takes aim after so many episodes, whenever they have grown by half, and then every so many steps.
+_FIRST_EPISODES, _STEPS_BETWEEN_AIMS = 5, 20_000
+_LOWEST_RETURN = -1e30
 
 
 class Draws(NamedTuple):
@@ -29,14 +34,25 @@ class Draws(NamedTuple):
     """The current draw's positions, and last the episode's return so far."""
     history: np.ndarray
     """A ring of the latest ``episode`` rows."""
+    aims: np.ndarray
+    """What ``find_aims`` fills."""
+    neighbours: np.ndarray
+    """Scratch for it."""
     counts: np.ndarray
-    """Of the episodes that have ended, and of the current one's steps."""
 
     @staticmethod
     def start(ranges: np.ndarray, adversary: np.ndarray) -> "Draws":
         n_envs, n_names = ranges.shape[:2]
-        records = np.zeros((n_envs, n_names + 1)), np.zeros((n_envs, _REMEMBERED, n_names + 1))
-        return Draws(ranges, adversary, np.zeros((n_envs, n_names)), *records, np.zeros((n_envs, 2), dtype=np.int64))
+        return Draws(
+            ranges,
+            adversary,
+            np.zeros((n_envs, n_names)),
+            np.zeros((n_envs, n_names + 1)),
+            np.zeros((n_envs, REMEMBERED, n_names + 1)),
+            np.zeros((n_envs, N_AIMS + 1, n_names + 1)),
+            np.zeros((n_envs, N_NEIGHBOURS, 2)),
+            np.zeros((n_envs, 5), dtype=np.int64),
+        )
 
 
 @inline
@@ -51,42 +67,47 @@ def value_at(low: float, high: float, scale: float, position: float) -> float:
 
 
 @inline
-def _nth_worst(history: np.ndarray, n_rows: int, rank: int) -> int:
-    """The row whose return has so many others below it. Of equal returns, the earlier row is the lower."""
-    for row in range(n_rows):
-        n_below = 0
-        for other in range(n_rows):
-            n_below += (history[other, -1] < history[row, -1]) | (
-                (history[other, -1] == history[row, -1]) & (other < row)
-            )
-        if n_below == rank:
-            return row
-    return 0
-
-
-@inline
 def count_step(draws: Draws, env: int, reward: float) -> None:
     draws.episode[env, -1] += reward
     draws.counts[env, N_STEPS] += 1
 
 
 @inline
+def _remember(draws: Draws, env: int) -> None:
+    episode, counts = draws.episode[env], draws.counts[env]
+    if not abs(episode[-1]) < -_LOWEST_RETURN:  # An episode that diverged is the worst.
+        episode[-1] = _LOWEST_RETURN
+    for entry in range(len(episode)):
+        draws.history[env, counts[N_EPISODES] % REMEMBERED, entry] = episode[entry]
+    counts[N_EPISODES] += 1
+    counts[_STEPS_SINCE_AIMED] += counts[N_STEPS]
+
+
+@inline
+def _is_time_to_aim(counts: np.ndarray) -> bool:
+    if counts[AIMED_AT] == SHARED or counts[N_EPISODES] < _FIRST_EPISODES:
+        return False
+    has_grown = counts[AIMED_AT] < REMEMBERED and 2 * counts[N_EPISODES] >= 3 * counts[AIMED_AT]
+    is_all_new = counts[N_EPISODES] - counts[AIMED_AT] >= 20 * REMEMBERED
+    return has_grown or is_all_new or counts[_STEPS_SINCE_AIMED] >= _STEPS_BETWEEN_AIMS
+
+
+@inline
 def draw_next(draws: Draws, env: int, generator: np.random.Generator) -> None:
     """Remember the episode that is over, and fill ``values`` for the next."""
-    episode, history, counts, ranges = draws.episode[env], draws.history[env], draws.counts[env], draws.ranges[env]
+    episode, counts, ranges = draws.episode[env], draws.counts[env], draws.ranges[env]
     if counts[N_STEPS] > 0:
-        for entry in range(len(episode)):
-            history[counts[N_EPISODES] % _REMEMBERED, entry] = episode[entry]
-        counts[N_EPISODES] += 1
-    counts[N_STEPS], episode[-1], earlier = 0, 0.0, -1
-    if counts[N_EPISODES] >= _FIRST_EPISODES and draws.adversary[env] > 0 and generator.random() < draws.adversary[env]:
-        n_rows = min(counts[N_EPISODES], _REMEMBERED)
-        earlier = _nth_worst(history, n_rows, int(generator.random() * (n_rows // _WORST_ONE_IN)))
+        _remember(draws, env)
+    counts[N_STEPS], episode[-1], aim = 0, 0.0, -1
+    if draws.adversary[env] > 0:
+        if _is_time_to_aim(counts):
+            history = draws.history[env, : min(counts[N_EPISODES], REMEMBERED)]
+            find_aims(history, draws.aims[env], draws.neighbours[env], generator)
+            counts[AIMED_AT], counts[_STEPS_SINCE_AIMED] = counts[N_EPISODES], 0
+        if counts[AIMED_AT] != 0 and generator.random() < draws.adversary[env]:
+            aim = int(generator.random() * N_AIMS)
     for name in range(len(ranges)):
-        if earlier < 0:
-            episode[name] = generator.random()
-        else:
-            episode[name] = min(max(history[earlier, name] + _NOISE * generator.standard_normal(), 0.0), 1.0)
+        episode[name] = generator.random() if aim < 0 else draws.aims[env, aim, name]
         draws.values[env, name] = value_at(ranges[name, _LOW], ranges[name, _HIGH], ranges[name, _SCALE], episode[name])
 
 

@@ -40,6 +40,8 @@ class RandomJump(Perturbation):
     :param probability: Of a jump, at each step.
     """
 
+    is_of_hardware = False
+
     def __init__(self, env: gym.Env, probability: float) -> None:
         super().__init__(env, probability=probability)
         self._set_level(probability)
@@ -102,6 +104,8 @@ class WorstJump(Perturbation):
     :param policy: Whose values decide, in a form that ``planning.evaluate`` takes. By default, the best policy's.
     :param gamma: The discount of those values.
     """
+
+    is_of_hardware = False
 
     def __init__(self, env: gym.Env, probability: float, policy: Any = None, gamma: float = 0.99) -> None:
         super().__init__(env, probability=probability, policy=policy, gamma=gamma)

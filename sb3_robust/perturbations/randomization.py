@@ -1,5 +1,6 @@
 """Domain randomization: new parameters for each episode."""
 
+from collections.abc import Collection
 from typing import Any
 
 import gymnasium as gym
@@ -7,59 +8,62 @@ import numpy as np
 
 from sb3_robust.common import validation
 from sb3_robust.envs.perturbation import Effect, Perturbation, ResetResult, StepResult
+from sb3_robust.envs.wrappers import layers_of
 from sb3_robust.kernels.pointers import generator_address
-from sb3_robust.perturbations.draws import SCALES, Draws, count_step, draw_once
-from sb3_robust.perturbations.parameters import find_parameter
+from sb3_robust.perturbations.draws import (
+    AIMED_AT,
+    N_EPISODES,
+    N_TAKEN,
+    REMEMBERED,
+    SCALES,
+    SHARED,
+    Draws,
+    count_step,
+    draw_once,
+)
 from sb3_robust.perturbations.parameters.base import Parameter
-from sb3_robust.perturbations.parameters.probe import watching_reset
-from sb3_robust.perturbations.ranges import RangesByName, read_ranges
+from sb3_robust.perturbations.ranges import Range, RangesByName, read_ranges
+from sb3_robust.perturbations.setting import Setting
+from sb3_robust.tables.layout import TransitionTable
 
 
-class DomainRandomization(Perturbation):
+class DomainRandomization(Setting):
     """
     Draws parameters from their ranges at each reset, and gives the draw as that reset's ``info["parameters"]``.
 
     It is seeded by ``reset(seed=...)``, and leaves the environment's own random stream alone.
 
     :param env: The environment to randomize.
-    :param ranges: From names to ``(low, high)``, which is drawn from uniformly. ``(low, high, "log")`` is uniform in
-        the logarithm, ``(low, high, "int")`` among the whole numbers, and ``(x, x)`` fixes a value. A name is one that
-        :func:`list_parameters` gives, or a perturbation's, such as ``"action_slip"``.
-    :param relative: Whether a parameter's draw multiplies the value that it had at first. A perturbation's level is
-        never relative.
-    :param adversary: The probability of drawing near the parameters of one of the worst fifth of the last 100
-        episodes. It starts once 20 have ended, and a seeded reset clears its memory.
+    :param ranges: From names to ``(low, high)``, which is drawn from uniformly. A name is one that
+        :func:`list_parameters` gives, a pattern such as ``"body_mass.*"``, or a perturbation's, such as
+        ``"action_slip"``. After the ends come any of "log", "int", "relative" and "shared". ``(x, x)`` fixes a value.
+    :param relative: Whether every parameter's draw multiplies the value that it had at first.
+    :param adversary: The probability of a draw by the parameter adversary, which aims where returns have been lowest.
+        Alone, it learns from this environment's episodes. :class:`SharedAdversaryCallback` pools those of several.
     """
 
     effect = Effect.DRAW
 
     def __init__(self, env: gym.Env, ranges: RangesByName, *, relative: bool = False, adversary: float = 0.0) -> None:
-        self._ranges = read_ranges(ranges, env, relative)
-        self._targets: list[Parameter | Perturbation] = []
-        for each in self._ranges:
-            if each.wrapper is None:
-                self._targets.append(find_parameter(env.unwrapped, each.name))
-            else:
-                spec, env = env.spec, each.wrapper(env, each.low)  # type: ignore[call-arg]
-                env._cached_spec = spec  # So that gym.make(spec) does not add this wrapper a second time.
-                self._targets.append(env)
-        super().__init__(env, ranges=dict(ranges), relative=relative, adversary=adversary)
-        self._factors = [
-            float(target.nominal) if isinstance(target, Parameter) and each.is_relative else 1.0
-            for each, target in zip(self._ranges, self._targets, strict=True)
-        ]
-        ends = np.array([[(each.low, each.high, SCALES.index(each.scale)) for each in self._ranges]])
-        self._draws = Draws.start(ends, np.array([validation.fraction("adversary", adversary)]))
+        share, checked = validation.fraction("adversary", adversary), read_ranges(ranges, env, relative)
+        super().__init__(env, checked, ranges=dict(ranges), relative=relative, adversary=adversary)
+        ends = np.array([[(each.low, each.high, SCALES.index(each.scale)) for each in checked]])
+        self._draws = Draws.start(ends, np.array([share]))
+
+    def give_up(self, names: Collection[str]) -> None:
+        for name, thing, place, _ in self.targets:
+            if name in names and isinstance(thing, Perturbation):
+                thing._set_level(self.ranges[place].nominal)
+            elif name in names and isinstance(thing, Parameter):
+                thing.write(thing.unshifted)
+                thing.settle()
+        super().give_up(names)
+
+    def perturb_table(self, table: TransitionTable) -> TransitionTable:
+        return Perturbation.perturb_table(self, table) if self.targets else table
 
     def _apply_draw(self) -> None:
-        """Parameters come first, since a perturbation may read them."""
-        drawn = list(zip(self._targets, (self._draws.values[0] * self._factors).tolist(), strict=True))
-        for target, value in drawn:
-            if isinstance(target, Parameter):
-                target.write(value)
-        for target, value in drawn:
-            if isinstance(target, Perturbation):
-                target._set_level(value)
+        self.move_to(self._draws.values[0].tolist())
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> ResetResult:
         if seed is not None:
@@ -67,16 +71,38 @@ class DomainRandomization(Perturbation):
             self._draws.counts[:] = 0
         draw_once(self._draws, generator_address(self.generator))
         self._apply_draw()
-        with watching_reset(target for target in self._targets if isinstance(target, Parameter)):
-            observation, info = self.env.reset(seed=seed, options=options)
+        observation, info = super().reset(seed=seed, options=options)
         return observation, self._with_draw(info)
 
     def _with_draw(self, info: dict[str, Any]) -> dict[str, Any]:
-        drawn = zip(self._ranges, self._draws.values[0].tolist(), strict=True)
-        parameters = {each.name: int(value) if each.scale == "int" else value for each, value in drawn}
-        return {**info, "parameters": {**info.get("parameters", {}), **parameters}}
+        values, parameters = self._draws.values[0].tolist(), dict(info.get("parameters", {}))
+        for place in sorted({target.place for target in self.targets}):
+            each = self.ranges[place]
+            parameters[each.name] = int(values[place]) if each.scale == "int" else values[place]
+        return {**info, "parameters": parameters}
 
     def step(self, action: Any) -> StepResult:
         result = self.env.step(action)
         count_step(self._draws, 0, float(result[1]))
         return result
+
+    # A VecEnv calls the following by name, on the outermost DomainRandomization of each environment.
+
+    def _with_adversary(self) -> "DomainRandomization":
+        randomizations = [layer for layer in layers_of(self) if isinstance(layer, DomainRandomization)]
+        return max(randomizations, key=lambda each: each._draws.adversary[0])
+
+    def _ranges_of_adversary(self) -> list[Range] | None:
+        wrapper = self._with_adversary()
+        return wrapper.ranges if wrapper._draws.adversary[0] else None
+
+    def _take_episodes(self) -> np.ndarray:
+        """The rows of the history that are new since the last call."""
+        draws = self._with_adversary()._draws
+        n_episodes, n_taken = draws.counts[0, [N_EPISODES, N_TAKEN]]
+        draws.counts[0, N_TAKEN] = n_episodes
+        return draws.history[0, np.arange(max(n_taken, n_episodes - REMEMBERED), n_episodes) % REMEMBERED]
+
+    def _aim_at(self, aims: np.ndarray) -> None:
+        draws = self._with_adversary()._draws
+        draws.aims[0], draws.counts[0, AIMED_AT] = aims, SHARED

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import NamedTuple
 
 import gymnasium as gym
@@ -10,14 +11,14 @@ import numpy as np
 from sb3_robust.common import validation
 from sb3_robust.envs.perturbation import Perturbation
 from sb3_robust.perturbations.draws import SCALES, value_at
+from sb3_robust.perturbations.hardware import place_for
 from sb3_robust.perturbations.names import wrapper_named
-from sb3_robust.perturbations.parameter_shift import ParameterShift
-from sb3_robust.perturbations.parameters import find_parameter
+from sb3_robust.perturbations.parameters import find_parameter, find_parameters, is_pattern
 from sb3_robust.perturbations.parameters.base import Parameter
-from sb3_robust.perturbations.parameters.probe import warn_if_idle, without_probes
 
 RangesByName = Mapping[str, Sequence[float | str]]
-"""From a name to ``(low, high)``, ``(low, high, "log")`` or ``(low, high, "int")``."""
+"""From a name or a pattern to ``(low, high)``, followed by any of the words below."""
+_WORDS = (*SCALES, "relative", "shared")
 
 
 class Range(NamedTuple):
@@ -27,16 +28,26 @@ class Range(NamedTuple):
     low: float
     high: float
     scale: str
-    wrapper: type[Perturbation] | None
-    """The perturbation whose level it is, or None for a parameter."""
     is_relative: bool
     nominal: float
-    """The value at which nothing is shifted."""
+    """The value at which nothing is shifted, or NaN if its parameters differ in that."""
+    parameters: tuple[str, ...] = ()
+    """The names of those that it sets."""
+    wrapper: type[Perturbation] | None = None
+    """In place of those, the perturbation whose level it is."""
 
     def at(self, position: float) -> float:
         """The value at a place from 0 to 1. The ends are exact."""
         ends: dict[float, float] = {0: self.low, 1: self.high}
         return ends.get(position, value_at(self.low, self.high, SCALES.index(self.scale), position))
+
+    def position_of(self, value: float) -> float:
+        """The place from 0 to 1 at which :meth:`at` gives the value."""
+        if self.low == self.high:
+            return 0.0
+        if self.scale == "log":
+            return math.log(value / self.low) / math.log(self.high / self.low)
+        return (value - self.low) / (self.high - self.low)
 
     def levels(self, count: int) -> list[float]:
         """Evenly spaced in its scale, with both ends and no repeats."""
@@ -47,64 +58,115 @@ class Range(NamedTuple):
         inner = [float(f"{self.at(position):.12g}") for position in np.linspace(0, 1, count)[1:-1]]
         return list(dict.fromkeys([self.low, *inner, self.high]))
 
+    def as_written(self, fixed: float | None = None) -> tuple[float | str, ...]:
+        """As users write it, or fixed at one value."""
+        words = ["relative"] * self.is_relative + ["shared"] * is_pattern(self.name)
+        if fixed is not None:
+            return (fixed, fixed, *words)
+        needs_no_scale = self.scale == "linear" and not (self.low.is_integer() and self.high.is_integer())
+        return (self.low, self.high, *([] if needs_no_scale else [self.scale]), *words)
 
-def _read_numbers(name: str, given: object) -> tuple[float, float, str]:
-    if not isinstance(given, list | tuple | np.ndarray) or len(given) not in (2, 3):
+
+class _Written(NamedTuple):
+    low: float
+    high: float
+    words: tuple[str, ...]
+
+
+def _read_written(name: str, given: object) -> _Written:
+    if not isinstance(given, list | tuple | np.ndarray) or len(given) < 2:
         raise ValueError(
-            f'The range of {name} must be (low, high), (low, high, "log") or (low, high, "int"), not {given!r:.60}. '
-            "(x, x) fixes a value."
+            f'The range of {name} must be (low, high), then any of "log", "int", "relative" and "shared", not '
+            f"{given!r:.60}. (x, x) fixes a value."
         )
-    low, high = (validation.number(f"Each end of the range of {name}", _unless_flag(end)) for end in given[:2])
-    scale = validation.one_of(f"The scale of the range of {name}", given[2], SCALES) if len(given) == 3 else "linear"
+    ends = [int(end) if isinstance(end, bool) else end for end in given[:2]]
+    low, high = (validation.number(f"Each end of the range of {name}", end) for end in ends)
+    words = tuple(validation.one_of(f"A word after the range of {name}", word, _WORDS) for word in given[2:])
+    if len(set(words) & set(SCALES)) > 1:
+        raise ValueError(f'The range of {name} can be only one of "linear", "log" and "int".')
     if low > high:
         raise ValueError(f"The range of {name} is reversed. Write the lower end first: ({high:g}, {low:g}).")
     if not math.isfinite(high - low):
         raise ValueError(f"The range of {name} is too wide to draw from. Narrow it.")
-    if scale == "log" and low <= 0:
+    if "log" in words and low <= 0:
         raise ValueError(f'The range of {name} is "log", so it must lie above 0, but starts at {low:g}.')
-    return low, high, scale
+    return _Written(low, high, words)
 
 
-def _unless_flag(end: object) -> object:
-    return int(end) if isinstance(end, bool) else end
-
-
-def _check_parameter(parameter: Parameter, checked: Range, may_be_switched_on: bool) -> None:
-    factor = parameter.nominal if checked.is_relative else 1
-    if factor == 0:
-        raise ValueError("It is 0, so multiplying it changes nothing. Give absolute ranges, without relative.")
-    # A value that is not whole shows whether the environment needs one that is.
-    values = [factor * checked.at(position) for position in (0, 1, 1 / math.pi)]
-    for value in values:
-        parameter.check(value)
-    if not may_be_switched_on:
-        warn_if_idle(parameter, dict.fromkeys(values))
-
-
-def _read_range(name: str, given: object, env: gym.Env, relative: bool, has_switch: bool) -> Range:
-    low, high, scale = _read_numbers(name, given)
-    wrapper = wrapper_named(name, env)
-    parameter = None if wrapper else find_parameter(env.unwrapped, name)
-    if (wrapper and wrapper.has_whole_levels) or (parameter and parameter.is_switch):
-        scale = "int"
-    if scale == "int" and not (low.is_integer() and high.is_integer()):
+def _scale_of(name: str, written: _Written, is_always_whole: bool, may_be_whole: bool) -> str:
+    given = [word for word in written.words if word in SCALES]
+    has_whole_ends = written.low.is_integer() and written.high.is_integer()
+    if may_be_whole and has_whole_ends and written.low < written.high and not (given or is_always_whole):
         raise ValueError(
-            f"The range of {name} holds whole numbers, so its ends must be whole, not {low:g} and {high:g}."
+            f'{name} is a whole number, and so are the ends of its range. Add "int" to draw whole numbers, or "linear" '
+            "to draw any."
         )
-    try:
-        if wrapper:
-            for level in (low, high):
-                wrapper(env, level)  # type: ignore[call-arg]
-            return Range(name, low, high, scale, wrapper, False, wrapper.neutral_level)
-        assert parameter is not None
-        is_relative = relative and not parameter.is_switch
-        checked = Range(name, low, high, scale, None, is_relative, parameter.unshifted)
-        if is_relative and parameter.nominal:
-            checked = checked._replace(nominal=parameter.unshifted / parameter.nominal)
-        _check_parameter(parameter, checked, has_switch and not parameter.is_switch)
-    except ValueError as error:
-        raise ValueError(f"The range of {name} is impossible. {error}") from None
-    return checked
+    if is_always_whole or given == ["int"]:
+        if not has_whole_ends:
+            raise ValueError(
+                f"The range of {name} holds whole numbers, so its ends must be whole, not {written.low:g} and "
+                f"{written.high:g}."
+            )
+        return "int"
+    return given[0] if given else "linear"
+
+
+def range_of(name: str, low: float, high: float, scale: str, multiplies: bool, parameters: list[Parameter]) -> Range:
+    """One that sets these parameters. A switch is never multiplied."""
+    is_relative = multiplies and not any(each.is_switch for each in parameters)
+    nominals = {each.unshifted / each.nominal if is_relative else each.unshifted for each in parameters}
+    nominal = nominals.pop() if len(nominals) == 1 else math.nan
+    return Range(name, low, high, scale, is_relative, nominal, tuple(each.name for each in parameters))
+
+
+def _ranges_of(name: str, written: _Written, env: gym.Env, relative: bool, named: set[str]) -> list[Range]:
+    """:param named: The parameters that have a range under their own name, which a pattern leaves alone."""
+    wrapper = None if is_pattern(name) else wrapper_named(name, env)
+    if wrapper is not None:
+        if "relative" in written.words:
+            raise ValueError(f'The range of {name} is a perturbation\'s level, which cannot be "relative".')
+        scale = _scale_of(name, written, wrapper.has_whole_levels, False)
+        return [Range(name, written.low, written.high, scale, False, wrapper.neutral_level, wrapper=wrapper)]
+    relative = relative or "relative" in written.words
+    parameters = find_parameters(env.unwrapped, name, relative)
+    groups = {name: parameters}
+    if is_pattern(name):
+        parameters = [each for each in parameters if each.name not in named]
+        is_shared = "shared" in written.words and parameters
+        groups = {name: parameters} if is_shared else {each.name: [each] for each in parameters}
+    ranges = []
+    for own_name, group in groups.items():
+        is_count = not relative and any(isinstance(each.nominal, Integral) for each in group)
+        scale = _scale_of(own_name, written, any(each.is_switch for each in group), is_count)
+        ranges.append(range_of(own_name, written.low, written.high, scale, relative, group))
+    return ranges
+
+
+def check_values(groups: Sequence[Sequence[Range]], core: gym.Env) -> None:
+    """
+    Refuse a value that is impossible, or at which a parameter would change nothing.
+
+    :param groups: The ranges that came from each name or pattern.
+    """
+    values: dict[str, list[float]] = {}
+    parameters: dict[str, Parameter] = {}
+    for each in (each for group in groups for each in group):
+        for name in each.parameters:
+            if name in parameters:
+                raise ValueError(f"{name} is in two of the ranges. Narrow a pattern, or give it a range by its name.")
+            parameters[name] = find_parameter(core, name)
+            factor = parameters[name].nominal if each.is_relative else 1
+            values[name] = [factor * each.low, factor * each.high]
+            for value in values[name]:
+                parameters[name].check(value)
+    lowest = {name: min(ends) for name, ends in values.items()}
+    for group in groups:
+        # Within one pattern, parts may overrule each other: the group still acts.
+        together = dict.fromkeys((name for each in group for name in each.parameters), -math.inf)
+        for name in together:
+            reason = parameters[name].why_idle(lowest[name], lowest | together)
+            if reason and set(values[name]) != {parameters[name].nominal}:
+                raise ValueError(f"At {lowest[name]:g}, {name} changes nothing: {reason}")
 
 
 def read_ranges(ranges: RangesByName, env: gym.Env, relative: bool) -> list[Range]:
@@ -115,19 +177,16 @@ def read_ranges(ranges: RangesByName, env: gym.Env, relative: bool) -> list[Rang
         )
     if not isinstance(relative, bool | np.bool_):
         raise ValueError(f"relative must be True or False, not {relative!r}.")
-    parameters = [find_parameter(env.unwrapped, name) for name in ranges if wrapper_named(name, env) is None]
-    has_switch = any(parameter.is_switch for parameter in parameters)
-    return [_read_range(name, given, env, bool(relative), has_switch) for name, given in ranges.items()]
-
-
-def fixed_at(env: gym.Env, ranges: Sequence[Range], point: Sequence[float]) -> gym.Env:
-    """The environment at one value of each range."""
-    values = list(zip(ranges, point, strict=True))
-    with without_probes():
-        for each, value in values:
-            if each.wrapper is None:
-                env = ParameterShift(env, parameter=each.name, **{"scale" if each.is_relative else "value": value})
-    for each, value in values:
-        if each.wrapper is not None:
-            env = each.wrapper(env, value)  # type: ignore[call-arg]
-    return env
+    named = {name for name in ranges if not is_pattern(name)}
+    groups = [
+        _ranges_of(name, _read_written(name, given), env, bool(relative), named) for name, given in ranges.items()
+    ]
+    checked = [each for group in groups for each in group]
+    for each in checked:
+        try:
+            for level in (each.low, each.high) if each.wrapper else ():
+                place_for(env, each.wrapper, level)
+        except ValueError as error:
+            raise ValueError(f"The range of {each.name} is impossible. {error}") from None
+    check_values(groups, env.unwrapped)
+    return checked

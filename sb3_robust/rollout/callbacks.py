@@ -14,6 +14,7 @@ _PERIOD_ATTRIBUTES = {
     f"{_SB3}.CheckpointCallback": "save_freq",
     "sb3_contrib.common.maskable.callbacks.MaskableEvalCallback": "eval_freq",
     "rl_zoo3.callbacks.TrialEvalCallback": "eval_freq",
+    "sb3_robust.base.shared_adversary.SharedAdversaryCallback": "eval_freq",
 }
 _EVERY_N_TIMESTEPS = (sb3.EveryNTimesteps, sb3.LogEveryNTimesteps)
 

@@ -3,7 +3,6 @@
 import io
 import os
 import sys
-import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -43,12 +42,7 @@ def far_line():
 def test_under_vecnormalize_bounds_fit_the_scores_and_are_saved(algorithm):
     env = VecNormalize(make_vec_env(far_line, seed=0), norm_reward=False)
     make(algorithm, env, contamination=0).learn(6000).save("model")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        warnings.filterwarnings("ignore", "The interval may be too narrow")
-        assert robustness_curve(algorithm.load("model", env=env), far_line, ActionSlip, [0], 20).means == [-4]
-    with pytest.warns(UserWarning, match="without its statistics"):
-        robustness_curve(algorithm.load("model"), far_line, ActionSlip, [0], 2)
+    assert robustness_curve(algorithm.load("model"), far_line, ActionSlip, [0], 20).means == [-4]
     with pytest.warns(UserWarning, match="set for z-scores"):
         algorithm.load("model", env=far_line()).learn(1)
 

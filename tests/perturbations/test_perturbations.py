@@ -206,7 +206,7 @@ def flight(env):
     return [env.step(0)[0] for _ in range(20)][-1].tolist()
 
 
-def test_the_landers_wind_and_gravity_shift_and_an_idle_shift_is_warned_of():
+def test_the_landers_wind_and_gravity_shift_and_an_idle_shift_is_refused():
     def lander(**options):
         return gym.make("LunarLander-v3", **options)
 
@@ -215,14 +215,14 @@ def test_the_landers_wind_and_gravity_shift_and_an_idle_shift_is_warned_of():
     assert flight(ParameterShift(lander(), 1, "wind")) == windy
     assert flight(ParameterShift(lander(), 0, "wind")) == flight(lander())
     assert flight(ParameterShift(lander(), 0.5, "gravity")) == flight(lander(gravity=-5))
-    with pytest.warns(UserWarning, match="enable_wind is off"):
+    with pytest.raises(ValueError, match="enable_wind is off"):
         ParameterShift(lander(), 2, "wind_power")
 
 
 def test_taxis_rain_can_be_set():
     rainy = ParameterShift(ParameterShift(gym.make("Taxi-v4"), 1, "is_rainy"), parameter="rainy_probability", value=0.6)
     assert gym.make("Taxi-v4", is_rainy=True, rainy_probability=0.6).unwrapped.P == rainy.unwrapped.P
-    with pytest.warns(UserWarning, match="is_rainy is off"):
+    with pytest.raises(ValueError, match="is_rainy is off"):
         ParameterShift(gym.make("Taxi-v4"), 0.5, "rainy_probability")
 
 
@@ -236,12 +236,10 @@ class Sail(Echo):
         return 0, self.P + self.pull * self.breeze * self.is_hoisted, True, False, {}
 
 
-def test_a_parameter_of_any_environment_that_changes_nothing_is_warned_of():
+def test_a_parameter_of_any_environment_that_changes_nothing_is_shown():
     assert ParameterShift(ParameterShift(Sail(), 2, "P"), 1, "is_hoisted").step(0)[1] == 16
-    with pytest.warns(UserWarning, match="area changes nothing"):
-        ParameterShift(ParameterShift(Sail(), 1, "is_hoisted"), 2, "area")
-    with pytest.warns(UserWarning, match="every episode ended alike"):
-        robustness_curve(tabular(Sail()), Sail, lambda env, level: ParameterShift(env, level, "breeze"), [1, 2], 3)
+    curve = robustness_curve(tabular(Sail()), Sail, lambda env, level: ParameterShift(env, level, "breeze"), [1, 2], 3)
+    assert curve.is_idle and "changed nothing" in str(curve)
 
 
 def test_a_subclass_with_its_own_step_has_no_table():

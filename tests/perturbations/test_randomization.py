@@ -7,8 +7,9 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
+from helpers import Recorder
 from sb3_robust.envs import Simulator
-from sb3_robust.robustness import DomainRandomization, list_parameters
+from sb3_robust.robustness import DomainRandomization, SharedAdversaryCallback, list_parameters
 
 
 class Dial(gym.Env):
@@ -76,15 +77,65 @@ def test_it_is_seeded_by_reset_and_leaves_the_environments_stream_alone():
     assert str(gym.make(env.spec)) == str(env)
 
 
-def test_the_adversary_returns_to_the_worst_fifth_with_its_probability():
+def test_a_lone_adversary_starts_after_five_episodes_and_aims_low_with_its_probability():
     uniform, hostile, mixed = (
-        draws(DomainRandomization(Dial(), {"depth": (10, 20)}, adversary=share), 3000)["depth"] for share in (0, 1, 0.5)
+        draws(DomainRandomization(Dial(), {"depth": (10, 20)}, adversary=share), 1000)["depth"] for share in (0, 1, 0.5)
     )
-    assert hostile[:20].tolist() == uniform[:20].tolist() and hostile[20] != uniform[20]
-    # The worst fifth soon lies at the low end, so a draw is that plus clipped noise with a spread of 1.
-    assert (hostile[300:] == 10).mean() == pytest.approx(0.5, abs=0.04)
-    assert hostile[300:].mean() == pytest.approx(10 + 1 / np.sqrt(2 * np.pi), abs=0.05)
-    assert (mixed > 15).mean() == pytest.approx(0.25, abs=0.03)
+    assert hostile[:5].tolist() == uniform[:5].tolist() and hostile[5:20].mean() < 12
+    assert hostile[100:].max() < 10.5 and (mixed[100:] > 15).mean() == pytest.approx(0.25, abs=0.04)
+
+
+class Corner(Dial):
+    """A noisy return, which is lowest where ``depth`` is low and ``width`` is high."""
+
+    width = 0.5
+
+    def step(self, action):
+        return action, self.depth - self.width + self.np_random.normal(0, 0.3), True, False, {}
+
+    def reset(self, *, seed=None, options=None):
+        gym.Env.reset(self, seed=seed)
+        return super().reset()
+
+
+def test_a_shared_adversary_reaches_the_corner_alike_in_any_process_and_logs_its_aim(monkeypatch):
+    monkeypatch.setattr("sb3_robust.base.shared_adversary._STEPS_BETWEEN_AIMS", 100)
+    keywords, found = {"ranges": {"depth": (0, 1), "width": (0, 1)}, "adversary": 0.5}, []
+    for kind in (DummyVecEnv, SubprocVecEnv):
+        env = make_vec_env(Corner, 2, vec_env_cls=kind, wrapper_class=DomainRandomization, wrapper_kwargs=keywords)
+        recorder = Recorder(model := PPO("MlpPolicy", env, n_steps=256, n_epochs=1, seed=0))
+        model.learn(1024, SharedAdversaryCallback())
+        actions = np.zeros((2, 1), dtype=np.float32)
+        found.append([tuple(env.reset_infos[0]["parameters"].values()) for _ in range(200) if env.step(actions)])
+        env.close()
+    assert found[0] == found[1]
+    assert np.mean([depth < 0.1 and width > 0.9 for depth, width in found[0]]) > 0.3
+    logged = recorder.dumps[-1]
+    assert (
+        logged["adversary/aim/depth"] < 0.1 < 0.9 < logged["adversary/aim/width"] and logged["adversary/return"] < -0.8
+    )
+    with pytest.raises(ValueError, match="adversary above 0"):
+        PPO("MlpPolicy", Dial()).learn(1, SharedAdversaryCallback())
+
+
+class Logbook(gym.Wrapper):
+    """It shows the action that it was last given."""
+
+    def step(self, action):
+        self.arrived, *rest = self.env.step(action)
+        return action, *rest
+
+
+def test_faults_act_beneath_the_users_own_wrappers():
+    frames = DomainRandomization(gym.wrappers.FrameStackObservation(Dial(), 3), {"observation_noise": (1, 1)})
+    frames.reset(seed=0)
+    before, after = (frames.step(np.float32([0]))[0] for _ in range(2))
+    assert after[:2].tolist() == before[1:].tolist() and after[2] != before[2]
+    env = DomainRandomization(logbook := Logbook(Dial()), {"action_gain": (2, 2)})
+    env.reset(seed=0)
+    assert (env.step(np.float32([1]))[0], logbook.arrived) == (1, 2)
+    one_hot = DomainRandomization(gym.wrappers.FlattenObservation(gym.make("Taxi-v4")), {"action_slip": (0, 1)})
+    assert one_hot.reset(seed=0)[0].sum() == 1
 
 
 @pytest.mark.parametrize("kind", [DummyVecEnv, SubprocVecEnv])
@@ -107,9 +158,9 @@ def test_each_environment_of_a_vec_env_draws_its_own(kind):
         ({"length": (2, 1)}, "length is reversed"),
         ({"length": (1, np.inf)}, "length must be a finite"),
         ({"force_mag": (-1e308, 1e308)}, "force_mag is too wide"),
-        ({"length": (0, 1)}, "length is impossible.*above 0"),
+        ({"length": (0, 1)}, "length must stay above 0"),
         ({"force_mag": (0, 1, "log")}, "force_mag is .log."),
-        ({"length": (1, 2, "normal")}, "scale of the range of length"),
+        ({"length": (1, 2, "normal")}, "word after the range of length"),
         ({"length": (0.5, 2, "int")}, "length holds whole numbers"),
         ({"length": 2}, r"length must be \(low, high\)"),
         ({"action_slip": (0, 1.5)}, "action_slip is impossible"),
@@ -126,6 +177,6 @@ def test_a_bad_range_is_refused_by_name_and_changes_nothing(ranges, cause):
 
 
 def test_a_count_needs_a_range_of_whole_numbers():
-    with pytest.raises(ValueError, match=r'gears is impossible.*"int"'):
+    with pytest.raises(ValueError, match=r'gears is a whole number.*"int".*"linear"'):
         DomainRandomization(Dial(), {"gears": (1, 4)})
     assert set(draws(DomainRandomization(Dial(), {"gears": (1, 4, "int")}), 100)["gears"]) == {1, 2, 3, 4}

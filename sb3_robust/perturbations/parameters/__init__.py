@@ -1,6 +1,8 @@
 """The one place that lists, reads and sets an environment's parameters, for shifts and ranges alike."""
 
 import difflib
+import fnmatch
+import math
 import re
 from itertools import islice
 
@@ -42,11 +44,12 @@ def default_parameter(core: gym.Env) -> str | None:
 def find_parameter(core: gym.Env, name: str | None) -> Parameter:
     """The parameter of an unwrapped environment, or a ValueError with the nearest names."""
     if isinstance(name, str):
-        if kind := built_in.parameters_of(core).get(name):
-            return kind(core, name)
+        if name in built_in.parameters_of(core):
+            return built_in.parameters_of(core)[name](core, name)
         if not built_in.is_stock(core) and attributes.is_parameter(core, name):
             return attributes.Attribute(core, name)
-        if parameter := mujoco_model.find(core, name):
+        parameter = mujoco_model.find(core, name)
+        if parameter is not None:
             return parameter
     names = list(list_parameters(core))
     nearest = difflib.get_close_matches(str(name), names, n=3, cutoff=0.5)
@@ -57,3 +60,25 @@ def find_parameter(core: gym.Env, name: str | None) -> Parameter:
         f"{type(core).__name__} has no parameter {name!r} to shift.{guess} "
         f"It has: {', '.join(islice(names, _N_LISTED)) or 'none'}{more}."
     )
+
+
+def is_pattern(name: object) -> bool:
+    return isinstance(name, str) and any(sign in name for sign in "*?[")
+
+
+def find_parameters(core: gym.Env, name: str | None, are_multiplied: bool) -> list[Parameter]:
+    """One by its name, or all that match a pattern. A pattern passes over those that no value could make act."""
+    if not is_pattern(name) or name in list_parameters(core):
+        parameter = find_parameter(core, name)
+        if are_multiplied and parameter.nominal == 0 and not parameter.is_switch:
+            raise ValueError(f"{name} is 0, so multiplying it changes nothing. Give it absolute values.")
+        return [parameter]
+    names = list(list_parameters(core))
+    matches = [find_parameter(core, each) for each in names if fnmatch.fnmatchcase(each, str(name))]
+    together = dict.fromkeys(names, -math.inf)
+    usable = [each for each in matches if (each.nominal or not are_multiplied) and not each.why_idle(0, together)]
+    if not usable:
+        nearest = ", ".join(difflib.get_close_matches(str(name), names, n=3, cutoff=0.3))
+        why = "matches only parameters that are 0 or idle" if matches else f"matches no parameter. Near it: {nearest}"
+        raise ValueError(f"The pattern {name!r} {why}. list_parameters gives all of them.")
+    return usable

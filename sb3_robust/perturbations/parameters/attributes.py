@@ -91,8 +91,6 @@ def write_in_place(core: gym.Env, name: str, value: float) -> None:
 
 
 class Attribute(Parameter):
-    is_known_to_matter = False
-
     def read(self) -> Any:
         return _follow(self.core, self.name)[0][-1]
 

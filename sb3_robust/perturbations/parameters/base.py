@@ -1,6 +1,7 @@
 """What a parameter of an environment is."""
 
 import math
+from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
@@ -16,8 +17,6 @@ class Parameter:
 
     :ivar nominal: The value that it had then.
     """
-
-    is_known_to_matter = True
 
     def __init__(self, core: Any, name: str) -> None:
         self.core, self.name = core, name
@@ -41,12 +40,16 @@ class Parameter:
         if self.is_switch and value not in (0, 1):
             raise ValueError(f"{self.name} is a switch. Set it to True or False, or to 1 or 0, not {value!r}.")
 
-    def why_idle(self) -> str | None:
-        """Why it is known to have no effect at present, if it is."""
+    def why_idle(self, value: float, others: Mapping[str, float]) -> str | None:
+        """
+        Why it is known to have no effect at this value, if it is.
+
+        :param others: The lowest values of the parameters that are shifted along with it.
+        """
         return None
 
     def write(self, value: float) -> None:
-        """Set it, and all that follows from it. A switch stays one, and so does an int if the value is whole."""
+        """Set it, and then call :meth:`settle`. A switch stays one, and so does an int if the value is whole."""
         self.check(value)
         if self.is_switch:
             value = bool(value)
@@ -54,6 +57,9 @@ class Parameter:
             value = round(value)
         self._write(value)
         self.written = value
+
+    def settle(self) -> None:
+        """Work out what follows from several writes at once."""
 
     def _write(self, value: float) -> None:
         setattr(self.core, self.name, value)
@@ -63,6 +69,16 @@ class Parameter:
         # Pickling builds such an environment anew from its arguments, which loses the value.
         if isinstance(self.core, EzPickle) and self.written is not None:
             self._write(self.written)
+            self.settle()
+
+
+class Gravity(Parameter):
+    def check(self, value: float) -> None:
+        if value * self.nominal < 0:
+            raise ValueError(
+                f"{self.name} is {self.nominal:g} here, so {value:g} has the wrong sign and would pull upward. Write "
+                f"{-value:g}."
+            )
 
 
 def check_positive(name: str, value: float) -> None:

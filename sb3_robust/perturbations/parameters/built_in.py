@@ -1,5 +1,6 @@
 """The parameters of Gymnasium's own environments, with what derives from them, and those of a Simulator."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -10,7 +11,7 @@ from sb3_robust.common import validation
 from sb3_robust.common.classes import inherits_from
 from sb3_robust.envs.simulator import Simulator
 from sb3_robust.envs.table_env import TABLE_ENVS
-from sb3_robust.perturbations.parameters.base import Parameter, check_positive
+from sb3_robust.perturbations.parameters.base import Gravity, Parameter, check_positive
 
 # By name, since importing it needs Box2D.
 _LANDER = "gymnasium.envs.box2d.lunar_lander.LunarLander"
@@ -95,8 +96,9 @@ class _TaxiChance(Parameter):
     def check(self, value: float) -> None:
         validation.fraction(self.name, value)
 
-    def why_idle(self) -> str | None:
-        return None if self.core.fickle_passenger else "fickle_passenger is off. Set it first."
+    def why_idle(self, value: float, others: Mapping[str, float]) -> str | None:
+        is_on = self.core.fickle_passenger or "fickle_passenger" in others
+        return None if is_on else "fickle_passenger is off. Set it first."
 
 
 def _is_rainy(core: TaxiEnv) -> bool:
@@ -119,8 +121,8 @@ class _RainSwitch(Parameter):
 
 
 class _RainChance(_TaxiChance):
-    def why_idle(self) -> str | None:
-        return None if _is_rainy(self.core) else "is_rainy is off. Set it first."
+    def why_idle(self, value: float, others: Mapping[str, float]) -> str | None:
+        return None if _is_rainy(self.core) or "is_rainy" in others else "is_rainy is off. Set it first."
 
     def _write(self, value: float) -> None:
         _set_rain(self.core, self.name, _is_rainy(self.core), value)
@@ -145,8 +147,9 @@ class _Wind(Parameter):
 
 
 class _WindPower(Parameter):
-    def why_idle(self) -> str | None:
-        return None if self.core.enable_wind else "enable_wind is off. Set it first, or shift wind, which sets both."
+    def why_idle(self, value: float, others: Mapping[str, float]) -> str | None:
+        is_on = self.core.enable_wind or "enable_wind" in others or "wind" in others
+        return None if is_on else "enable_wind is off. Set it first, or shift wind, which sets both."
 
 
 # The first of each is the default.
@@ -154,10 +157,10 @@ _PARAMETERS: dict[type, dict[str, type[Parameter]]] = {
     CartPoleEnv: {
         **dict.fromkeys(("length", "masspole", "masscart"), _CartPoleBody),
         "force_mag": Parameter,
-        "gravity": Parameter,
+        "gravity": Gravity,
         "tau": _Positive,
     },
-    MountainCarEnv: {"force": Parameter, "gravity": Parameter},
+    MountainCarEnv: {"force": Parameter, "gravity": Gravity},
     AcrobotEnv: {
         **dict.fromkeys(("LINK_MASS_2", "LINK_MASS_1"), _Positive),
         **dict.fromkeys(("LINK_LENGTH_1", "LINK_LENGTH_2"), _AcrobotLength),
@@ -173,7 +176,7 @@ _PARAMETERS: dict[type, dict[str, type[Parameter]]] = {
     },
 }
 _LANDER_PARAMETERS: dict[str, type[Parameter]] = {
-    "gravity": Parameter,
+    "gravity": Gravity,
     "wind": _Wind,
     "wind_power": _WindPower,
     "turbulence_power": _WindPower,

@@ -1,100 +1,280 @@
-"""The masses, frictions, dampings, gears and gravity of a MuJoCo model. Nothing is imported unless there is one."""
+"""The parameters of a MuJoCo model. Each changes the model as an edit of its XML file would."""
 
-import copy
-from typing import Any
-from weakref import WeakKeyDictionary
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import gymnasium as gym
+import numpy as np
+from scipy.spatial.transform import Rotation
 
-from sb3_robust.common.classes import inherits_from
-from sb3_robust.perturbations.parameters.base import Parameter, check_positive
+from sb3_robust.perturbations.parameters.base import Gravity, Parameter, check_positive
+from sb3_robust.perturbations.parameters.mujoco_simulation import simulation_of
 
-# Each array of the model, with the kind of part that names its rows and the count of those.
-_ARRAYS = {
-    "body_mass": ("body", "nbody"),
-    "geom_friction": ("geom", "ngeom"),
-    "dof_damping": ("joint", "njnt"),
-    "actuator_gear": ("actuator", "nu"),
-}
+_AXES = ("x", "y", "z")
 
 
-# mj_setConst overwrites the state that it is given, and making a new one takes as long as twenty resets.
-_SCRATCH: WeakKeyDictionary[gym.Env, Any] = WeakKeyDictionary()
+class _Entry(Parameter):
+    """Some numbers of one part of the model, which all get the value."""
 
-
-def _model_of(core: gym.Env) -> Any:
-    model = vars(core).get("model")
-    return model if inherits_from(model, "mujoco._structs.MjModel") else None
-
-
-class _ModelEntry(Parameter):
-    """Of a vector, it is the sliding friction, the first gear, or the signed z of gravity."""
+    part_kind: ClassVar[str]
+    changes_constants: ClassVar[bool] = False
+    """Whether MuJoCo derives constants from it."""
 
     def __init__(self, core: Any, name: str, part: int) -> None:
-        self._array, self._part = name.partition(".")[0], part
+        self._part = part
         super().__init__(core, name)
-        # A contact takes the larger friction of its two geoms, and a geom may touch nothing.
-        self.is_known_to_matter = self._array != "geom_friction"
-        self._inertia = core.model.body_inertia[part].copy() if self._array == "body_mass" else None
 
-    def _entries(self) -> Any:
+    @property
+    def _simulation(self) -> Any:
+        return simulation_of(self.core)
+
+    @property
+    def _model(self) -> Any:
+        return self._simulation.model
+
+    @staticmethod
+    def is_had_by(model: Any, part: int) -> bool:
+        return True
+
+    def _entries(self) -> np.ndarray:
         """A view into the model."""
-        model = self.core.model
-        if self._array == "gravity":
-            return model.opt.gravity[2:]
-        if self._array == "dof_damping":
-            return model.joint(self._part).damping  # A ball or a free joint has several.
-        return getattr(model, self._array)[self._part : self._part + 1].reshape(-1)[:1]
+        return getattr(self._model, self.name.partition(".")[0])[self._part : self._part + 1].reshape(-1)[:1]
 
     def read(self) -> float:
         return float(self._entries()[0])
 
     def check(self, value: float) -> None:
-        if self._array == "body_mass":
-            check_positive(self.name, value)
-        elif self._array in ("geom_friction", "dof_damping") and value < 0:
+        if value < 0:
             raise ValueError(f"{self.name} must not be negative, but would be {value:g}.")
 
     def _write(self, value: float) -> None:
-        import mujoco
-
-        model = self.core.model
         self._entries()[:] = value
-        if self._inertia is not None:
-            model.body_inertia[self._part] = self._inertia * (value / self.nominal)
-        if self._array in ("body_mass", "actuator_gear"):
-            if self.core not in _SCRATCH or _SCRATCH[self.core].model is not model:
-                _SCRATCH[self.core] = mujoco.MjData(model)
-            mujoco.mj_setConst(model, _SCRATCH[self.core])
+        self._simulation.is_stale |= self.changes_constants
+
+    def settle(self) -> None:
+        self._simulation.settle()
 
 
-def _parts(model: Any) -> dict[str, int]:
-    """From each parameter's name to its part's number. A part that has no name goes by that number."""
-    parts = {}
-    for array, (kind, count) in _ARRAYS.items():
-        for part in range(getattr(model, count)):
-            if array != "body_mass" or model.body_mass[part] > 0:
-                parts[f"{array}.{getattr(model, kind)(part).name or part}"] = part
-    return parts | {"gravity": 0}
+class _Mass(_Entry):
+    """The inertia follows, as if the density had changed."""
+
+    part_kind, changes_constants = "body", True
+
+    def __init__(self, core: Any, name: str, part: int) -> None:
+        super().__init__(core, name, part)
+        self._inertia = self._model.body_inertia[part].copy()
+
+    @staticmethod
+    def is_had_by(model: Any, part: int) -> bool:
+        return model.body_mass[part] > 0
+
+    def check(self, value: float) -> None:
+        check_positive(self.name, value)
+
+    def _write(self, value: float) -> None:
+        super()._write(value)
+        self._model.body_inertia[self._part] = self._inertia * (value / self.nominal)
+
+
+class _CentreOfMass(_Entry):
+    part_kind, changes_constants = "body", True
+    is_had_by = staticmethod(_Mass.is_had_by)
+
+    def _entries(self) -> np.ndarray:
+        return self._model.body_ipos[self._part, _AXES.index(self.name[-1]) :][:1]
+
+    def check(self, value: float) -> None:
+        if self._model.body_simple[self._part] and value != self.nominal:
+            raise ValueError(
+                f'MuJoCo has compiled the body of {self.name} with a fixed centre of mass. Give it simple="false" in '
+                "the XML file."
+            )
+
+    def _write(self, value: float) -> None:
+        model, body, before = self._model, self._part, self._model.body_ipos[self._part].copy()
+        super()._write(value)
+        # The boxes by which collisions are found are placed relative to the centre of mass, and must stay put.
+        frame = Rotation.from_quat(np.roll(model.body_iquat[body], -1))
+        boxes = slice(model.body_bvhadr[body], model.body_bvhadr[body] + model.body_bvhnum[body])
+        model.bvh_aabb[boxes, :3] -= frame.apply(model.body_ipos[body] - before, inverse=True)
+
+
+class _Friction(_Entry):
+    """The sliding friction. A contact takes that of the geom with the higher priority, or else the larger."""
+
+    part_kind = "geom"
+
+    def _partners(self) -> np.ndarray:
+        """The geoms that it can rub against."""
+        model, geom = self._model, self._part
+        collides = (model.geom_contype & model.geom_conaffinity[geom]) | (
+            model.geom_conaffinity & model.geom_contype[geom]
+        )
+        has_friction = np.maximum(model.geom_condim, model.geom_condim[geom]) > 1
+        bodies = model.body_weldid[model.geom_bodyid]
+        return np.flatnonzero((collides > 0) & has_friction & (bodies != bodies[geom]))
+
+    def why_idle(self, value: float, others: Mapping[str, float]) -> str | None:
+        model, partners = self._model, self._partners()
+        if not len(partners):
+            return "the geom has no contact with friction, other than those of a <pair>, which has its own."
+        # Which parts touch is not known. Any may touch the ground, but seldom do they touch each other.
+        is_ground = model.body_weldid[model.geom_bodyid] == 0
+        if is_ground[partners].any():
+            partners = partners[is_ground[partners]]
+        for other in partners:
+            name = f"geom_friction.{model.geom(other).name or other}"
+            friction, priority = others.get(name, model.geom_friction[other, 0]), model.geom_priority[other]
+            if friction > -np.inf and (priority, friction) > (model.geom_priority[self._part], value):
+                return (
+                    f"a contact takes the larger friction, or that of higher priority, and {name} is {friction:g}. "
+                    'Shift both at once, as "geom_friction.*" does. For one draw, end its range with "shared".'
+                )
+        return None
+
+
+class _Stiffness(_Entry):
+    part_kind = "joint"
+
+
+class _OfEachAxis(_Entry):
+    """A ball or a free joint has several."""
+
+    part_kind, changes_constants = "joint", True
+
+    def _entries(self) -> np.ndarray:
+        model = self._model
+        first, n_axes = model.jnt_dofadr[self._part], (6, 3, 1, 1)[model.jnt_type[self._part]]
+        return getattr(model, self.name.partition(".")[0])[first : first + n_axes]
+
+
+class _Gear(_Entry):
+    """The first number of the gear that is not 0. The others keep their proportion to it."""
+
+    part_kind, changes_constants = "actuator", True
+
+    def __init__(self, core: Any, name: str, part: int) -> None:
+        self.core, self._part = core, part
+        self._gears = self._rows().copy()
+        super().__init__(core, name, part)
+
+    def _rows(self) -> np.ndarray:
+        model, actuator = self._model, self._part
+        if not hasattr(model, "actuator_outadr"):  # Before MuJoCo let an actuator have several outputs.
+            return model.actuator_gear[actuator]
+        return model.actuator_gear[model.actuator_outadr[actuator] :][: model.actuator_outnum[actuator]].reshape(-1)
+
+    def _entries(self) -> np.ndarray:
+        return self._rows()[np.argmax(self._gears != 0) :][:1]
+
+    def check(self, value: float) -> None:
+        """A negative gear turns a motor round."""
+
+    def _write(self, value: float) -> None:
+        if self.nominal:
+            self._rows()[:] = self._gears * (value / self.nominal)
+        super()._write(value)
+
+
+class _PositionGain(_Entry):
+    """A servo holds it twice: negated in its bias, and for most kinds as its gain too."""
+
+    part_kind = "actuator"
+    column = 1
+
+    def __init__(self, core: Any, name: str, part: int) -> None:
+        super().__init__(core, name, part)
+        gain, bias = self._model.actuator_gainprm[part], self._model.actuator_biasprm[part]
+        self._is_also_gain = gain[0] == self.nominal != 0 and not bias[1 : self.column].any()
+
+    @staticmethod
+    def is_had_by(model: Any, part: int) -> bool:
+        return _is_servo(model, part) and model.actuator_biasprm[part, 1] < 0
+
+    def read(self) -> float:
+        return 0.0 - float(self._model.actuator_biasprm[self._part, self.column])
+
+    def _write(self, value: float) -> None:
+        self._model.actuator_biasprm[self._part, self.column] = -value
+        if self._is_also_gain:
+            self._model.actuator_gainprm[self._part, 0] = value
+
+
+class _SpeedGain(_PositionGain):
+    column = 2
+
+    @staticmethod
+    def is_had_by(model: Any, part: int) -> bool:
+        return _is_servo(model, part)
+
+
+def _is_servo(model: Any, actuator: int) -> bool:
+    from mujoco import mjtBias
+
+    return mjtBias(model.actuator_biastype[actuator]).name in ("mjBIAS_AFFINE", "mjBIAS_SO3")
+
+
+class _Gravity(_Entry):
+    check = Gravity.check
+
+    def _entries(self) -> np.ndarray:
+        return self._model.opt.gravity[2:]
+
+
+class _TimeStep(_Entry):
+    def read(self) -> float:
+        return self._model.opt.timestep
+
+    def check(self, value: float) -> None:
+        check_positive(self.name, value)
+
+    def _write(self, value: float) -> None:
+        self._model.opt.timestep = value
+
+
+_OF_PARTS: dict[str, type[_Entry]] = {
+    "body_mass.{}": _Mass,
+    "geom_friction.{}": _Friction,
+    "dof_damping.{}": _OfEachAxis,
+    "actuator_gear.{}": _Gear,
+    "actuator_kp.{}": _PositionGain,
+    "actuator_kv.{}": _SpeedGain,
+    "dof_armature.{}": _OfEachAxis,
+    "dof_frictionloss.{}": _OfEachAxis,
+    "jnt_stiffness.{}": _Stiffness,
+    **{f"body_ipos.{{}}.{axis}": _CentreOfMass for axis in _AXES},
+}
+_OF_THE_WHOLE: dict[str, type[_Entry]] = {"gravity": _Gravity, "timestep": _TimeStep}
+
+
+def _part_names(model: Any, kind: str) -> list[str]:
+    """A part that has no name goes by its number."""
+    counts = {"body": model.nbody, "geom": model.ngeom, "joint": model.njnt, "actuator": len(model.actuator_gaintype)}
+    return [getattr(model, kind)(part).name or str(part) for part in range(counts[kind])]
 
 
 def values_of(core: gym.Env) -> dict[str, float]:
-    model = _model_of(core)
-    return {} if model is None else {name: _ModelEntry(core, name, part).read() for name, part in _parts(model).items()}
+    simulation, parameters = simulation_of(core), []
+    if simulation is None:
+        return {}
+    for pattern, kind in _OF_PARTS.items():
+        for part, name in enumerate(_part_names(simulation.model, kind.part_kind)):
+            if kind.is_had_by(simulation.model, part):
+                parameters.append(kind(core, pattern.format(name), part))
+    parameters += [kind(core, name, 0) for name, kind in _OF_THE_WHOLE.items()]
+    return {parameter.name: parameter.nominal for parameter in parameters}
 
 
 def find(core: gym.Env, name: str) -> Parameter | None:
-    if (model := _model_of(core)) is None:
+    """A part may be given by its number, though it has a name."""
+    simulation = simulation_of(core)
+    if simulation is None:
         return None
-    parts = _parts(model)
-    parts = {f"{each.partition('.')[0]}.{part}": part for each, part in parts.items() if each != "gravity"} | parts
-    return _ModelEntry(core, name, parts[name]) if name in parts else None
-
-
-def copy_model(source: gym.Env, copied: Any) -> None:
-    """A copied environment reads its XML file again, and so lacks what has been changed since."""
-    if (model := _model_of(source)) is not None:
-        import mujoco
-
-        copied.model = copy.copy(model)
-        copied.data = mujoco.MjData(copied.model)
+    if name in _OF_THE_WHOLE:
+        return _OF_THE_WHOLE[name](core, name, 0)
+    for pattern, kind in _OF_PARTS.items():
+        if name.startswith(pattern.partition("{")[0]):
+            for part, own in enumerate(_part_names(simulation.model, kind.part_kind)):
+                if name in (pattern.format(own), pattern.format(part)) and kind.is_had_by(simulation.model, part):
+                    return kind(core, pattern.format(own), part)
+    return None

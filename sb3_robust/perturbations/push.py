@@ -1,0 +1,51 @@
+"""A shove now and then, for a MuJoCo robot."""
+
+import math
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from sb3_robust.common import validation
+from sb3_robust.envs.perturbation import Perturbation, StepResult
+from sb3_robust.perturbations.parameters.mujoco_simulation import simulation_of
+
+
+class Push(Perturbation):
+    """
+    On each step, with some probability, a level force in a random direction acts on a body for the whole step.
+
+    :param env: An environment with a MuJoCo model.
+    :param force: Its size, in the model's units, which are usually newtons.
+    :param probability: Of a push, at each step.
+    :param body: The name of the body. By default, the first that can move.
+    """
+
+    def __init__(self, env: gym.Env, force: float, probability: float = 0.02, body: str | None = None) -> None:
+        super().__init__(env, force=force, probability=probability, body=body)
+        simulation = simulation_of(env.unwrapped)
+        if simulation is None:
+            raise ValueError(f"Push needs a MuJoCo model, and {type(env.unwrapped).__name__} has none.")
+        movable = np.flatnonzero(simulation.model.body_weldid).tolist()
+        names = [simulation.model.body(each).name or str(each) for each in movable]
+        if not movable or body not in (None, *names):
+            raise ValueError(f"Push needs a body that can move, not {body!r}. Those are: {', '.join(names) or 'none'}.")
+        self._body = movable[0 if body is None else names.index(body)]
+        self.probability = validation.fraction("probability", probability)
+        self._set_level(force)
+
+    def _set_level(self, level: float) -> None:
+        self.force = validation.number("force", level, 0.0)
+
+    def step(self, action: Any) -> StepResult:
+        if self.generator.random() >= self.probability:
+            return self.env.step(action)
+        angle = self.generator.uniform(0, 2 * math.pi)
+        simulation: Any = simulation_of(self.unwrapped)
+        applied = simulation.data.xfrc_applied[self._body]
+        before = applied.copy()
+        applied[:2] += self.force * math.cos(angle), self.force * math.sin(angle)
+        try:
+            return self.env.step(action)
+        finally:
+            applied[:] = before
