@@ -19,6 +19,6 @@ def main(flags: list[str]) -> None:
     )
     arguments = parser.parse_args(flags)
     output = arguments.output or arguments.run / "policy.onnx"
-    model, _ = load_run(arguments.run, arguments.load_best)
+    model = load_run(arguments.run, arguments.load_best).model
     export_onnx(model, output, already_wrapped=arguments.already_wrapped)
     print(f"Written to {output}. On sampled observations, it gave the model's own actions.")

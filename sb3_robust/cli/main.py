@@ -21,7 +21,7 @@ _COMMANDS = {
     "enjoy": "play a trained agent (rl-zoo's flags)",
     "record_video": "film a trained agent (rl-zoo's flags)",
     "plot_train": "plot the training returns (rl-zoo's flags)",
-    "report": "measure the robustness of a finished run",
+    "report": "measure the robustness of a finished run, or compare several",
     "sweep": "train over seeds, sets and values of R, and compare",
     "export": "write the policy of a finished run as an ONNX file",
 }

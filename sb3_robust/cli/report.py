@@ -1,52 +1,46 @@
-"""``sb3-robust report``: the robustness of a finished zoo run."""
+"""``sb3-robust report``: the robustness of a finished zoo run, or a comparison of several."""
 
 import argparse
 import re
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+import textwrap
 from pathlib import Path
 
 import gymnasium as gym
-import joblib
-import numpy as np
 from matplotlib.figure import Figure
 from stable_baselines3.common.type_aliases import PolicyPredictor
+from tqdm.auto import tqdm
 
 from sb3_robust.base.algorithm import RobustModel
-from sb3_robust.cli.shift_flags import add_shift_flags, n_episodes_of, ranges_of, shifts_of
-from sb3_robust.common.files import replacing
+from sb3_robust.cli.shift_flags import add_shift_flags, scoring_of, shifts_of
+from sb3_robust.common.files import check_writable, csv_of_frame, png_of, write_keeping_earlier
 from sb3_robust.mdp.model_actions import is_recurrent
-from sb3_robust.perturbations.ranges import Range
 from sb3_robust.planning import FiniteMDP, evaluate, solve
-from sb3_robust.robustness import plot_maps, robustness_curve
+from sb3_robust.robustness import plot_maps
+from sb3_robust.robustness.comparison import compare_under
+from sb3_robust.robustness.curves import curve_of
 from sb3_robust.robustness.exact import mdp_of, policy_to_score
-from sb3_robust.robustness.grids import GridPlayer, grid_points
+from sb3_robust.robustness.grids import grid_of
 from sb3_robust.robustness.maps import GRID_ENVS
-from sb3_robust.robustness.selection.levels import Shift
-from sb3_robust.robustness.selection.procedure import evaluation_of
+from sb3_robust.robustness.scorer import Scorer
+from sb3_robust.robustness.worst_case import most_episodes
 from sb3_robust.sets import SETS, GlobalSet, make_set, overridden
-from sb3_robust.zoo.runs import load_run
+from sb3_robust.zoo.runs import Run, by_method, load_run
 
 # For a model that has none of its own, as ARS has no discount.
 _DEFAULT_GAMMA = 0.99
 _DEFAULT_SET = {"uncertainty_set": GlobalSet.name, "contamination": 0.1}
 
-
-_CURVE_HEADING = re.compile(r"^Mean return of \d+ episodes by (.+?)(?: scale)?, with", re.MULTILINE)
-_GRID_HEADING = "Over the ranges"
-
-Files = dict[str, Callable[[Path], object]]
-"""From a file's name to what writes it."""
+Files = dict[str, bytes]
 
 
 def _parse(flags: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="sb3-robust report", description="Measure the robustness of a zoo run.")
-    parser.add_argument("run", type=Path, help="the run's folder, such as logs/robust_q/Taxi-v4_1")
-    parser.add_argument("-o", "--output", type=Path, help="where to write (default: report, in the run's folder)")
+    parser = argparse.ArgumentParser(prog="sb3-robust report", description="Measure a zoo run, or compare several.")
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a folder, such as logs/robust_q/Taxi-v4_1")
+    parser.add_argument(
+        "-o", "--output", type=Path, help="where to write (default: RUN/report, or results/comparison for several)"
+    )
     parser.add_argument("--load-best", action="store_true", help="use best_model.zip")
     add_shift_flags(parser)
-    parser.add_argument("--max-episode-steps", type=int, help="default: the time limit, or 1000 without one")
     parser.add_argument(
         "--success", type=float, help='the least return that counts as one (default: info["is_success"])'
     )
@@ -85,94 +79,65 @@ def _tables(model: PolicyPredictor, env: gym.Env, arguments: argparse.Namespace,
         return ["No certificate: that needs an environment with a transition table, and gamma below 1."]
     if isinstance(env.unwrapped, GRID_ENVS):
         agents = {"ordinary optimum (exact)": solve(mdp, gamma, 0.0), "this model": model}
-        files["maps.png"] = partial(plot_maps(agents, env).savefig, dpi=120)
+        files["maps.png"] = png_of(plot_maps(agents, env))
     return _certificate(model, mdp, gamma, arguments)
 
 
-def _csv_name(shift_name: str) -> str:
-    return re.sub(r"[/\\]", "-", shift_name) + ".csv"
-
-
-def _curves(
-    model: PolicyPredictor,
-    make_env: Callable[[], gym.Env],
-    shifts: list[Shift],
-    arguments: argparse.Namespace,
-    files: Files,
-) -> list[str]:
-    lines, n_episodes = [], n_episodes_of(arguments, 100)
-    figure = Figure(figsize=(5.5 * len(shifts), 4), layout="constrained")
-    for ax, shift in zip(figure.subplots(1, len(shifts), squeeze=False)[0], shifts, strict=True):
-        curve = robustness_curve(
-            model,
-            make_env,
-            shift.perturbation,
-            shift.levels,
-            n_episodes,
-            arguments.seed,
-            max_episode_steps=arguments.max_episode_steps,
-            deterministic=policy_to_score(model) is model,
-            progress_bar=arguments.progress,
-            success=arguments.success,
-        )
-        files[_csv_name(shift.name)] = curve.to_csv
-        replace(curve, perturbation=shift.label).plot(ax)
-        lines += ["", f"Mean return of {n_episodes} episodes by {shift.label}, with 95% interval"]
-        for level, mean, low, high, rate in np.transpose(
-            [curve.levels, curve.means, curve.lows, curve.highs, curve.success_rates]
-        ):
-            successes = "" if np.isnan(rate) else f"   {rate:.0%} succeed"
-            lines.append(f"  {level:<6g}{mean:10.4g}   ({low:.4g} to {high:.4g}){successes}")
-        if curve.n_capped.any():
-            lines.append(f"  {curve.n_capped.sum():,} episodes were cut short. Raise --max-episode-steps.")
-    files["curves.png"] = partial(figure.savefig, dpi=120)
+def _curves(scorer: Scorer, files: Files) -> list[str]:
+    shifts, lines = scorer.shifts, []
+    figure = Figure(figsize=(5.5 * len(shifts.perturbations), 4), layout="constrained")
+    for place, name in enumerate(shifts.perturbations):
+        curve = curve_of(scorer, name, [level for [(own_name, level)] in shifts.points if own_name == name])
+        files[re.sub(r"[/\\]", "-", name) + ".csv"] = csv_of_frame(curve.table)
+        curve.plot(figure.add_subplot(1, len(shifts.perturbations), place + 1))
+        lines += ["", str(curve)]
+    files["curves.png"] = png_of(figure)
     return lines
 
 
-def _grid(
-    model: PolicyPredictor,
-    make_env: Callable[[], gym.Env],
-    ranges: list[Range],
-    arguments: argparse.Namespace,
-    files: Files,
-) -> list[str]:
-    n_episodes = n_episodes_of(arguments, 20)
-    evaluation = evaluation_of(model, n_episodes, arguments.seed, arguments.max_episode_steps, arguments.success)
-    points, n_jobs = grid_points(ranges, arguments.points), joblib.effective_n_jobs(arguments.n_jobs)
-    grid = GridPlayer(make_env, ranges, evaluation).play(model, points, n_jobs, arguments.progress)
-    files |= {"grid.csv": grid.to_csv, "grid.png": partial(grid.plot(Figure()).savefig, dpi=120)}
-    lines = ["", f"{_GRID_HEADING}, with {n_episodes} episodes at each point"]
-    lines += [f"  {line}" for line in str(grid).splitlines()]
-    if grid.n_capped:
-        lines.append(f"  {grid.n_capped:,} episodes were cut short. Raise --max-episode-steps.")
+def _grid(scorer: Scorer, files: Files) -> list[str]:
+    grid = grid_of(scorer)
+    files |= {"grid.csv": csv_of_frame(grid.table), "grid.png": png_of(grid.plot(Figure()))}
+    heading = f"Over the ranges, with {scorer.scoring.n_episodes} episodes at each point"
+    return ["", heading, textwrap.indent(str(grid), "  ")]
+
+
+def _one_run(run: Run, arguments: argparse.Namespace, files: Files) -> list[str]:
+    all_shifts = shifts_of(arguments, run.make_env)
+    with run.make_env() as env:
+        lines = _tables(run.model, env, arguments, files)
+    for shifts in all_shifts:
+        scoring = scoring_of(arguments, shifts, seed=arguments.seed, success=arguments.success)
+        n_episodes = most_episodes(shifts, scoring) if shifts.ranges else len(shifts.points) * scoring.n_episodes
+        bar = tqdm(total=n_episodes, unit="episode", disable=not arguments.progress)
+        with bar, Scorer(run.model, shifts, scoring, arguments.n_jobs, bar) as scorer:
+            lines += _grid(scorer, files) if shifts.ranges else _curves(scorer, files)
     return lines
 
 
-def _files_of(report: str) -> set[str]:
-    """Those that were written beside a report. The folder may hold the user's own too."""
-    names = {_csv_name(name) for name in _CURVE_HEADING.findall(report)}
-    names |= {"curves.png"} if names else set()
-    names |= {"grid.csv", "grid.png"} if _GRID_HEADING in report else set()
-    return names | ({"maps.png"} if "certified worst case" in report else set())
+def _several_runs(runs: list[Run], arguments: argparse.Namespace, files: Files) -> list[str]:
+    methods, make_env = by_method(runs), runs[0].make_env
+    models = {name: [run.model for run in own] for name, own in methods.items()}
+    lines = [f"{name}: {', '.join(str(run.folder) for run in own)}" for name, own in methods.items()]
+    for shifts in shifts_of(arguments, make_env):
+        scoring = scoring_of(arguments, shifts, seed=arguments.seed, success=arguments.success)
+        comparison = compare_under(models, shifts, scoring, arguments.n_jobs, arguments.progress)
+        name = "ranges" if shifts.ranges else "levels"
+        files[f"{name}.csv"] = csv_of_frame(comparison.table.reset_index())
+        files[f"{name}_by_point.csv"] = csv_of_frame(comparison.by_point)
+        files[f"{name}.png"] = png_of(comparison.plot(Figure()))
+        lines += ["", f"Over the {name}", str(comparison)]
+    return lines
 
 
 def main(flags: list[str]) -> None:
     arguments = _parse(flags)
-    model, make_env = load_run(arguments.run, arguments.load_best)
-    shifts, ranges = shifts_of(arguments, make_env), ranges_of(arguments, make_env)
-    output = arguments.output or arguments.run / "report"
-    output.mkdir(parents=True, exist_ok=True)
+    runs = [load_run(folder, arguments.load_best) for folder in dict.fromkeys(arguments.runs)]
+    output = arguments.output or (runs[0].folder / "report" if len(runs) == 1 else Path("results", "comparison"))
+    check_writable(output / "report.txt")
 
-    # Nothing is written until all is measured, so that an error leaves the earlier report whole.
     files: Files = {}
-    lines = _tables(model, make_env(), arguments, files)
-    lines += _curves(model, make_env, shifts, arguments, files) if shifts else []
-    lines += _grid(model, make_env, ranges, arguments, files) if ranges else []
-    for name, write in files.items():
-        write(output / name)
-    if (report := output / "report.txt").exists():
-        for name in _files_of(report.read_text(encoding="utf-8", errors="replace")) - files.keys():
-            (output / name).unlink(missing_ok=True)
-    with replacing(report) as file:
-        file.write("\n".join([*lines, ""]).encode())
+    lines = _one_run(runs[0], arguments, files) if len(runs) == 1 else _several_runs(runs, arguments, files)
+    files["report.txt"] = "\n".join([*lines, "", f"Its files: {', '.join(files)}", ""]).encode()
+    write_keeping_earlier(output, files)
     print(*lines, "", f"Written to {output}", sep="\n")

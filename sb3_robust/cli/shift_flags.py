@@ -2,23 +2,24 @@
 
 import argparse
 from collections.abc import Callable
-from contextlib import closing
+from functools import partial
+from typing import Any
 
 import gymnasium as gym
 
-from sb3_robust.common import validation
-from sb3_robust.perturbations.names import PERTURBATIONS, perturbation_named
-from sb3_robust.perturbations.parameters import default_parameter
-from sb3_robust.perturbations.ranges import Range, read_ranges
+from sb3_robust.perturbations.names import PERTURBATIONS, wrapper_named
+from sb3_robust.perturbations.parameter_shift import ParameterShift
+from sb3_robust.perturbations.parameters import default_parameter, is_pattern
 from sb3_robust.planning import FiniteMDP
-from sb3_robust.robustness.evaluation import MAX_EPISODES
-from sb3_robust.robustness.selection.levels import Shift
-from sb3_robust.robustness.sources import check_shift
+from sb3_robust.robustness.scorer import Scoring
+from sb3_robust.robustness.shifts import Shifts, at_levels, over_ranges
 
 
 def _name_and_rest(text: str) -> tuple[str, str]:
     name, _, rest = text.partition("=")
-    return name if "." in name else name.replace("-", "_"), rest  # A part of a MuJoCo model may have a hyphen.
+    return name if "." in name or is_pattern(name) else name.replace(
+        "-", "_"
+    ), rest  # A part of a MuJoCo model may have a hyphen.
 
 
 def _parse_shift(text: str) -> tuple[str, list[float]]:
@@ -32,8 +33,8 @@ def _parse_shift(text: str) -> tuple[str, list[float]]:
 def _parse_range(text: str) -> tuple[str, tuple[float | str, ...]]:
     name, rest = _name_and_rest(text)
     try:
-        low, high, *scale = rest.split(":")
-        return name, (float(low), float(high), *scale)
+        low, high, *words = rest.split(":")
+        return name, (float(low), float(high), *words)
     except ValueError:
         raise argparse.ArgumentTypeError(
             f"write a range like length=0.25:2 or length=0.25:2:log, not {text!r}"
@@ -57,18 +58,26 @@ def add_shift_flags(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         metavar="NAME=LOW:HIGH",
-        help="such as length=0.125:4:log, once for each name. It may end in :log or :int. The numbers are absolute",
+        help="such as length=0.125:4:log or 'body_mass.*=0.8:1.2:relative'. Add any of :log, :int, :relative, :shared",
     )
     add("--relative", action="store_true", help="a parameter's range multiplies its value")
     add(
         "--points", type=int, help="levels of one or two ranges (default: 11, 7), or Sobol points of more (default: 32)"
     )
     add("--eval-episodes", type=int, help="episodes at each level (default: 100) or point (default: 20)")
+    add("--no-search", action="store_true", help="keep to the grid's own points when looking for the worst")
+    add("--max-episode-steps", type=int, help="the cap on an episode (default: the time limit, or else 50,000)")
+    add("--already-wrapped", action="store_true", help="the environment does the work of the model's own wrappers")
 
 
-def n_episodes_of(arguments: argparse.Namespace, default: int) -> int:
-    given = default if arguments.eval_episodes is None else arguments.eval_episodes
-    return validation.whole_number("--eval-episodes", given, 1, MAX_EPISODES)
+def scoring_of(arguments: argparse.Namespace, shifts: Shifts, **more: Any) -> Scoring:
+    return Scoring(
+        shifts.default_episodes if arguments.eval_episodes is None else arguments.eval_episodes,
+        max_episode_steps=arguments.max_episode_steps,
+        already_wrapped=arguments.already_wrapped,
+        search=not arguments.no_search,
+        **more,
+    )
 
 
 def _default_shifts(env: gym.Env) -> list[tuple[str, list[float]]]:
@@ -81,24 +90,23 @@ def _default_shifts(env: gym.Env) -> list[tuple[str, list[float]]]:
     return [slips, ("random_jump", [0.0, 0.05, 0.1, 0.2])]
 
 
-def shifts_of(arguments: argparse.Namespace, make_env: Callable[[], gym.Env]) -> list[Shift]:
-    """The given shifts, once they are seen to apply. With no shift and no range, the default ones."""
+def _perturbation_named(name: str, env: gym.Env) -> Callable[..., gym.Env]:
+    wrapper = None if is_pattern(name) else wrapper_named(name, env)
+    return wrapper or partial(ParameterShift, parameter=name)
+
+
+def shifts_of(arguments: argparse.Namespace, make_env: Callable[[], gym.Env]) -> list[Shifts]:
+    """The levels and the ranges that are given, once they are seen to apply. With neither, the default levels."""
+    if not arguments.range and (arguments.relative or arguments.points is not None):
+        raise ValueError("--relative and --points go with --range. A --shift of a parameter always multiplies it.")
     with make_env() as env:
         given = arguments.shift or ([] if arguments.range else _default_shifts(env))
-        if len(dict(given)) < len(given):
-            raise ValueError("A shift is named twice. List all its levels once, like action_slip=0,0.1,0.2.")
-        shifts = [Shift(name, perturbation_named(name, env), levels) for name, levels in given]
-    for shift in shifts:
-        check_shift(make_env, shift.perturbation, shift.levels)
+        named = {name: (_perturbation_named(name, env), levels) for name, levels in given}
+    if len(named) < len(given):
+        raise ValueError("A shift is named twice. List all its levels once, like action_slip=0,0.1,0.2.")
+    shifts = [at_levels(make_env, named)] if named else []
+    if arguments.range:
+        if len(dict(arguments.range)) < len(arguments.range):
+            raise ValueError("A range is named twice. Give --range once for each name.")
+        shifts.append(over_ranges(make_env, dict(arguments.range), arguments.relative, arguments.points))
     return shifts
-
-
-def ranges_of(arguments: argparse.Namespace, make_env: Callable[[], gym.Env]) -> list[Range]:
-    if not arguments.range:
-        if arguments.relative or arguments.points is not None:
-            raise ValueError("--relative and --points go with --range. A --shift of a parameter always multiplies it.")
-        return []
-    if len(dict(arguments.range)) < len(arguments.range):
-        raise ValueError("A range is named twice. Give --range once for each name.")
-    with closing(make_env()) as env:
-        return read_ranges(dict(arguments.range), env, arguments.relative)

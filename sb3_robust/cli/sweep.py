@@ -3,9 +3,7 @@
 import argparse
 import inspect
 import io
-import itertools
 import sys
-from collections.abc import Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from importlib import import_module
@@ -13,25 +11,27 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import pandas as pd
 from matplotlib.figure import Figure
 from rl_zoo3 import ALGOS
 from rl_zoo3.utils import StoreDict
+from tqdm.auto import tqdm
 
-from sb3_robust.cli.shift_flags import add_shift_flags, n_episodes_of, ranges_of, shifts_of
+from sb3_robust.cli.shift_flags import add_shift_flags, scoring_of, shifts_of
 from sb3_robust.common import validation
-from sb3_robust.robustness.grids import grid_points
-from sb3_robust.robustness.selection.evidence import Evidence
-from sb3_robust.robustness.selection.levels import LevelComparison
-from sb3_robust.robustness.selection.procedure import CRITERIA, Comparison, Runs, confirm, train_all
-from sb3_robust.robustness.selection.ranges import RangeComparison, checked_trainings
-from sb3_robust.robustness.selection.variants import NO_SET, ORDINARY, TRAININGS, Variant
-from sb3_robust.robustness.workers import perform_all
+from sb3_robust.common.files import csv_of_frame, png_of, write_keeping_earlier
+from sb3_robust.robustness.selection.criteria import CRITERIA
+from sb3_robust.robustness.selection.evidence import draw_evidence, summary, table_in_words
+from sb3_robust.robustness.selection.fingerprint import modules_named_in
+from sb3_robust.robustness.selection.runner import Recipe, Runner
+from sb3_robust.robustness.selection.study import Study, checked_trainings
+from sb3_robust.robustness.selection.variants import NO_SET, NOMINAL, ORDINARY, TRAININGS, Variant
+from sb3_robust.robustness.selection.verdict import advice, finalists, verdict
+from sb3_robust.robustness.workers import checked_n_jobs
 from sb3_robust.sets import SETS, class_of, make_set, overridden
-from sb3_robust.zoo.environments import as_trained, unshifted_env_maker, unshifted_wrappers
-from sb3_robust.zoo.fingerprint import digest_of_code_named_in, fingerprint
-from sb3_robust.zoo.kept_runs import KeptRuns
+from sb3_robust.zoo import register
+from sb3_robust.zoo.environments import unshifted_env_maker, unshifted_wrappers
 from sb3_robust.zoo.manager import ALGORITHMS, RobustExperimentManager
-from sb3_robust.zoo.sweep_run import Run
 
 
 def _parse(flags: list[str]) -> argparse.Namespace:
@@ -45,7 +45,7 @@ def _parse(flags: list[str]) -> argparse.Namespace:
     add("--radii", type=float, nargs="+", metavar="RADIUS", help="for balls (default: the config's)")
     add("--trainings", nargs="+", choices=TRAININGS, help="with --range, the ways of training (default: all)")
     add("--criterion", choices=CRITERIA, help="the return to choose by (default: worst with --range, and else mean)")
-    add("--no-baseline", "--no-rival", action="store_true", help="leave out R = 0 trained under the first --shift")
+    add("--no-baseline", action="store_true", help="leave out R = 0 trained under the first --shift")
     add("--max-cost", type=float, help="the most return that the advice may give up when nothing is shifted")
     add_shift_flags(parser)
     add("-o", "--output", type=Path, help="default: results/ALGO/ENV")
@@ -100,68 +100,60 @@ def _sizes(arguments: argparse.Namespace, entry: dict[str, Any]) -> list[Variant
     return list(dict.fromkeys(variants))
 
 
-def _comparison(arguments: argparse.Namespace, entry: dict[str, Any]) -> Comparison:
+def _study(arguments: argparse.Namespace, entry: dict[str, Any]) -> Study:
     if arguments.range and arguments.shift:
         raise ValueError("Give --range or --shift, not both. A range can be a perturbation's: action_slip=0:0.2.")
-    make_env, has_sets = unshifted_env_maker(arguments.env, entry), arguments.algo in ALGORITHMS
-    as_trained(make_env, entry, None).close()
-    ordinary = NO_SET if has_sets else arguments.algo
-    if ranges := ranges_of(arguments, make_env):
-        grid, trainings = grid_points(ranges, arguments.points), checked_trainings(arguments.trainings)
-        return RangeComparison(
-            ranges, grid, trainings, arguments.criterion or "worst", n_episodes_of(arguments, 20), ordinary
-        )
-    if arguments.trainings:
-        raise ValueError("--trainings goes with --range.")
-    shifts, has_baseline = shifts_of(arguments, make_env), has_sets and not arguments.no_baseline
-    return LevelComparison(shifts, arguments.criterion or "mean", n_episodes_of(arguments, 100), ordinary, has_baseline)
+    [shifts], has_sets = shifts_of(arguments, unshifted_env_maker(arguments.env, entry)), arguments.algo in ALGORITHMS
+    trainings = checked_trainings(arguments.trainings, shifts)
+    if not shifts.ranges and (arguments.no_baseline or not has_sets):
+        trainings = [NOMINAL]
+    return Study(
+        shifts,
+        scoring_of(arguments, shifts, plays_tables=False),
+        _sizes(arguments, entry),
+        trainings,
+        arguments.criterion or ("worst" if shifts.ranges else "mean"),
+        arguments.max_cost,
+        NO_SET if has_sets else arguments.algo,
+    )
 
 
-class _Sweep:
-    """Trains and scores what its folder does not hold yet."""
-
-    def __init__(self, arguments: argparse.Namespace, entry: dict[str, Any], comparison: Comparison) -> None:
-        self._arguments, self._entry, self._comparison = arguments, entry, comparison
-        self._fingerprint = fingerprint(unshifted_env_maker(arguments.env, entry), arguments.gym_packages)
-        self.output = arguments.output or Path("results", arguments.algo, arguments.env.replace("/", "-"))
-        self.n_runs = self.n_failed = 0
-
-    def run_of(self, variant: Variant, seed: int) -> Run:
-        arguments, comparison = self._arguments, self._comparison
-        entry = overridden(self._entry, variant.settings) if arguments.algo in ALGORITHMS else self._entry
-        randomization = comparison.randomization(variant) if isinstance(comparison, RangeComparison) else None
-        code = self._fingerprint + digest_of_code_named_in(entry)
-        return Run(arguments.algo, arguments.env, entry, variant, seed, arguments.gym_packages, code, randomization)
-
-    def train(self, variants: list[Variant], seeds: Sequence[int]) -> Runs:
-        comparison, runs = self._comparison, [self.run_of(*each) for each in itertools.product(variants, seeds)]
-        kept = KeptRuns(self.output / "runs", comparison.n_episodes)
-        waiting = [run for run in runs if not comparison.is_scored(kept.scores(run))]
-        jobs = [partial(run.perform, kept.files(run), kept.scores(run), comparison) for run in waiting]
-        if runs:
-            print(f"{len(runs)} runs, of which {len(runs) - len(waiting)} are already finished.", flush=True)
-        for count, outcome in enumerate(perform_all(jobs, self._arguments.n_jobs, self._arguments.scheduler), 1):
-            run, result = waiting[outcome.job], f"FAILED with {outcome.error}"
-            if outcome.error is None:
-                kept.add(run, *outcome.result)
-                result = "finished" if outcome.result[0] else "scored from the kept model"
-            print(f"[{count}/{len(waiting)}] {run.name} {result}", flush=True)
-        finished: Runs = {}
-        for run in runs:
-            if comparison.is_scored(scores := kept.scores(run)):
-                finished.setdefault(run.variant, []).append(scores)
-        self.n_runs += len(runs)
-        self.n_failed += len(runs) - sum(map(len, finished.values()))
-        return finished
+def _build(
+    algo: str, env_id: str, entry: dict[str, Any], packages: list[str], study: Study, variant: Variant, seed: int
+) -> tuple[Any, dict[str, Any]]:
+    """It may be called in a process that has imported nothing yet."""
+    register()
+    for package in packages:
+        import_module(package)
+    manager = RobustExperimentManager(argparse.Namespace(), algo, env_id, "", seed=seed, verbose=0)
+    entry = overridden(entry, study.settings(variant))
+    model, callbacks = manager.untrained_model(entry, partial(study.training_env, variant))
+    return model, {"total_timesteps": int(entry["n_timesteps"]), "callback": callbacks}
 
 
-def _summarise(evidence: Evidence, arguments: argparse.Namespace, output: Path) -> None:
-    print(evidence.table())
-    evidence.to_csv(output / "sweep.csv")
-    figure = evidence.plot(Figure())
-    figure.suptitle(f"{arguments.algo} on {arguments.env}", parse_math=False)
-    figure.savefig(output / "sweep.png", dpi=120)
-    print(f"\nMean return over seeds, with its 95% interval. Written to {output / 'sweep.csv'} and sweep.png.")
+def _summarise(runner: Runner, evidence: pd.DataFrame, title: str, output: Path) -> None:
+    figure = draw_evidence(Figure(), runner.study, evidence)
+    figure.suptitle(title, parse_math=False)
+    table = csv_of_frame(summary(runner.study, evidence, runner.variants))
+    write_keeping_earlier(output, {"sweep.csv": table, "sweep.png": png_of(figure)})
+    print(f"\n{table_in_words(runner.study, evidence)}\n")
+    print(f"Mean return over seeds, with its 95% interval. Written to {output / 'sweep.csv'} and sweep.png.")
+
+
+def _advise(runner: Runner, evidence: pd.DataFrame, seeds: list[int]) -> None:
+    study = runner.study
+    candidates = [each for each in runner.variants.values() if each != ORDINARY and study.was_asked_for(each)]
+    if not candidates or ORDINARY not in runner.variants.values():
+        return
+    best = finalists(study, evidence, runner.variants)
+    if len(candidates) > 1 and len(seeds) > 1:
+        evidence = runner.run(best, range(max(seeds) + 1, max(seeds) + 1 + len(seeds)))
+        if not evidence.empty:
+            print(f"\nThe best candidate and the baselines again, on fresh seeds:\n{table_in_words(study, evidence)}")
+    else:  # Nothing has been picked, or one seed shows nothing anyway.
+        evidence = pd.concat([evidence[evidence["candidate"] == study.label(each)] for each in best])
+    chosen = verdict(study, evidence, runner.variants)
+    print(f"\n{advice(study, evidence, runner.variants, chosen) if chosen else 'No candidate can be chosen.'}")
 
 
 def main(flags: list[str]) -> None:
@@ -169,23 +161,25 @@ def main(flags: list[str]) -> None:
     entry = _read_entry(arguments)
     if arguments.range and entry.get("env_wrapper"):  # The sweep alone decides what each run trains under.
         entry["env_wrapper"] = unshifted_wrappers(entry)
-    comparison, sizes = _comparison(arguments, entry), _sizes(arguments, entry)
+    study = _study(arguments, entry)
     seeds = [validation.whole_number("A seed", seed, 0) for seed in dict.fromkeys(arguments.seeds)]
-    sweep = _Sweep(arguments, entry, comparison)
-    for variant in sizes:  # A bad setting is reported once, before anything trains.
-        sweep.run_of(variant, seeds[0]).build(comparison)[0].get_env().close()
-    print(f"The sweep makes at most {len(seeds) * sum(comparison.most_variants(sizes))} runs, in up to three rounds.")
+    settings = (arguments.algo, arguments.env, entry, arguments.gym_packages)
+    _build(*settings, study, study.sizes[0], 0)[0].get_env().close()  # It imports the modules that the entry names.
+    code = [*modules_named_in(entry), *map(import_module, arguments.gym_packages)]
+    recipe = Recipe(partial(_build, *settings, study), (settings, code))
+    runner = Runner(recipe, study, checked_n_jobs(arguments.n_jobs), arguments.scheduler)
+    output = arguments.output or Path("results", arguments.algo, arguments.env.replace("/", "-"))
 
-    evidence = train_all(comparison, sizes, seeds, sweep.train)
-    if evidence.runs:
-        _summarise(evidence, arguments, sweep.output)
-    n_candidates = len(evidence.candidates()) if ORDINARY in evidence.runs else 0
-    if n_candidates > 1 and len(seeds) > 1:
-        print("\nThe best candidate and the baselines again, on fresh seeds:")
-        fresh_seeds = range(max(seeds) + 1, max(seeds) + 1 + len(seeds))
-        if confirmed := confirm(comparison, evidence, fresh_seeds, sweep.train, arguments.max_cost):
-            print(confirmed.evidence.table(), "", confirmed.advice, sep="\n")
-    elif n_candidates:  # Nothing has been picked, or one seed shows nothing anyway.
-        print(f"\n{evidence.verdict(arguments.max_cost)[1]}")
-    if sweep.n_failed:
-        sys.exit(f"sb3-robust: {sweep.n_failed} of {sweep.n_runs} runs failed. The same command tries them again.")
+    with tqdm(total=len(seeds) * study.most_variants(), unit="run", smoothing=0) as bar:
+        print(f"The sweep makes at most {bar.total} runs, in up to three rounds.", flush=True)
+        runner.open(output / "runs", bar)
+        evidence = runner.run_all(seeds)
+        if not evidence.empty:
+            _summarise(runner, evidence, f"{arguments.algo} on {arguments.env}", output)
+            _advise(runner, evidence, seeds)
+        bar.total = bar.n
+    print(f"\n{runner.n_reused} of the {runner.n_runs} runs had been trained before.")
+    if runner.failures:
+        sys.exit(
+            f"sb3-robust: {len(runner.failures)} of {runner.n_runs} runs failed. The same command tries them again."
+        )

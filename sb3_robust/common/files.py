@@ -6,8 +6,9 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -57,13 +58,19 @@ def unescaped(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
-def write_csv(path: str | os.PathLike[str], header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+def csv_bytes(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows(map(_escaped, row) for row in (header, *rows))
     content = text.getvalue()
-    with replacing(Path(path)) as file:
-        # Without the mark, Excel garbles what is not ASCII.
-        file.write(content.encode("utf-8" if content.isascii() else "utf-8-sig"))
+    return content.encode("utf-8" if content.isascii() else "utf-8-sig")  # Without the mark, Excel garbles it.
+
+
+def write_csv(path: str | os.PathLike[str], header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+    write_bytes(Path(path), csv_bytes(header, rows))
+
+
+def csv_of_frame(frame: Any) -> bytes:
+    return csv_bytes(list(frame), frame.itertuples(index=False))
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -71,6 +78,22 @@ def write_bytes(path: Path, content: bytes) -> None:
         file.write(content)
 
 
-def write_picture(path: Path, figure: Any) -> None:
-    with replacing(path) as file:
-        figure.savefig(file, format="png", dpi=120)
+def png_of(figure: Any) -> bytes:
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=120)
+    return picture.getvalue()
+
+
+def write_keeping_earlier(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write a command's results. Those that they would replace are first copied to ``earlier/1``, and so on."""
+    new = {name: content for name, content in files.items() if not _holds(folder / name, content)}
+    earlier = next(path for number in count(1) if not (path := folder / "earlier" / str(number)).exists())
+    for name in new:
+        if (folder / name).exists():
+            write_bytes(earlier / name, (folder / name).read_bytes())
+    for name, content in new.items():
+        write_bytes(folder / name, content)
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == content

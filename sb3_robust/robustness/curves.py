@@ -1,57 +1,50 @@
 """Return against the level of a perturbation."""
 
 import os
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import partial
+from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
-from stable_baselines3.common.type_aliases import PolicyPredictor
 from tqdm.auto import tqdm
 
 from sb3_robust.common import validation
-from sb3_robust.common.files import write_csv
-from sb3_robust.envs.table_env import TABLE_ENVS
-from sb3_robust.envs.wrappers import layers_of
-from sb3_robust.perturbations.parameter_shift import ParameterShift
-from sb3_robust.robustness.episodes import Episode
-from sb3_robust.robustness.evaluation import (
-    Evaluation,
-    check_model,
-    half_widths,
-    rests_on_rare_episodes,
-)
-from sb3_robust.robustness.exact import exact_return
+from sb3_robust.common.files import csv_of_frame, write_bytes
 from sb3_robust.robustness.plots import plot_curves
-from sb3_robust.robustness.policy_forms import as_model
-from sb3_robust.robustness.sources import (
-    EnvSource,
-    Perturb,
-    check_shift,
-    checked_levels,
-    make_env,
-    name_of_perturbation,
-    shifted_env,
-)
+from sb3_robust.robustness.scorer import Scorer, Scoring
+from sb3_robust.robustness.shifts import at_levels
+from sb3_robust.robustness.sources import EnvSource, Perturb, checked_levels, env_maker, name_of_perturbation
+from sb3_robust.robustness.summaries import by_point, half_width, limits_in_words, with_interval
 
-_COLUMNS = ("level", "mean", "low", "high", "n_episodes", "n_capped", "quantile_5", "success_rate")
+
+def _rests_on_rare_episodes(returns: np.ndarray) -> bool:
+    """
+    Whether the returns are all alike, or so skewed that fewer than five episodes account for their spread.
+
+    Student's interval is then too narrow: with one failure in 100 episodes, a 95% one covers 63% of the time.
+    """
+    deviations = returns - returns.mean()
+    if np.abs(deviations).max() <= 1e-9 * np.abs(returns).max():
+        return len(returns) > 1
+    return bool(5 * np.mean((deviations / deviations.std()) ** 3) ** 2 > len(returns))
 
 
 @dataclass(frozen=True)
 class RobustnessCurve:
     """
-    What :func:`robustness_curve` returns. ``print`` gives its means. Each array has a row for each level.
+    What :func:`robustness_curve` returns. ``print`` gives it in words. Each array has a row for each level.
 
     :ivar levels: Those of the perturbation.
-    :ivar returns: The return of each episode.
+    :ivar returns: The return of each episode. One that diverged has NaN.
     :ivar n_capped: How many episodes the cap cut short.
     :ivar confidence: That of the intervals from :attr:`lows` to :attr:`highs`, which are Student's.
     :ivar perturbation: Its name.
     :ivar success_rates: The share of episodes that succeeded, or NaN where nothing says what a success is.
+    :ivar exact_means: Where the environment has a transition table, the exact mean return. Elsewhere NaN.
+    :ivar is_idle: Whether every episode went alike at every level.
     """
 
     levels: np.ndarray
@@ -60,43 +53,66 @@ class RobustnessCurve:
     confidence: float = 0.95
     perturbation: str = "perturbation"
     success_rates: np.ndarray | float = field(default=np.nan, kw_only=True)
+    exact_means: np.ndarray | float = field(default=np.nan, kw_only=True)
+    is_idle: bool = field(default=False, kw_only=True)
 
     def __str__(self) -> str:
-        rows = zip(self.levels, self.means, self.lows, self.highs, strict=True)
-        lines = [f"  {level:g}: {mean:.4g} ({low:.4g} to {high:.4g})" for level, mean, low, high in rows]
-        title = f"Mean return at each level of {self.perturbation}, with its {100 * self.confidence:g}% interval"
-        return "\n".join([title, *lines])
+        is_exact = np.broadcast_to(~np.isnan(self.exact_means), self.levels.shape)
+        n_episodes, doubtful = self.returns.shape[1], []
+        how = "exact" if is_exact.all() else f"of {n_episodes} episodes, with its {100 * self.confidence:g}% interval"
+        lines = [f"Mean return at each level of {self.perturbation}, {how}"]
+        for place, row in enumerate(self.table.itertuples()):
+            successes = "" if np.isnan(row.success_rate) else f", and {row.success_rate:.0%} succeed"
+            lines.append(f"  {row.level:g}: {with_interval(row.mean, row.low, row.high)}{successes}")
+            if not is_exact[place] and _rests_on_rare_episodes(self.returns[place]):
+                doubtful.append(f"{row.level:g}")
+        if doubtful:
+            unseen = 1 - 0.05 ** (1 / n_episodes)  # It is missed one time in twenty.
+            lines.append(
+                f"At {', '.join(doubtful)}, the interval rests on few unusual episodes or none. A failure in "
+                f"{100 * unseen:.2g}% of episodes can go unseen."
+            )
+        if self.is_idle:
+            lines.append("The shift changed nothing in any episode.")
+        return "\n".join(lines + limits_in_words(self.n_capped.sum(), np.isnan(self.returns).sum()))
 
     @property
     def means(self) -> np.ndarray:
-        """:return: The mean return at each level."""
-        return self.returns.mean(axis=1)
+        """:return: The mean return at each level, which is exact where it can be."""
+        return np.where(np.isnan(self.exact_means), self.returns.mean(axis=1), self.exact_means)
+
+    def _margins(self) -> np.ndarray:
+        return np.where(np.isnan(self.exact_means), [half_width(row, self.confidence) for row in self.returns], 0.0)
 
     @property
     def lows(self) -> np.ndarray:
         """:return: The lower end of each mean's interval."""
-        return self.means - half_widths(self.returns, self.confidence)
+        return self.means - self._margins()
 
     @property
     def highs(self) -> np.ndarray:
         """:return: The upper end of each mean's interval."""
-        return self.means + half_widths(self.returns, self.confidence)
+        return self.means + self._margins()
 
     @property
     def quantiles_5(self) -> np.ndarray:
         """:return: At each level, the return that one episode in twenty falls below."""
         return np.quantile(self.returns, 0.05, axis=1)
 
+    @property
+    def table(self) -> pd.DataFrame:
+        """:return: A row for each level."""
+        columns = {"level": self.levels, "mean": self.means, "low": self.lows, "high": self.highs}
+        counts = {"n_episodes": self.returns.shape[1], "n_capped": self.n_capped}
+        return pd.DataFrame({**columns, **counts, "quantile_5": self.quantiles_5, "success_rate": self.success_rates})
+
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """
-        Write a row for each level.
+        Write :attr:`table`.
 
         :param path: The CSV file.
         """
-        columns = (self.levels, self.means, self.lows, self.highs, self.returns.shape[1], self.n_capped)
-        write_csv(
-            path, _COLUMNS, zip(*np.broadcast_arrays(*columns, self.quantiles_5, self.success_rates), strict=True)
-        )
+        write_bytes(Path(path), csv_of_frame(self.table))
 
     def plot(self, ax: Axes | None = None, label: str = "") -> Axes:
         """
@@ -107,6 +123,23 @@ class RobustnessCurve:
         :return: The Matplotlib axes.
         """
         return plot_curves({label: self}, ax)
+
+
+def curve_of(scorer: Scorer, name: str, levels: list[float], confidence: float = 0.95) -> RobustnessCurve:
+    """For one of the scorer's perturbations."""
+    points = [((name, level),) for level in levels]
+    episodes = scorer.score(points)
+    summary = by_point(episodes)
+    return RobustnessCurve(
+        np.array(levels),
+        episodes["total"].to_numpy().reshape(len(levels), -1),
+        summary["n_capped"].to_numpy(),
+        confidence,
+        scorer.shifts.label(name),
+        success_rates=summary["success_rate"].to_numpy(),
+        exact_means=episodes.groupby("point")["exact"].first().to_numpy(),
+        is_idle=len(set(levels)) > 1 and len({scorer.outcome(point) for point in points}) == 1,
+    )
 
 
 def robustness_curve(
@@ -122,83 +155,32 @@ def robustness_curve(
     confidence: float = 0.95,
     progress_bar: bool = False,
     success: float | None = None,
+    already_wrapped: bool = False,
 ) -> RobustnessCurve:
     """
-    Play the same seeded episodes at every level of a perturbation.
+    Play the same seeded episodes at every level of a perturbation. With a transition table, the means are exact.
 
-    :param model: Any SB3 model. It sees observations through the VecNormalize and the frame stack that it is
-        attached to, and is given the masks if it takes any. Where the environment has a transition table, it may also
-        be a deterministic policy in any form that ``evaluate`` takes.
+    :param model: Any SB3 model, or a function from one observation to an action. A model sees and acts through the
+        normalisation, frame stack and rescaling that it was trained with, and is given the masks if it takes any.
+        Where the environment has a transition table, it may also be a policy in any form that ``evaluate`` takes.
     :param env: An id, a function that makes a new environment, or a FiniteMDP.
     :param perturbation: Any ``(env, level) -> env``, such as :class:`ActionSlip`.
     :param levels: The levels to play at.
     :param n_eval_episodes: The number of episodes at each level.
-    :param seed: Of the episodes.
-    :param max_episode_steps: The cap on an episode. By default the environment's time limit or, without one, 1000.
-        Episodes that it cuts short are counted in ``n_capped``, with a warning.
+    :param seed: Of the episodes, and of a policy that acts at random.
+    :param max_episode_steps: The cap on an episode. By default the environment's time limit or, without one, 50,000.
     :param deterministic: Is passed to the model's ``predict``.
-    :param confidence: Of each mean's interval. One that rests on a few rare episodes, or on none, is warned of.
+    :param confidence: Of each mean's interval.
     :param progress_bar: Whether to show one.
     :param success: The least return that counts as a success. By default, ``info["is_success"]`` decides.
+    :param already_wrapped: Whether ``env`` does, by other means, what the model's wrappers of observations and
+        actions did in training. Without it, one that ``env`` lacks and that cannot be applied is refused by name.
     :return: The returns, with their means and intervals.
     """
-    evaluation = Evaluation.of(n_eval_episodes, seed, max_episode_steps, deterministic, success)
+    scoring = Scoring(n_eval_episodes, seed, max_episode_steps, deterministic, success, already_wrapped)
     confidence, checked = validation.fraction("confidence", confidence), checked_levels(levels).tolist()
-    check_shift(env, perturbation, checked)
-    model = as_model(model, env)
-    curve = play_curve(model, env, perturbation, checked, evaluation, confidence, progress_bar)
-
-    def is_exact(level: float, mean: float) -> bool:
-        with shifted_env(env, perturbation, level) as shifted:
-            exact = exact_return(model, shifted, evaluation.last_step(shifted)) if deterministic else None
-        return exact is not None and bool(np.isclose(exact, mean))
-
-    rows = zip(checked, curve.returns, strict=True)
-    if doubtful := [level for level, row in rows if rests_on_rare_episodes(row) and not is_exact(level, row.mean())]:
-        unseen = 1 - 0.05 ** (1 / evaluation.n_episodes)  # It is missed one time in twenty.
-        warnings.warn(
-            f"The interval may be too narrow at level {', '.join(f'{level:g}' for level in doubtful)}: the episodes' "
-            f"returns are all alike, or a few rare ones make all their spread. A failure in {100 * unseen:.2g}% of "
-            "episodes can go unseen. If such failures matter, raise n_eval_episodes.",
-            stacklevel=2,
-        )
-    return curve
-
-
-def play_curve(
-    model: PolicyPredictor,
-    env: EnvSource,
-    perturbation: Perturb,
-    levels: list[float],
-    evaluation: Evaluation,
-    confidence: float = 0.95,
-    progress_bar: bool = False,
-) -> RobustnessCurve:
-    """For a shift that has been checked, and for callers that use the means alone."""
-    with make_env(env) as bare, shifted_env(env, perturbation, levels[0]) as shifted:
-        check_model(model, bare, shifted)
-    seeds = evaluation.seeds(evaluation.n_episodes)
-    with tqdm(total=len(levels) * len(seeds), unit="episode", disable=not progress_bar) as bar:
-        played = [
-            evaluation.play(model, partial(shifted_env, env, perturbation, level), seeds, bar.update)
-            for level in levels
-        ]
-    returns = np.array([[episode.total for episode in row] for row in played])
-    n_capped = np.array([sum(episode.was_capped for episode in row) for row in played])
-    evaluation.warn_of_capped(n_capped.sum(), returns.size)
-    if np.ptp(levels) > 0 and _is_idle(shifted, played):
-        warnings.warn(
-            "The shift changes nothing: every episode ended alike at every level. Does the environment use this "
-            "parameter, and is any switch that it depends on set?",
-            stacklevel=3,
-        )
-    rates = np.array([evaluation.success_rate(row) for row in played])
     name = name_of_perturbation(perturbation)
-    return RobustnessCurve(np.array(levels), returns, n_capped, confidence, name, success_rates=rates)
-
-
-def _is_idle(env: gym.Env, played: list[list[Episode]]) -> bool:
-    """In a finite environment, equal episodes are too common to show anything."""
-    if isinstance(env.unwrapped, TABLE_ENVS) or not any(isinstance(each, ParameterShift) for each in layers_of(env)):
-        return False
-    return len({tuple((episode.total, episode.ending) for episode in row) for row in played}) == 1
+    shifts = at_levels(env_maker(env), {name: (perturbation, checked)})
+    bar = tqdm(total=len(shifts.points) * scoring.n_episodes, unit="episode", disable=not progress_bar)
+    with bar, Scorer(model, shifts, scoring, bar=bar) as scorer:
+        return curve_of(scorer, name, checked, confidence)

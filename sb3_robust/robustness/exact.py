@@ -21,7 +21,7 @@ def masking_of(model: PolicyPredictor) -> bool | None:
 
 def mdp_of(env: gym.Env, model: PolicyPredictor) -> FiniteMDP | None:
     """The MDP in which this model plays as it does in the environment, if there is one."""
-    if is_recurrent(model):
+    if not hasattr(env.unwrapped, "P") or is_recurrent(model) or not getattr(model, "has_table", True):
         return None
     use_masking, has_masks = masking_of(model), env.has_wrapper_attr("action_masks")
     model_is_masked = use_masking or (use_masking is None and has_masks)
@@ -43,8 +43,7 @@ def policy_to_score(model: PolicyPredictor) -> Any:
     return target if isinstance(target, str | np.ndarray) else model
 
 
-def exact_return(model: PolicyPredictor, env: gym.Env, cap: int | None = None) -> float | None:
-    """The mean return of an episode, or None if there is no transition table or no limit on the steps."""
+def exact_return(model: PolicyPredictor, env: gym.Env, cap: int) -> float | None:
+    """The mean return of an episode of at most so many steps, or None if there is no transition table."""
     mdp = mdp_of(env, model)
-    limits = [limit for limit in (cap, mdp and mdp.max_episode_steps) if limit]
-    return episode_return(mdp, policy_to_score(model), min(limits)) if mdp and limits else None
+    return None if mdp is None else episode_return(mdp, policy_to_score(model), min(cap, mdp.max_episode_steps or cap))

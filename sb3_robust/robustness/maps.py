@@ -11,10 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sb3_robust.mdp.model_actions import needs_masks
-from sb3_robust.mdp.policies import probabilities_of
+from sb3_robust.mdp.policies import probabilities_of, speaks_otherwise
 from sb3_robust.planning import FiniteMDP, Solution, evaluate
 from sb3_robust.robustness.exact import masking_of
-from sb3_robust.robustness.policy_forms import warn_of_unused_labels
 
 GRID_ENVS = (FrozenLakeEnv, CliffWalkingEnv, TaxiEnv)
 
@@ -59,10 +58,9 @@ def _mdp_for(agent: Any, env: gym.Env) -> FiniteMDP:
 
 
 def _values_and_actions(agent: Any, mdp: FiniteMDP) -> tuple[np.ndarray, np.ndarray]:
-    if isinstance(agent, Solution):
+    if isinstance(agent, Solution) and not speaks_otherwise(agent, mdp):
         if agent.q_values.shape != (mdp.n_states, mdp.n_actions):
             raise ValueError(f"A solution of shape {agent.q_values.shape} does not belong to {mdp}.")
-        warn_of_unused_labels(agent)
         return agent.values, agent.actions
     actions = probabilities_of(agent, mdp).argmax(axis=1)
     if hasattr(agent, "predict_values"):

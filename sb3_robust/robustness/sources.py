@@ -11,7 +11,6 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_robust.common import validation
 from sb3_robust.mdp.finite_mdp import FiniteMDP
 from sb3_robust.perturbations.parameters import attributes, list_parameters
-from sb3_robust.perturbations.parameters.probe import without_probes
 
 EnvSource = str | FiniteMDP | Callable[[], gym.Env]
 Perturb = Callable[[gym.Env, Any], gym.Env]
@@ -24,15 +23,10 @@ def make_env(source: EnvSource) -> gym.Env:
         return source.to_env()
     if not callable(source):
         raise TypeError("env must be an id, or a function that makes a new environment: each level needs its own.")
-    if isinstance(env := source(), VecEnv):
+    env = source()
+    if isinstance(env, VecEnv):
         raise TypeError("env must make one Gymnasium environment, not a VecEnv. A curve applies the model's wrappers.")
     return env
-
-
-def shifted_env(source: EnvSource, perturbation: Perturb, level: Any) -> gym.Env:
-    """For a shift that has been checked."""
-    with without_probes():
-        return perturbation(make_env(source), level)
 
 
 def env_maker(source: EnvSource) -> Callable[[], gym.Env]:
@@ -61,12 +55,11 @@ def check_shift(source: EnvSource, perturbation: Perturb, levels: Iterable[float
     with make_env(source) as other:
         for level in levels:
             env = make_env(source)
-            if env.unwrapped is other.unwrapped:
-                raise ValueError("env must make a new environment on each call, but returns the same one.")
             before = list_parameters(other)
             perturbation(env, level).close()
             after = list_parameters(other)
-            if changed := [name for name, value in before.items() if repr(after.get(name, value)) != repr(value)]:
+            changed = [name for name, value in before.items() if repr(after.get(name, value)) != repr(value)]
+            if changed:
                 for name in changed:
                     attributes.write_in_place(other.unwrapped, name, before[name])
                 raise ValueError(
@@ -76,5 +69,6 @@ def check_shift(source: EnvSource, perturbation: Perturb, levels: Iterable[float
 
 
 def name_of_perturbation(perturbation: Perturb) -> str:
+    """A partial of ParameterShift goes by its parameter."""
     name = getattr(getattr(perturbation, "func", perturbation), "__name__", "<")
-    return "perturbation" if "<" in name else name
+    return getattr(perturbation, "keywords", {}).get("parameter") or ("perturbation" if "<" in name else name)

@@ -1,59 +1,19 @@
-"""Shows a model raw observations as its VecEnv's wrappers did in training."""
+"""Puts back, for scoring, the wrappers that a model was trained with and that the environment lacks."""
 
-import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common import vec_env
-from stable_baselines3.common.type_aliases import PolicyPredictor
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import StackedObservations
 
-from sb3_robust.base.normalization import normalized_keys, was_trained_on_scores
-from sb3_robust.envs.vec_envs import vec_wrappers
+from sb3_robust.base.wrapping import NORMALIZE, RESCALE, STACK, TRANSPOSE, Layer, gym_layers, lend_statistics
+from sb3_robust.envs.wrappers import layers_of
 
-_CHANGING = (vec_env.VecNormalize, vec_env.VecFrameStack, vec_env.VecTransposeImage)
-_WATCHING = (vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder)
-
-
-def unknown_wrappers(env: vec_env.VecEnv | None) -> list[str]:
-    return [type(each).__name__ for each in vec_wrappers(env) if not isinstance(each, _CHANGING + _WATCHING)]
-
-
-def warn_of_hidden_wrappers(model: PolicyPredictor) -> None:
-    env = getattr(model, "env", None)
-    if names := unknown_wrappers(env):
-        warnings.warn(
-            f"The model's environment has the wrapper {names[0]}, which a curve does not apply. If that changes "
-            "observations or actions, make env do the same.",
-            stacklevel=3,
-        )
-    if was_trained_on_scores(model) and not any(isinstance(each, vec_env.VecNormalize) for each in vec_wrappers(env)):
-        warnings.warn(
-            "The model was trained under VecNormalize, but is scored without its statistics. Load it with "
-            "env=VecNormalize.load(path, vec_env).",
-            stacklevel=3,
-        )
-
-
-def check_spaces(model: PolicyPredictor, bare: gym.Env, shifted: gym.Env) -> None:
-    """A wrapper that was left out would go unnoticed. Either environment may fit, as a shift may change a space."""
-    actions, env = getattr(model, "action_space", None), getattr(model, "env", None)
-    if actions is not None and actions not in (bare.action_space, shifted.action_space):
-        raise ValueError(
-            f"The model takes actions from {actions}, and the environment from {bare.action_space}. Give env the "
-            "wrappers that the model was trained with."
-        )
-    seen = getattr(env.unwrapped if isinstance(env, vec_env.VecEnv) else model, "observation_space", None)
-    has_same_shape = seen is not None and seen.shape is not None and seen.shape == bare.observation_space.shape
-    if has_same_shape and seen not in (bare.observation_space, shifted.observation_space):
-        warnings.warn(
-            f"The model takes observations from {seen}, and the environment gives {bare.observation_space}. If it was "
-            "trained with a wrapper that changes them, give env that too.",
-            stacklevel=3,
-        )
+_REMEDY = "Give env the model's wrappers or, if it does their work by other means, pass already_wrapped=True."
 
 
 def _shapes(space: spaces.Space) -> Any:
@@ -63,36 +23,93 @@ def _shapes(space: spaces.Space) -> Any:
     return sorted(space.shape or ())
 
 
-def channel_orders(wrapper: vec_env.VecFrameStack) -> Any:
-    """The ``channels_order`` that makes another stack like this one."""
-    known: Any = wrapper.stacked_obs
-    parts = known.sub_stacked_observations if isinstance(known.observation_space, spaces.Dict) else {None: known}
-    orders = {key: "first" if part.channels_first else "last" for key, part in parts.items()}
-    return orders.get(None, orders)
+def _lacking(layers: list[Layer], env: gym.Env, already_wrapped: bool) -> list[Layer]:
+    """Those of one side that can be applied outside the environment. Any other that it lacks is refused."""
+    present, lacking = [layer.name for layer in gym_layers(env)], []
+    for layer in layers:
+        if layer.name not in present and layer.kind in (NORMALIZE, RESCALE, STACK, TRANSPOSE):
+            lacking.append(layer)
+            continue
+        if layer.name in present:
+            present.remove(layer.name)
+        else:
+            lacking.append(layer)
+        if lacking and not already_wrapped:
+            names = ", ".join(each.name for each in lacking)
+            raise ValueError(f"The model was trained under {names}, which env lacks. {_REMEDY}")
+        lacking = []
+    return lacking
 
 
-def _stacker(wrapper: vec_env.VecFrameStack, n_envs: int) -> Callable[[Any], Any]:
-    known = wrapper.stacked_obs
-    stack = StackedObservations(n_envs, known.n_stack, known.observation_space, channel_orders(wrapper))
+def _stacking(layer: Layer, n_envs: int) -> Callable[[Any], Any]:
+    settings: Any = layer.settings | {"observation_space": layer.observation_space}
+    stack = StackedObservations(n_envs, **settings)
     none_ended, infos = np.zeros(n_envs, dtype=bool), [{}] * n_envs  # type: ignore[var-annotated]
     return lambda batch: stack.update(batch, none_ended, infos)[0]
 
 
-def view_of(model: PolicyPredictor, space: spaces.Space, n_envs: int) -> list[Callable[[Any], Any]]:
-    """The functions to put each batch through, for episodes that start together in environments with this space."""
-    wrappers, wanted = vec_wrappers(getattr(model, "env", None)), getattr(model, "observation_space", space)
-    is_stacked = _shapes(wanted) != _shapes(space)
-    if is_stacked and not any(isinstance(each, vec_env.VecFrameStack) for each in wrappers):
-        raise ValueError(
-            f"The model takes observations from {wanted}, and the environment gives {space}. If it was trained on a "
-            "frame stack, load it with env=VecFrameStack(vec_env, n_stack)."
-        )
-    steps: list[Callable[[Any], Any]] = []
-    for wrapper in wrappers:
-        if isinstance(wrapper, vec_env.VecNormalize) and normalized_keys(wrapper):
-            steps.append(wrapper.normalize_obs)
-        elif isinstance(wrapper, vec_env.VecFrameStack) and is_stacked:
-            steps.append(_stacker(wrapper, n_envs))
-        elif isinstance(wrapper, vec_env.VecTransposeImage) and space != wanted:
-            steps.append(wrapper.transpose_observations)
-    return steps
+class View:
+    """
+    What stands between a model and an environment.
+
+    :param layers: The model's wrapping, or None if that is unknown.
+    """
+
+    def __init__(self, model: Any, layers: list[Layer] | None, env: gym.Env, already_wrapped: bool) -> None:
+        self._model, self._layers, self._already_wrapped = model, layers, already_wrapped
+        self.seeing = _lacking([each for each in layers or () if each.changes_observations], env, already_wrapped)
+        self.acting = _lacking([each for each in layers or () if each.changes_actions], env, already_wrapped)[::-1]
+        # The environment may do their work by means of its own.
+        if _shapes(getattr(model, "observation_space", env.observation_space)) == _shapes(env.observation_space):
+            self.seeing = [layer for layer in self.seeing if layer.kind != STACK]
+        if getattr(model, "observation_space", None) == env.observation_space:
+            self.seeing = [layer for layer in self.seeing if layer.kind != TRANSPOSE]
+        if getattr(model, "action_space", None) == env.action_space:
+            self.acting = []
+
+    def check_spaces(self, bare: gym.Env, shifted: gym.Env) -> None:
+        """Either environment may fit, as a shift may change a space."""
+        actions = self.acting[-1].action_space if self.acting else getattr(self._model, "action_space", None)
+        if actions is not None and actions not in (bare.action_space, shifted.action_space):
+            raise ValueError(
+                f"The model takes actions from {actions}, and the environment from {bare.action_space}. Give env the "
+                "wrappers that the model was trained with."
+            )
+        own = getattr(self._model, "observation_space", shifted.observation_space)
+        seen = own
+        for layer in reversed(self.seeing):
+            seen = layer.observation_space if layer.kind == STACK else seen
+        sentence = f"The model takes observations from {seen}, and the environment gives {shifted.observation_space}."
+        if _shapes(seen) != _shapes(shifted.observation_space):
+            raise ValueError(f"{sentence} If it was trained on a frame stack, load it with env=VecFrameStack(...).")
+        has_other_bounds = own not in (bare.observation_space, shifted.observation_space)
+        is_unexplained = self._layers is None and not self._already_wrapped
+        if is_unexplained and own.shape == bare.observation_space.shape is not None and has_other_bounds:
+            raise ValueError(f"{sentence} {_REMEDY}")
+
+    def prepare(self, env: gym.Env) -> None:
+        """An environment's own NormalizeObservation gets the statistics that the model learned, and keeps them."""
+        normalizers = [each for each in layers_of(env)[::-1] if isinstance(each, gym.wrappers.NormalizeObservation)]
+        served = lend_statistics(self._layers or [], normalizers)
+        for normalizer in normalizers:
+            if normalizer in served or normalizer.obs_rms.count >= 1:
+                normalizer.update_running_mean = False
+            elif isinstance(self._model, BaseAlgorithm) and normalizer.update_running_mean:
+                raise ValueError(
+                    "env has a new NormalizeObservation, and the model has no statistics for it. Give the wrapper the "
+                    "obs_rms that the model was trained with, or leave it out if there was none."
+                )
+
+    def for_episodes(self, n_envs: int) -> Callable[[Any], Any]:
+        """The function to put each batch of observations through, for episodes that start together."""
+        steps = [_stacking(layer, n_envs) if layer.kind == STACK else layer.see for layer in self.seeing]
+        return partial(_in_turn, steps)
+
+    def act(self, actions: np.ndarray) -> np.ndarray:
+        return _in_turn([layer.rescale for layer in self.acting], actions)
+
+
+def _in_turn(steps: list[Callable[[Any], Any]], batch: Any) -> Any:
+    for step in steps:
+        batch = step(batch)
+    return batch

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import pickle
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,11 +13,14 @@ from typing import Any, NamedTuple
 import cloudpickle
 import joblib
 
+from sb3_robust.common import validation
 from sb3_robust.common.extras import require
 
 _DIED = "the death of its process. Did it run out of memory?"
 # Long enough for a cluster to start a worker again.
 _PATIENCE_SECONDS = 30
+# SB3 draws from NumPy's and torch's global generators, so runs on the threads of one worker would disturb each other.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class Outcome(NamedTuple):
@@ -43,12 +47,30 @@ def _attempt(job: int, work: Callable[[], Any]) -> Outcome:
         return Outcome(job, None, f"{type(error).__name__}: {error}")
 
 
+def _attempt_pickled(job: int, pickled: bytes) -> Outcome:
+    """Were the pool to unpickle the job, a failure would end the worker, and look like a lack of memory."""
+    try:
+        work = cloudpickle.loads(pickled)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        return Outcome(job, None, f"a task that the worker cannot unpickle ({cause}). Can it import all that you use?")
+    with _ONE_AT_A_TIME:
+        return _attempt(job, work)
+
+
+def _pickled(work: Callable[[], Any]) -> bytes:
+    try:
+        return cloudpickle.dumps(work)
+    except (TypeError, ValueError, pickle.PicklingError) as error:
+        raise ValueError(f"The work cannot be pickled for other processes ({error}). Pass n_jobs=1.") from None
+
+
 def _in_pool(jobs: dict[int, Callable[[], Any]], n_jobs: int) -> Iterator[Outcome]:
     """A dying worker stops the whole pool and does not say which job killed it. Halving what is left finds out."""
     left = dict(jobs)
     try:
         parallel = joblib.Parallel(n_jobs, return_as="generator_unordered", batch_size=1)
-        for outcome in parallel(joblib.delayed(_attempt)(*job) for job in jobs.items()):
+        for outcome in parallel(joblib.delayed(_attempt_pickled)(job, _pickled(work)) for job, work in jobs.items()):
             del left[outcome.job]
             yield outcome
     except BrokenExecutor:
@@ -59,20 +81,13 @@ def _in_pool(jobs: dict[int, Callable[[], Any]], n_jobs: int) -> Iterator[Outcom
                 yield from _in_pool(dict(list(left.items())[half::2]), n_jobs)
 
 
-def _attempt_pickled(job: int, work: bytes) -> Outcome:
-    return _attempt(job, lambda: cloudpickle.loads(work)())
-
-
 def _on_cluster(jobs: Sequence[Callable[[], Any]], scheduler: str) -> Iterator[Outcome]:
     """Dask itself would wait for ever on a cluster that has lost its last worker."""
     require("distributed", "dask")
     from distributed import Client, KilledWorker, wait
 
     with Client(scheduler, timeout=10) as client:
-        left = {
-            client.submit(_attempt_pickled, job, cloudpickle.dumps(work), pure=False): job
-            for job, work in enumerate(jobs)
-        }
+        left = {client.submit(_attempt_pickled, job, _pickled(work), pure=False): job for job, work in enumerate(jobs)}
         last_seen = time.monotonic()
         while left and time.monotonic() - last_seen < _PATIENCE_SECONDS:
             with suppress(TimeoutError, asyncio.TimeoutError, CancelledError):
@@ -93,9 +108,18 @@ def _on_cluster(jobs: Sequence[Callable[[], Any]], scheduler: str) -> Iterator[O
             yield Outcome(job, None, f"no worker on the cluster for {_PATIENCE_SECONDS} seconds. Has its process died?")
 
 
+def checked_n_jobs(n_jobs: int) -> int:
+    """The number of processes. -1 is one for each core."""
+    if validation.whole_number("n_jobs", n_jobs, -1) == 0:
+        raise ValueError("n_jobs must be a number of processes, or -1 for one on each core, not 0.")
+    return joblib.effective_n_jobs(int(n_jobs))
+
+
 def perform_all(jobs: Sequence[Callable[[], Any]], n_jobs: int, scheduler: str | None) -> Iterator[Outcome]:
     """Each job's outcome, as it finishes."""
-    if scheduler is None:
+    if scheduler is None and joblib.effective_n_jobs(n_jobs) == 1:
+        yield from (_attempt(job, work) for job, work in enumerate(jobs))
+    elif scheduler is None:
         with joblib.parallel_config(backend="loky", initializer=_leave_with, initargs=(os.getpid(),)):
             yield from _in_pool(dict(enumerate(jobs)), n_jobs)
     elif jobs:

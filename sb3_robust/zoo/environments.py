@@ -5,13 +5,11 @@ from typing import Any
 
 import gymnasium as gym
 from rl_zoo3.utils import get_class_by_name, get_wrapper_class
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack
 
-from sb3_robust.envs.vec_envs import vec_wrappers
 from sb3_robust.perturbations.names import PERTURBATIONS
 from sb3_robust.perturbations.parameter_shift import ParameterShift
 from sb3_robust.perturbations.randomization import DomainRandomization
-from sb3_robust.robustness.viewing import unknown_wrappers
 
 
 def unshifted_wrappers(entry: dict[str, Any]) -> list[Any]:
@@ -55,16 +53,10 @@ def _with_bare_rewards(env: gym.Env, wrap: Callable[[gym.Env], gym.Env]) -> gym.
 
 
 def as_trained(make_env: Callable[[], gym.Env], entry: dict[str, Any], normalizer: Any) -> VecEnv:
-    """The environment in the VecEnv wrappers of an entry, for a loaded model to see observations through."""
+    """The environment in the VecEnv wrappers of an entry, for a model whose file does not hold its wrapping."""
     env: VecEnv = DummyVecEnv([make_env])
     wrap: Any = get_wrapper_class(entry, "vec_env_wrapper")
     env = wrap(env) if wrap else env
-    if names := unknown_wrappers(env):
-        raise ValueError(
-            f"Curves cannot be measured through the vec_env_wrapper {names[0]}. Use an env_wrapper instead."
-        )
-    if any(isinstance(layer, VecNormalize) for layer in vec_wrappers(env)):
-        raise ValueError("The zoo does not keep the statistics of a VecNormalize under vec_env_wrapper. Use normalize.")
     if normalizer is not None:
         normalizer.set_venv(env)
         env = normalizer

@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import yaml
@@ -14,7 +14,18 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_robust.base.normalization import normalized_keys
-from sb3_robust.zoo.environments import as_trained, unshifted_env_maker
+from sb3_robust.robustness.selection.fingerprint import digest
+from sb3_robust.zoo.environments import as_trained, unshifted_env_maker, unshifted_wrappers
+
+
+class Run(NamedTuple):
+    folder: Path
+    model: BaseAlgorithm
+    make_env: Callable[[], gym.Env]
+    """Without the perturbations that it was trained under."""
+    algo: str
+    env_id: str
+    entry: dict[str, Any]
 
 
 def check_has_own_statistics(model: BaseAlgorithm, path: Path, last: VecNormalize | None) -> None:
@@ -27,8 +38,7 @@ def check_has_own_statistics(model: BaseAlgorithm, path: Path, last: VecNormaliz
         )
 
 
-def load_run(run: Path, best: bool) -> tuple[BaseAlgorithm, Callable[[], gym.Env]]:
-    """The model, and a function that makes its environment."""
+def load_run(run: Path, best: bool) -> Run:
     found = [path for path in run.glob("*/args.yml") if path.with_name("config.yml").exists()]
     if len(found) != 1:
         raise ValueError(f"{run} is not the folder of one zoo run. Pass one like logs/robust_q/Taxi-v4_1.")
@@ -48,4 +58,23 @@ def load_run(run: Path, best: bool) -> tuple[BaseAlgorithm, Callable[[], gym.Env
     no_buffer: dict[str, Any] = {"buffer_size": 1} if issubclass(algorithm, OffPolicyAlgorithm) else {}
     model = algorithm.load(path, env=env, device="cpu", **no_buffer)
     check_has_own_statistics(model, path, normalizer)
-    return model, make_env
+    entry["n_timesteps"] = arguments["n_timesteps"] if arguments["n_timesteps"] > 0 else entry.get("n_timesteps")
+    return Run(run, model, make_env, arguments["algo"], arguments["env"], entry)
+
+
+def by_method(runs: list[Run]) -> dict[str, list[Run]]:
+    """The runs of one algorithm and config share a name. It is that of the algorithm and, if need be, the first run."""
+    groups: dict[str, list[Run]] = {}
+    for run in runs:
+        settings = [(each.env_id, each.entry["env_kwargs"], unshifted_wrappers(each.entry)) for each in (runs[0], run)]
+        if settings[0] != settings[1]:
+            raise ValueError(
+                f"{runs[0].folder} and {run.folder} differ in their environment, its keywords or its wrappers, so "
+                "they cannot meet the same episodes. Report on each alone."
+            )
+        groups.setdefault(digest(run.algo, run.entry), []).append(run)
+    algos, methods = [group[0].algo for group in groups.values()], {}
+    for first, *others in groups.values():
+        name = first.algo if algos.count(first.algo) == 1 else f"{first.algo} {first.folder.name}"
+        methods[str(first.folder) if name in methods else name] = [first, *others]
+    return methods

@@ -36,15 +36,29 @@ def test_a_range_is_absolute_and_the_runs_own_randomization_is_left_off(run):
     assert pd.read_csv("out/grid.csv")["mean"].tolist() == pytest.approx(grid.table["mean"].tolist())
 
 
-def test_a_new_report_removes_the_old_ones_files_and_no_others(run):
+def test_a_new_report_keeps_all_that_was_measured_before(run):
     main(
         f"report {run} --range inflow=0.04:0.05 --shift inflow=1 observation_bias=0.1 --eval-episodes 2 -o out".split()
     )
-    Path("out/mine.csv").write_text(Path("out/inflow.csv").read_text())
-    before = set(os.listdir("out"))
+    before = {path.name: path.read_bytes() for path in Path("out").iterdir()}
     for flags, cause in (("--range inflow=2:1", "reversed"), ("--relative", "go with --range"), ("--shift x=1", "'x'")):
         with pytest.raises(SystemExit, match=cause):
             main(f"report {run} {flags} -o out".split())
-    assert set(os.listdir("out")) == before > {"grid.csv", "grid.png", "observation_bias.csv"}
-    main(f"report {run} --shift delayed_observation=0,1 --eval-episodes 2 -o out".split())
-    assert set(os.listdir("out")) == {"report.txt", "curves.png", "delayed_observation.csv", "mine.csv"}
+    assert set(os.listdir("out")) == before.keys() > {"grid.csv", "grid.png", "observation_bias.csv"}
+    main(f"report {run} --shift inflow=2 --eval-episodes 2 -o out".split())
+    earlier = {path.name: path.read_bytes() for path in Path("out/earlier/1").iterdir()}
+    assert earlier == {name: before[name] for name in ("inflow.csv", "curves.png", "report.txt")}
+    assert Path("out/grid.csv").read_bytes() == before["grid.csv"]
+
+
+def test_several_runs_are_compared_with_one_name_for_each_config(run):
+    train = "train --env sb3_robust/Reservoir-v0 -conf own.yml --eval-freq -1"
+    for flags in ("--seed 1", "--seed 1 -n 100", "--seed 1 --env-kwargs inflow:0.05"):
+        main(f"{train} {flags}".split())
+    *runs, other = map(str, sorted(run.parent.iterdir()))
+    main(["report", *runs, "--range", "inflow=0.04:0.05", "--points", "2", "--eval-episodes", "3"])
+    table = pd.read_csv("results/comparison/ranges.csv")
+    assert table["n_models"].tolist() == [2, 1] and table["name"][1].endswith("_3")
+    assert "has the highest worst return" in Path("results/comparison/report.txt").read_text()
+    with pytest.raises(SystemExit, match="differ in their environment"):
+        main(["report", runs[0], other])

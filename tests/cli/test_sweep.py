@@ -1,7 +1,6 @@
 import csv
 import json
 import os
-import re
 import subprocess
 import sys
 import time
@@ -40,7 +39,7 @@ def test_the_table_holds_what_training_in_a_script_gives(table):
     assert rows["action", "0.2"] == pytest.approx(sum(episode_return(slipping, m.learn(30_000)) for m in models) / 3)
 
 
-def test_the_rival_is_the_ordinary_learner_trained_under_the_shift(table):
+def test_the_baseline_is_the_ordinary_learner_trained_under_the_shift(table):
     rows = {(row["set"], row["level"]): float(row["mean"]) for row in csv.DictReader(table.splitlines())}
     slipping = ActionSlip.on_mdp(FiniteMDP.from_env(cliff()), 0.2)
     models = [tabular(ActionSlip(cliff(), 0.2), contamination=0, seed=seed).learn(30_000) for seed in range(3)]
@@ -51,11 +50,12 @@ def test_the_rival_is_the_ordinary_learner_trained_under_the_shift(table):
 def test_one_more_level_is_scored_on_the_kept_models_and_advice_is_given(capsys, monkeypatch):
     main(f"{SWEEP} -o out --n-jobs 1".split())
     _, confirmation = capsys.readouterr().out.split("on fresh seeds")
-    assert "Use uncertainty_set=action, contamination=0.1." in confirmation
-    assert set(re.findall(r"_seed(\d)", confirmation)) == {"3", "4", "5"} and "global" not in confirmation
-    monkeypatch.setattr("sb3_robust.zoo.sweep_run.Run.train", lambda *_: pytest.fail("It trained again."))
+    assert "Use uncertainty_set=action, contamination=0.1." in confirmation and "global" not in confirmation
+    earlier = Path("out/sweep.csv").read_text()
+    monkeypatch.setattr("sb3_robust.RobustQLearning.learn", lambda *_, **__: pytest.fail("It trained again."))
     main(f"{SWEEP},0.1 -o out --n-jobs 1".split())
-    assert capsys.readouterr().out.count("scored from the kept model") == 12 + 9
+    assert "21 of the 21 runs had been trained before" in capsys.readouterr().out
+    assert Path("out/earlier/1/sweep.csv").read_text() == earlier
     assert Path("out/sweep.csv").read_text().count(",action_slip,0.1,") == 4
 
 
@@ -110,7 +110,7 @@ def cluster_of_one_worker():
     from distributed import Client
 
     with ExitStack() as stack:
-        for flags in (["scheduler", "--port", "0"], ["worker", "--nthreads", "1", "--no-nanny"]):
+        for flags in (["scheduler", "--port", "0"], ["worker", "--nthreads", "2", "--no-nanny"]):
             shared = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
             process = subprocess.Popen([sys.executable, "-m", "dask", *flags, *shared, "--scheduler-file", "at.json"])
             stack.callback(process.wait)
@@ -141,7 +141,7 @@ def test_a_killed_sweep_goes_on_where_it_stopped(table):
             time.sleep(0.01)
     kept = {path: path.stat().st_mtime_ns for path in Path("out").glob("runs/*.json")}
     assert len(kept) > 0
-    assert f"9 runs, of which {len(kept)} are already finished" in sb3_robust(flags).stdout
+    assert f"{len(list(Path('out').glob('runs/*.zip')))} of the 21 runs had been trained" in sb3_robust(flags).stdout
     assert {path: path.stat().st_mtime_ns for path in kept} == kept
     assert Path("out/sweep.csv").read_text() == table
 
@@ -150,6 +150,16 @@ def test_a_job_that_kills_its_process_is_found_and_the_other_finishes():
     fine, deadly = sorted(perform_all([partial(abs, -1), partial(os._exit, 1)], 2, None))
     assert (fine.result, fine.error) == (1, None)
     assert "death of its process" in deadly.error
+
+
+class Unreadable:
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+def test_a_job_that_a_worker_cannot_unpickle_is_reported_as_that():
+    outcomes = sorted(perform_all([partial(abs, -1), partial(repr, Unreadable())], 2, None))
+    assert outcomes[0].result == 1 and "cannot unpickle (ValueError" in outcomes[1].error
 
 
 def test_a_failed_run_is_reported_and_the_others_are_kept():
@@ -162,8 +172,8 @@ def test_a_failed_run_is_reported_and_the_others_are_kept():
     )
     flags = "sweep --env Taxi-v4 -n 500 --seeds 0 1 2 3 --contaminations 0.1 --shift action_slip=0 --eval-episodes 1"
     result = sb3_robust(f"{flags} -o out --n-jobs 1 -params env_wrapper:'fragile.Fragile'", succeeds=False)
-    [failed] = [line for line in result.stdout.splitlines() if "FAILED" in line]
-    assert "seed1" in failed
+    [failed] = [line for line in result.stdout.splitlines() if "failed with" in line]
+    assert "seed 1" in failed
     assert "1 of 4 runs failed" in result.stderr
     with open("out/sweep.csv") as file:
         assert [row["n_seeds"] for row in csv.DictReader(file)] == ["3"]
@@ -175,7 +185,7 @@ def sweep_here(entry, capsys, flags="--env FrozenLake-v1"):
     shared = "-conf own.py --seeds 0 --contaminations 0.1 --shift action_slip=0 --n-jobs 1 -o out"
     main(f"sweep --algo robust_tdc {shared} {flags}".split())
     with open("out/sweep.csv") as file:
-        return float(next(csv.DictReader(file))["mean"]), "[1/1]" in capsys.readouterr().out
+        return float(next(csv.DictReader(file))["mean"]), "0 of the 1 runs" in capsys.readouterr().out
 
 
 def test_a_critic_is_scored_by_its_target(capsys):

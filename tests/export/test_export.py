@@ -261,7 +261,7 @@ def test_a_zoo_runs_best_model_and_checkpoints_have_the_statistics_of_their_mome
     flags = f"--algo {algo} --env CartPole-v1"
     main(f"train {flags} -conf own.yml --eval-freq 50 --save-freq 50 --eval-episodes 1 --seed 0".split())
     folder = Path("logs", algo, "CartPole-v1_1")
-    for model in (load_run(folder, best=True)[0], ALGOS[algo].load(folder / "rl_model_50_steps.zip")):
+    for model in (load_run(folder, best=True).model, ALGOS[algo].load(folder / "rl_model_50_steps.zip")):
         [layer] = wrapping_of(model)
         assert layer.settings["statistics"][None].count == pytest.approx(51, abs=0.01)
 

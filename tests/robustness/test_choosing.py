@@ -1,10 +1,12 @@
 import csv
+import re
+import shutil
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from matplotlib.figure import Figure
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import A2C
 from stable_baselines3.common.env_util import make_vec_env
@@ -16,9 +18,6 @@ from sb3_robust.envs import Simulator
 from sb3_robust.planning import FiniteMDP, episode_return
 from sb3_robust.robustness import ActionSlip, DomainRandomization, ParameterShift, StuckAction, choose
 from sb3_robust.robustness.exact import exact_return
-from sb3_robust.robustness.selection.evidence import UNSHIFTED, Score
-from sb3_robust.robustness.selection.levels import LevelEvidence, Shift
-from sb3_robust.robustness.selection.variants import ORDINARY, Variant
 
 QUICK = {"n_seeds": 3, "n_jobs": 1}
 
@@ -42,7 +41,7 @@ def test_on_the_cliff_it_picks_a_careful_policy_from_lambdas_on_all_cores():
     choice.to_csv("choice.csv")
     with open("choice.csv") as file:
         assert len(list(csv.DictReader(file))) == 8
-    assert len(choice.plot().axes[0].get_legend().get_texts()) == 4
+    assert len(choice.plot().axes[0].get_legend().get_texts()) == 4 and len(choice.evidence) == 4 * 3
 
 
 def test_a_cap_on_the_cost_is_kept():
@@ -56,7 +55,7 @@ def test_on_taxi_it_says_that_robustness_buys_nothing():
         RobustQLearning, "Taxi-v4", ActionSlip, [0, 0.2], candidates={"action": [0.1], "kl": [0.1]}, **QUICK
     )
     assert (choice.settings["contamination"], choice.model.contamination) == (0, 0)
-    assert "buys nothing" in choice.advice
+    assert "buys nothing" in " ".join(choice.advice.split())
 
 
 def test_it_takes_several_shifts_and_the_network():
@@ -72,27 +71,7 @@ def test_it_takes_several_shifts_and_the_network():
         **settings,
     )
     assert isinstance(choice.model, RobustDQN)
-    assert [shift.name for shift in choice.evidence.shifts] == ["ActionSlip", "StuckAction"]
-
-
-@pytest.mark.parametrize(
-    ("robust", "wins", "words"),
-    [
-        ([11, 12, 13], False, "too few to tell"),
-        ([15, 16, 17], True, "Use uncertainty_set=action"),
-        ([10, 10, 40], False, "too few to tell"),
-        ([7, 8, 9], False, "buys nothing"),
-    ],
-)
-def test_a_candidate_wins_only_by_more_than_the_noise(robust, wins, words):
-    def runs(means):
-        return [{("slip", 0.1): Score(mean, 0), UNSHIFTED: Score(0, 0)} for mean in means]
-
-    candidate = Variant("action", 0.1)
-    evidence = LevelEvidence([Shift("slip", ActionSlip, [0.1])], {ORDINARY: runs([9, 10, 11]), candidate: runs(robust)})
-    assert evidence.gain(candidate)[0] == np.mean(robust) - 10
-    assert evidence.verdict()[0] == (candidate if wins else ORDINARY)
-    assert words in evidence.verdict()[1]
+    assert {"ActionSlip 0.1", "StuckAction 0.5"} < set(choice.evidence)
 
 
 @pytest.mark.parametrize(
@@ -105,10 +84,14 @@ def test_a_candidate_wins_only_by_more_than_the_noise(robust, wins, words):
         ({"ranges": {"success_rate": (0.5, 1)}}, "not both"),
         ({"trainings": ["nominal"]}, "go with ranges"),
         ({"criterion": "best"}, "criterion"),
+        ({"n_eval_episodes": 5 * 10**6}, "where the limit is"),
+        ({"n_jobs": 0}, "n_jobs"),
+        ({"baseline": {0: 1}}, "no action for the state"),
+        ({"folder": __file__}, "cannot be written"),
     ],
 )
 def test_bad_arguments_are_named_before_anything_trains(options, cause):
-    with pytest.raises((ValueError, TypeError), match=cause):
+    with pytest.raises((ValueError, TypeError, OSError), match=cause):
         choose(RobustQLearning, cliff, ActionSlip, total_timesteps=10**12, **{"levels": [0.1], **options})
 
 
@@ -139,7 +122,7 @@ def test_with_ranges_the_worst_case_decides_and_the_price_is_given(capsys):
     options = {"ranges": {"strength": (0.1, 0.9)}, "relative": True, "points": 3, **BETS, "candidates": {}}
     choice = choose(RobustQLearning, betting, trainings=["randomized", "worst_point"], **options)
     assert "at most 18 runs" in capsys.readouterr().out
-    assert choice.randomization == {"ranges": {"strength": (0.1, 0.1)}, "relative": True}
+    assert choice.randomization == {"ranges": {"strength": (0.1, 0.1, "relative")}}
     advice = " ".join(choice.advice.split())
     assert "it has a worst return of 0.6 and a mean of 1.4" in advice
     assert all(f"{name} has a worst return of 0.4 and a mean of 2." in advice for name in ("training", "alone"))
@@ -155,18 +138,89 @@ def test_a_leader_that_does_not_beat_randomization_alone_gives_way_to_it():
     with open("choice.csv") as file:
         trainings = [row["training"] for row in csv.DictReader(file) if row["set"] == "action"]
     assert trainings == ["nominal", "randomized", "adversary", "worst_point"]
-    assert len(choice.evidence.plot(Figure()).axes[0].get_yticks()) == 8
+    assert len(choice.plot().axes[0].get_yticks()) == 8
 
 
 def test_the_worst_level_can_decide():
-    def runs(*means):
-        return [{("slip", 0.0): Score(means[0], 0), ("slip", 1.0): Score(means[1], 0), UNSHIFTED: Score(0, 0)}] * 3
+    # At the two levels, plain training earns 3.6 and 0.2. Training at the lower earns 0.6 and 2.3.
+    def build(make_env, seed):
+        return tabular(make_env(), seed=seed, contamination=0)
 
-    candidate, shifts = Variant("action", 0.1), [Shift("slip", ActionSlip, [0.0, 1.0])]
-    evidences = [
-        LevelEvidence(shifts, {ORDINARY: runs(20, 7), candidate: runs(12, 11)}, each) for each in ("mean", "worst")
-    ]
-    assert [evidence.verdict()[0] for evidence in evidences] == [ORDINARY, candidate]
+    options = {"total_timesteps": 3000, "n_eval_episodes": 1, **QUICK}
+    by_mean, by_worst = (
+        choose(build, betting, ParameterShift, [0.9, 0.05], criterion=each, **options) for each in ("mean", "worst")
+    )
+    assert [each.model.predict(0, deterministic=True)[0] for each in (by_mean, by_worst)] == [0, 2]
+
+
+def test_it_says_by_how_much_the_choice_beats_the_users_own_rule():
+    options = {"ranges": {"strength": (0.5, 1)}, "points": 2, "trainings": ["nominal"], **BETS}
+    for rule, gain, words in ((lambda _: 1, 0.5, "gain of 0.5 .* is shown"), (lambda _: 0, 0, "buys nothing")):
+        choice = choose(RobustQLearning, betting, baseline=rule, **options)
+        assert choice.gain_over_baseline == pytest.approx((gain, gain), abs=0.05)
+        assert re.search(f"Your baseline.*{words}", " ".join(choice.advice.split()))
+
+
+def counted(gamma=0.5, stop_at=None, error=KeyboardInterrupt):
+    """A builder whose models note each run in a file. One of the runs may be stopped."""
+
+    class Counted(RobustQLearning):
+        def learn(self, *arguments, **named):
+            with open("runs.txt", "a") as file:
+                file.write("x")
+            if len(Path("runs.txt").read_text()) == stop_at:
+                raise error("The plug was pulled.")
+            return super().learn(*arguments, **named)
+
+    return lambda make_env, seed: Counted("TabularPolicy", make_env(), gamma=gamma, seed=seed)
+
+
+SMALL = {"ranges": {"strength": (0, 0.2)}, "points": 2, "trainings": ["nominal", "randomized"], "total_timesteps": 500}
+SMALL |= {"n_eval_episodes": 1, **QUICK}
+
+
+def test_an_interrupted_study_goes_on_from_the_folder_that_the_message_names(capsys):
+    with pytest.raises(KeyboardInterrupt) as stop:
+        choose(counted(stop_at=5), betting, **SMALL)
+    shutil.move(re.search(r"kept in (\S+)\.", str(stop.value))[1], "study")
+    resumed = choose(counted(stop_at=5), betting, folder="study", **SMALL)
+    assert len(Path("runs.txt").read_text()) == 1 + 12 and "8/8" in capsys.readouterr().err
+    assert resumed.evidence.equals(choose(counted(), betting, **SMALL).evidence)
+
+
+def test_a_kept_run_is_rescored_for_other_points_and_trained_again_for_other_settings():
+    def weaker():
+        env = betting()
+        env.parameters["strength"] = 0.9
+        return env
+
+    n_runs = []
+    for gamma, env, changes in (
+        (0.5, betting, {}),
+        (0.5, betting, {"points": 3}),
+        (0.6, betting, {}),
+        (0.5, weaker, {}),
+    ):
+        choose(counted(gamma), env, folder="study", **SMALL | changes | {"n_seeds": 2})
+        n_runs.append(len(Path("runs.txt").read_text()))
+    assert n_runs == [8, 8, 16, 24]
+
+
+def test_a_failed_run_is_reported_and_loses_no_other():
+    choice = choose(counted(stop_at=4, error=OSError), betting, **SMALL)
+    assert choice.randomization is not None and len(choice.evidence) == 5
+    assert "randomized on seed 0 failed with OSError: The plug" in str(choice)
+
+
+def test_one_process_and_several_give_the_same_evidence():
+    def build(make_env, seed):
+        return A2C("MlpPolicy", make_vec_env(make_env, 2), n_steps=50, seed=seed)
+
+    options = {"ranges": {"length": (0.4, 2.0)}, "points": 2, "trainings": ["adversary"], "n_seeds": 2, "search": False}
+    here, there = (
+        choose(build, "CartPole-v1", total_timesteps=200, n_eval_episodes=1, n_jobs=n, **options) for n in (1, 2)
+    )
+    assert here.evidence.equals(there.evidence) and here.randomization["adversary"] == 0.5
 
 
 def test_a_function_may_build_any_model_and_its_normalizer_comes_back():
@@ -193,7 +247,7 @@ def test_an_algorithm_with_no_r_gets_the_policy_for_a_dict():
 def test_a_ball_that_needs_set_kwargs_mixes_with_others():
     options = BETS | {"candidates": {"kl": [0.1], "wasserstein": [0.1], "action": [0.1]}, "total_timesteps": 50}
     choice = choose(RobustQLearning, betting, ParameterShift, [1], set_kwargs={"distance": [[0]]}, **options)
-    assert len(choice.evidence.runs) == 4
+    assert choice.evidence["candidate"].nunique() == 4
 
 
 def test_an_exact_score_uses_masks_only_as_the_model_does():
@@ -202,5 +256,5 @@ def test_an_exact_score_uses_masks_only_as_the_model_does():
 
     model = tabular(taxi(), use_masking=False)
     model.policy.q_table[:, 5] = 1  # It always drops off, which is illegal without a passenger and costs 10.
-    assert exact_return(model, taxi()) == pytest.approx(-2000)
-    assert exact_return(model, ActionSlip(taxi(), 0.1)) is None
+    assert exact_return(model, taxi(), 200) == pytest.approx(-2000)
+    assert exact_return(model, ActionSlip(taxi(), 0.1), 200) is None

@@ -3,13 +3,14 @@ import csv
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
 from matplotlib.figure import Figure
 from scipy import stats
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from helpers import assert_same_model, cliff, make, read_tensorboard, tabular
+from helpers import Scripted, assert_same_model, cliff, make, read_tensorboard, tabular
 from sb3_robust import RobustQLearning, RobustTDC
 from sb3_robust.planning import FiniteMDP, episode_return, solve
 from sb3_robust.robustness import (
@@ -43,10 +44,11 @@ def lake():
 )
 def test_curves_agree_with_exact_returns(make_env, perturbation, levels):
     model = tabular(make_env()).learn(300_000)
-    curve = robustness_curve(model, make_env, perturbation, levels, 1000, confidence=0.9999)
+    curve = robustness_curve(model, make_env, perturbation, levels, 1000)
     exact = np.array([episode_return(FiniteMDP.from_env(perturbation(make_env(), level)), model) for level in levels])
-    assert ((curve.lows - 1e-9 <= exact) & (exact <= curve.highs + 1e-9)).all()
-    assert not curve.lows[0] <= exact[-1] <= curve.highs[0]
+    assert curve.means.tolist() == curve.lows.tolist() == exact.tolist() and "exact" in str(curve)
+    played, margins = curve.returns.mean(axis=1), 4 * stats.sem(curve.returns, axis=1) + 1e-9
+    assert (np.abs(played - exact) <= margins).all() and abs(played[0] - exact[-1]) > margins[0]
 
 
 @pytest.mark.parametrize("algorithm", [DQN, PPO])
@@ -64,10 +66,14 @@ def test_every_level_plays_the_same_episodes():
     assert (curve.returns != reseeded.returns).any()
 
 
-def test_endless_episodes_are_capped_and_reported():
-    with pytest.warns(UserWarning, match="3 of 3 episodes were cut short at the cap of 1000"):
-        curve = robustness_curve(tabular(cliff()), "CliffWalking-v1", ActionSlip, [0], 3)
-    assert (curve.means.tolist(), curve.n_capped.tolist()) == ([-1000], [3])
+def test_endless_episodes_are_capped_and_shown_and_long_ones_are_played_out():
+    curve = robustness_curve(tabular(cliff()), "CliffWalking-v1", ActionSlip, [0], 3)
+    assert (curve.means.tolist(), curve.n_capped.tolist()) == ([-50_000], [3])
+    assert "3 episodes were cut short" in str(curve)
+    year = robustness_curve(
+        lambda _: 0, lambda: Scripted([(0, 1, False, False)] * 8759 + [(0, 1, True, False)]), ActionSlip, [0], 1
+    )
+    assert (year.means.tolist(), year.n_capped.tolist()) == ([8760], [0])
 
 
 @pytest.mark.parametrize(
@@ -84,7 +90,7 @@ def test_a_wrong_argument_is_named(wrong, cause):
 
 
 def test_the_csv_holds_students_intervals_and_the_bar_counts_episodes(capsys):
-    curve = robustness_curve(tabular(cliff()), cliff, ActionSlip, [0.5], 30, progress_bar=True)
+    curve = robustness_curve(lambda _: 0, "CartPole-v1", ActionSlip, [0.5], 30, progress_bar=True)
     curve.to_csv("curve.csv")
     with open("curve.csv") as file:
         [row] = csv.DictReader(file)
@@ -144,7 +150,6 @@ class Wrapped:
         (None, "FrozenLake-v1", ActionSlip, {}),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*cut short")
 def test_compiled_evaluation_gives_the_returns_of_playing_stepwise(
     algorithm, env_id, perturbation, options, monkeypatch
 ):
@@ -160,7 +165,7 @@ def test_compiled_evaluation_gives_the_returns_of_playing_stepwise(
         for each in (model, Wrapped(model))
     )
     assert len(n_played) == 46
-    np.testing.assert_equal(vars(compiled), vars(stepwise))
+    np.testing.assert_equal([compiled.returns, compiled.n_capped], [stepwise.returns, stepwise.n_capped])
 
 
 @pytest.mark.parametrize("horizon", [None, 100])
@@ -178,27 +183,79 @@ def test_a_policys_file_or_dict_is_played_as_its_solution_is(horizon):
     assert grid.worst_return == pytest.approx(episode_return(ActionSlip.on_mdp(lake, 0.2), solution))
 
 
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda solution: plot_maps({"exact": solution}, "FrozenLake-v1"),
-        lambda solution: robustness_curve(solution, "FrozenLake-v1", ActionSlip, [0], 30),
-    ],
-    ids=["maps", "curve"],
-)
-@pytest.mark.filterwarnings("error:The environment has no labels")
-def test_labels_that_are_not_the_environments_numbers_are_warned_of(use):
+def test_a_solution_is_played_by_its_labels_and_refused_where_they_are_not_the_environments():
     rows = FiniteMDP.from_env("FrozenLake-v1").to_rows()
-    use(solve(FiniteMDP.from_rows(rows[::-1], start=0), contamination=0))
-    from_one = rows.assign(state=rows.state + 1, next_state=rows.next_state + 1)
-    with pytest.warns(UserWarning, match="state 1 is taken as the number 0"):
-        use(solve(FiniteMDP.from_rows(from_one, start=1), contamination=0))
+    with_labels = solve(FiniteMDP.from_rows(rows[::-1].astype({"state": float}), start=0), contamination=0)
+    expected = episode_return(FiniteMDP.from_env("FrozenLake-v1"), with_labels)
+    assert robustness_curve(with_labels, "FrozenLake-v1", ActionSlip, [0], 2).means[0] == expected > 0.7
+    from_one = solve(FiniteMDP.from_rows(rows.assign(state=rows.state + 1, next_state=rows.next_state + 1), start=1))
+    for use in (lambda: plot_maps({"": from_one}, lake()), lambda: robustness_curve(from_one, lake, ActionSlip, [0])):
+        with pytest.raises(ValueError, match="no action for the state 0"):
+            use()
+
+    def untabled():
+        return Scripted([(2, 0.0, True, False)], n_actions=6, start=2)
+
+    rows = {"state": [2, 2], "action": [3, 5], "next_state": [7, 7], "probability": [1, 1], "reward": [0, 1]}
+    env = []
+    robustness_curve(solve(FiniteMDP.from_rows(rows)), lambda: env.append(untabled()) or env[-1], ActionSlip, [0], 1)
+    assert [action for each in env for action in each.actions] == [5]
+
+
+def test_a_policy_that_mixes_its_actions_is_played_and_scored_as_that():
+    curve = robustness_curve("uniform", cliff, ActionSlip, [0], 300)
+    assert curve.means[0] == episode_return(FiniteMDP.from_env(cliff()), "uniform")
+    assert curve.returns.mean() == pytest.approx(curve.means[0], abs=4 * stats.sem(curve.returns[0]))
 
 
 @pytest.mark.parametrize(
-    ("policy", "env_id", "cause"),
-    [("uniform", "FrozenLake-v1", "mixes its actions"), ({0: 1}, "CartPole-v1", "no transition table")],
+    ("policy", "cause"), [({0: 1}, "no transition table"), (lambda _: 0.5, r"gave 0\.5.*Discrete\(2\)")]
 )
-def test_a_policy_that_cannot_be_played_is_refused(policy, env_id, cause):
+def test_a_policy_that_cannot_be_played_is_refused(policy, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
-        robustness_curve(policy, env_id, ActionSlip, [0])
+        robustness_curve(policy, "CartPole-v1", ActionSlip, [0])
+
+
+def test_a_rule_with_a_memory_starts_each_episode_afresh():
+    steps_so_far = 0
+
+    def left_then_right(observation):
+        nonlocal steps_so_far
+        steps_so_far += 1
+        return int(steps_so_far > 3)
+
+    def by_hand(seed):
+        env, total = gym.make("CartPole-v1"), 1
+        env.reset(seed=seed)
+        while not env.step(int(total > 3))[2]:
+            total += 1
+        return total
+
+    curve = robustness_curve(left_then_right, "CartPole-v1", ActionSlip, [0], 5)
+    assert curve.returns[0].tolist() == [by_hand(seed) for seed in np.random.SeedSequence(0).generate_state(5).tolist()]
+
+
+@pytest.mark.parametrize(
+    "make_policy",
+    [
+        lambda: PPO("MlpPolicy", "CartPole-v1"),
+        lambda: DQN("MlpPolicy", "CartPole-v1", buffer_size=1, exploration_final_eps=1).learn(2),
+        lambda: tabular("CartPole-v1", exploration_final_eps=1).learn(2),
+        lambda: lambda _: np.random.randint(2),
+    ],
+)
+def test_the_seed_covers_a_policy_that_acts_at_random_and_no_stream_is_moved(make_policy):
+    policy, before = make_policy(), (np.random.get_state(), th.get_rng_state().numpy())
+    first, again = (robustness_curve(policy, "CartPole-v1", ActionSlip, [0], 30, deterministic=False) for _ in range(2))
+    assert first.returns.tolist() == again.returns.tolist() and first.returns.std() > 5
+    np.testing.assert_equal((np.random.get_state(), th.get_rng_state().numpy()), before)
+
+
+def test_a_later_callback_keeps_a_better_model_and_refuses_one_that_it_cannot_score():
+    def train(model, n_steps):
+        model.learn(n_steps, RobustnessCallback(cliff, ActionSlip, [0], 1, n_steps, best_model_save_path="best"))
+        return RobustQLearning.load("best/best_robust_model").num_timesteps
+
+    assert [train(tabular(cliff()), n_steps) for n_steps in (10, 50_000, 20)] == [10, 50_000, 50_000]
+    with pytest.raises(ValueError, match="another folder"):
+        train(make(RobustTDC, cliff()), 10)

@@ -1,36 +1,40 @@
 """Chooses how to train, by training candidates and scoring them under the shifts or the ranges that are feared."""
 
+import copy
 import os
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import pandas as pd
 from matplotlib.figure import Figure
 from stable_baselines3.common.base_class import BaseAlgorithm
 from tqdm.auto import tqdm
 
 from sb3_robust.base.algorithm import RobustModel
+from sb3_robust.base.wrapping import restore_statistics
 from sb3_robust.common import validation
-from sb3_robust.perturbations.ranges import RangesByName, read_ranges
-from sb3_robust.robustness.evaluation import MAX_EPISODES
-from sb3_robust.robustness.grids import grid_points
-from sb3_robust.robustness.selection.evidence import UNSHIFTED, Evidence
-from sb3_robust.robustness.selection.levels import LevelComparison, Shift
-from sb3_robust.robustness.selection.procedure import CRITERIA, Comparison, confirm, train_all
-from sb3_robust.robustness.selection.ranges import RangeComparison, checked_trainings
-from sb3_robust.robustness.selection.study import Study, Trainer
+from sb3_robust.common.files import csv_of_frame, write_bytes
+from sb3_robust.perturbations.ranges import RangesByName
+from sb3_robust.robustness.plots import new_figure
+from sb3_robust.robustness.scorer import Scoring
+from sb3_robust.robustness.selection.criteria import score_policy
+from sb3_robust.robustness.selection.evidence import draw_evidence, summary, table_in_words
+from sb3_robust.robustness.selection.runner import Recipe, Runner
+from sb3_robust.robustness.selection.study import Study, checked_trainings
 from sb3_robust.robustness.selection.variants import NO_SET, ORDINARY, Variant
-from sb3_robust.robustness.sources import (
-    EnvSource,
-    Perturb,
-    check_shift,
-    checked_levels,
-    env_maker,
-    name_of_perturbation,
-)
-from sb3_robust.sets import CONTAMINATION_SETS
+from sb3_robust.robustness.selection.verdict import BASELINE, Variants, advice, eligible, finalists, gain, verdict
+from sb3_robust.robustness.shifts import read_shifts
+from sb3_robust.robustness.sources import EnvSource, Perturb, checked_levels, env_maker
+from sb3_robust.robustness.workers import checked_n_jobs
+from sb3_robust.sets import BALLS, CONTAMINATION_SETS
 from sb3_robust.sets.action import ActionSet
 
 _SIZES_FOR_LEVELS, _SIZES_FOR_RANGES = (0.02, 0.1, 0.2, 0.3), (0.1, 0.3)
@@ -45,21 +49,29 @@ class Choice:
         They are empty for an algorithm that has no R.
     :ivar model: Trained as chosen: the best of the fresh seeds. Its environment has the wrappers that it trained in.
     :ivar advice: The reason, in words.
-    :ivar evidence: The scores of every candidate.
-    :ivar confirmation: Those of the best candidate and of the baselines on fresh seeds. These decide.
+    :ivar evidence: A row for each candidate and seed, with its ``worst``, ``mean`` and ``unshifted`` return, and its
+        return at each point.
+    :ivar confirmation: The same for the finalists on fresh seeds, and for the ``baseline``. These rows decide.
     :ivar randomization: None, or the keywords of the :class:`DomainRandomization` to train under.
+    :ivar gain_over_baseline: The 95% interval of the chosen way's gain over the ``baseline``, or None without one.
+    :ivar failures: A sentence for each run that failed.
     """
 
     settings: dict[str, Any]
     model: BaseAlgorithm
     advice: str
-    evidence: Evidence = field(repr=False)
-    confirmation: Evidence = field(repr=False)
-    randomization: dict[str, Any] | None = field(default=None, kw_only=True)
+    evidence: pd.DataFrame = field(repr=False)
+    confirmation: pd.DataFrame = field(repr=False)
+    randomization: dict[str, Any] | None
+    gain_over_baseline: tuple[float, float] | None
+    failures: list[str]
+    _study: Study = field(repr=False)
+    _variants: Variants = field(repr=False)
 
     def __str__(self) -> str:
-        tables = f"All candidates:{self.evidence.table()}\n\nAgain, on fresh seeds:{self.confirmation.table()}"
-        return f"{tables}\n\n{self.advice}"
+        first, fresh = (table_in_words(self._study, each) for each in (self.evidence, self.confirmation))
+        parts = [f"All candidates:\n{first}", f"Again, on fresh seeds:\n{fresh}", *self.failures, self.advice]
+        return "\n\n".join(parts)
 
     def plot(self) -> Figure:
         """
@@ -67,9 +79,7 @@ class Choice:
 
         :return: The Matplotlib figure.
         """
-        from matplotlib import pyplot
-
-        return self.evidence.plot(pyplot.figure())
+        return draw_evidence(new_figure(), self._study, self.evidence)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """
@@ -77,22 +87,7 @@ class Choice:
 
         :param path: The CSV file.
         """
-        self.evidence.to_csv(path)
-
-
-def _shifts(perturbation: Any, levels: Iterable[float] | None, make_env: Callable[[], gym.Env]) -> list[Shift]:
-    if perturbation is None or isinstance(perturbation, Mapping) == (levels is not None):
-        raise ValueError("Pass ranges, or a perturbation and its levels, or a dict from perturbations to their levels.")
-    shifts: list[Shift] = []
-    for each, own in perturbation.items() if levels is None else [(perturbation, levels)]:
-        if isinstance(each, str) and levels is None:
-            raise TypeError(f"A perturbation is a wrapper, not a name like {each!r}. For ranges, write ranges={{...}}.")
-        name = getattr(each, "keywords", {}).get("parameter") or name_of_perturbation(each)
-        if name in (UNSHIFTED[0], *(shift.name for shift in shifts)):
-            name += f" {len(shifts) + 1}"
-        shifts.append(Shift(name, each, list(dict.fromkeys(checked_levels(own).tolist()))))
-        check_shift(make_env, each, shifts[-1].levels)
-    return shifts
+        write_bytes(Path(path), csv_of_frame(summary(self._study, self.evidence, self._variants)))
 
 
 def _sizes(algorithm: Any, candidates: Mapping[Any, Iterable[float]] | None, has_ranges: bool) -> list[Variant]:
@@ -121,6 +116,78 @@ def _default_policy(algorithm: type[BaseAlgorithm], make_env: Callable[[], gym.E
     return next((name for name in names if is_dict and name.startswith("MultiInput")), names[0])
 
 
+def _build(
+    algorithm: Any, settings: dict[str, Any], total_timesteps: int, study: Study, variant: Variant, seed: int
+) -> tuple[BaseAlgorithm, dict[str, Any]]:
+    def make_env() -> gym.Env:
+        return study.training_env(variant, study.shifts.make_env())
+
+    settings = copy.deepcopy(settings) | study.settings(variant)
+    if not (variant.uncertainty_set in BALLS and BALLS[variant.uncertainty_set].uses_distance):
+        settings.pop("set_kwargs", None)
+    if isinstance(algorithm, type):
+        model = algorithm(env=make_env(), seed=seed, **settings)
+    else:
+        model = algorithm(make_env, seed, **settings)
+    if not isinstance(model, BaseAlgorithm) or model.env is None:
+        raise TypeError(f"As a function, algorithm must return an SB3 model with its environment, not {model!r:.60}.")
+    return model, {"total_timesteps": total_timesteps, "log_interval": None}
+
+
+@contextmanager
+def _kept_in(folder: str | os.PathLike[str] | None) -> Iterator[Path]:
+    """Without a folder, the runs go to a temporary one, which stays only if the work is cut short."""
+    path = Path(tempfile.mkdtemp(prefix="sb3_robust_choose_") if folder is None else folder)
+    message = f"Finished runs are kept in {path}. After an interruption, pass that as folder to go on."
+    print(message, flush=True)
+    try:
+        yield path
+    except BaseException as error:
+        if folder is None and not any(path.iterdir()):
+            path.rmdir()
+        elif isinstance(error, KeyboardInterrupt):
+            raise KeyboardInterrupt(message) from error
+        else:
+            print(message, file=sys.stderr)
+        raise
+    if folder is None:
+        shutil.rmtree(path)
+
+
+def _nothing_to_choose(runner: Runner, evidence: pd.DataFrame) -> ValueError:
+    if runner.failures:
+        return ValueError(f"Too many runs failed to choose. {runner.failures[0]}")
+    return ValueError(
+        "No way of training that was asked for keeps within max_cost and has only finite returns, with no NaN. Raise "
+        f"max_cost, add trainings, or narrow the shifts.\n{table_in_words(runner.study, evidence)}"
+    )
+
+
+def _conclude(runner: Runner, recipe: Recipe, evidence: pd.DataFrame, fresh: pd.DataFrame) -> Choice:
+    study = runner.study
+    chosen = verdict(study, fresh, runner.variants)
+    if chosen is None:
+        raise _nothing_to_choose(runner, fresh)
+    variant, rows = runner.variants[chosen], fresh[fresh["candidate"] == chosen]
+    seed = int(rows.loc[rows[study.criterion].idxmax(), "seed"])
+    untrained, _ = recipe.build(variant, seed)
+    model = type(untrained).load(runner.path(variant, seed), env=untrained.get_env(), device=untrained.device)
+    restore_statistics(model, model.get_env())
+    has_baseline = (fresh["candidate"] == BASELINE).any()
+    return Choice(
+        study.settings(variant),
+        model,
+        advice(study, fresh, runner.variants, chosen),
+        evidence,
+        fresh,
+        study.randomization(variant),
+        gain(fresh, study.criterion, chosen, BASELINE)[1:] if has_baseline else None,
+        runner.failures,
+        study,
+        runner.variants,
+    )
+
+
 def choose(
     algorithm: type[BaseAlgorithm] | Callable[..., BaseAlgorithm],
     env: EnvSource,
@@ -140,14 +207,19 @@ def choose(
     n_eval_episodes: int | None = None,
     n_jobs: int = -1,
     scheduler: str | None = None,
-    progress_bar: bool = False,
+    progress_bar: bool = True,
+    baseline: Any = None,
+    folder: str | os.PathLike[str] | None = None,
+    search: bool = True,
+    max_episode_steps: int | None = None,
+    already_wrapped: bool = False,
     **settings: Any,
 ) -> Choice:
     """
     Train each candidate on several seeds, score it under what is feared, and say which to use.
 
-    The best is trained again on fresh seeds. It wins only if it then beats plain training, and with ranges also
-    randomization alone, by more than the noise. The number of runs is printed first.
+    The best and the plain ways are trained again on fresh seeds, and the highest mean of those is chosen. The advice
+    says whether its gain is beyond the noise. Every setting is checked, and the number of runs printed, first.
 
     :param algorithm: Any SB3 class, or a function ``(make_env, seed, **settings) -> model`` that builds an untrained
         model, as for several environments or VecNormalize. A function has no R to choose without ``candidates``.
@@ -170,7 +242,12 @@ def choose(
     :param n_eval_episodes: At each point or level. By default 20 with ranges, and 100 with levels.
     :param n_jobs: The number of processes on this machine. -1 is one for each core.
     :param scheduler: The address of a Dask cluster to use instead.
-    :param progress_bar: Whether to show one.
+    :param progress_bar: Whether to show the runs done, and the time left.
+    :param baseline: Your present policy, in any form that :func:`robustness_curve` takes, such as a plain function.
+    :param folder: Where to keep each finished run. The same call then goes on where it stopped.
+    :param search: With ranges, whether to search on from the lowest points of each model's grid.
+    :param max_episode_steps: The cap on a scored episode. By default the time limit or, without one, 50,000.
+    :param already_wrapped: As for :func:`robustness_curve`.
     :param settings: The algorithm's other arguments. ``set_kwargs`` goes only to the sets that take it.
     :return: The settings, the way of training and a trained model, with the evidence.
     """
@@ -183,49 +260,36 @@ def choose(
     if ordinary == NO_SET and (clash := settings.keys() & {"uncertainty_set", "contamination", "radius"}):
         raise TypeError(f'choose sets {min(clash)} itself. To narrow it, pass candidates={{"action": [0.1, 0.2]}}.')
     n_seeds, seed = validation.whole_number("n_seeds", n_seeds, 2), validation.whole_number("seed", seed, 0)
-    max_cost = None if max_cost is None else validation.number("max_cost", max_cost, 0.0)
-    total_timesteps, make_env = validation.whole_number("total_timesteps", total_timesteps), env_maker(env)
-    if n_eval_episodes is not None:
-        n_eval_episodes = validation.whole_number("n_eval_episodes", n_eval_episodes, 1, MAX_EPISODES)
-    criterion = validation.one_of("criterion", criterion or ("mean" if ranges is None else "worst"), CRITERIA)
-
-    comparison: Comparison
-    if ranges is None:
-        if relative or points is not None or trainings is not None:
-            raise ValueError("relative, points and trainings go with ranges. Pass ranges, or leave them out.")
-        comparison = LevelComparison(
-            _shifts(perturbation, levels, make_env), criterion, n_eval_episodes or 100, ordinary
-        )
-    elif perturbation is not None or levels is not None:
-        raise ValueError('Pass ranges or a perturbation, not both. A range can be a perturbation\'s: "action_slip".')
-    else:
-        with make_env() as bare:
-            checked = read_ranges(ranges, bare, relative)
-        grid = checked, grid_points(checked, points)
-        comparison = RangeComparison(*grid, checked_trainings(trainings), criterion, n_eval_episodes or 20, ordinary)
-
+    total_timesteps, n_jobs = validation.whole_number("total_timesteps", total_timesteps), checked_n_jobs(n_jobs)
+    shifts = read_shifts(env_maker(env), perturbation, levels, ranges, relative, points)
+    n_episodes = shifts.default_episodes if n_eval_episodes is None else n_eval_episodes
+    scoring = Scoring(
+        n_episodes, 0, max_episode_steps, already_wrapped=already_wrapped, search=search, plays_tables=False
+    )
+    criterion = criterion or ("worst" if shifts.ranges else "mean")
+    study = Study(shifts, scoring, sizes, checked_trainings(trainings, shifts), criterion, max_cost, ordinary)
     if isinstance(algorithm, type):
-        settings = {"policy": _default_policy(algorithm, make_env), **settings}
-    study = Study(algorithm, settings, ordinary, make_env, comparison, total_timesteps)
-    for variant in sizes:  # A bad setting is reported once, before anything trains.
-        study.build(variant, seed).env.close()  # type: ignore[union-attr]
-    n_runs = n_seeds * sum(comparison.most_variants(sizes))
-    n_episodes = len(comparison.keys()) * comparison.n_episodes
+        settings = {"policy": _default_policy(algorithm, shifts.make_env), **settings}
+    identity = (algorithm, settings, total_timesteps)
+    recipe = Recipe(partial(_build, *identity, study), identity)
+    runner = Runner(recipe, study, n_jobs, scheduler)
+
+    first_seeds, fresh_seeds = range(seed, seed + n_seeds), range(seed + n_seeds, seed + 2 * n_seeds)
+    n_runs = n_seeds * study.most_variants()
     print(
-        f"choose will make at most {n_runs:,} runs of {total_timesteps:,} steps, and score each on {n_episodes:,} "
-        "episodes or a few more.",
+        f"choose will make at most {n_runs:,} runs of {total_timesteps:,} steps, and score each on at most "
+        f"{study.episodes_a_run():,} episodes.",
         flush=True,
     )
-
-    with tqdm(total=n_runs, unit="run", disable=not progress_bar) as bar:
-        evidence = train_all(comparison, sizes, range(seed, seed + n_seeds), Trainer(study, n_jobs, scheduler, bar))
-        models: dict[Variant, list[Any]] = {}
-        fresh_seeds, trainer = range(seed + n_seeds, seed + 2 * n_seeds), Trainer(study, n_jobs, scheduler, bar, models)
-        confirmed = confirm(comparison, evidence, fresh_seeds, trainer, max_cost)
+    own_rows = [
+        {"candidate": BASELINE, "seed": each, **score_policy(baseline, shifts, replace(scoring, seed=each))}
+        for each in (() if baseline is None else fresh_seeds)
+    ]
+    with _kept_in(folder) as path, tqdm(total=n_runs, unit="run", smoothing=0, disable=not progress_bar) as bar:
+        runner.open(path, bar)
+        evidence = runner.run_all(first_seeds)
+        if eligible(study, evidence, runner.variants).empty:
+            raise _nothing_to_choose(runner, evidence)
+        fresh = runner.run(finalists(study, evidence, runner.variants), fresh_seeds)
         bar.total = bar.n
-    assert confirmed is not None  # The trainer has raised otherwise.
-    confirmation, winner, advice = confirmed
-    best = models[winner][int(confirmation.scores(winner).argmax())]
-    model = best.unpack(partial(study.training_env, winner), settings.get("device", "auto"))
-    randomization = comparison.randomization(winner) if isinstance(comparison, RangeComparison) else None
-    return Choice(study.settings_of(winner), model, advice, evidence, confirmation, randomization=randomization)
+        return _conclude(runner, recipe, evidence, pd.DataFrame(fresh.to_dict("records") + own_rows))

@@ -1,127 +1,80 @@
-"""The scores of several variants over seeds, and which of them can be told from the baselines."""
+"""The evidence as people read it: means over the seeds, in a printed table, a CSV file and a plot."""
 
-import os
-import textwrap
-from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
-from scipy import stats
 
-from sb3_robust.robustness.selection.variants import NO_SET, ORDINARY, Variant
-from sb3_robust.sets import name_of
-
-UNSHIFTED = ("unshifted", 0.0)
-# Exact scores can have no noise at all. A gain below this share of the baseline's returns counts as none.
-_LEAST_GAIN = 0.01
-# And while the noise could hide a gain of this share, the question is still open.
-_WORTHWHILE_GAIN = 0.1
+from sb3_robust.robustness.grid_plots import draw_points
+from sb3_robust.robustness.selection.criteria import CRITERIA, point_columns
+from sb3_robust.robustness.selection.study import Study
+from sb3_robust.robustness.selection.verdict import Variants
+from sb3_robust.robustness.summaries import half_width, limits_in_words, with_points
 
 
-class Score(NamedTuple):
-    mean: float
-    n_capped: int
+def _over_seeds(evidence: pd.DataFrame, columns: list[str]) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The means, and the half widths of their 95% intervals, with a row for each candidate."""
+    by_candidate = evidence.groupby("candidate", sort=False)[columns]
+    return by_candidate.agg(lambda scores: scores.mean(skipna=False)), by_candidate.agg(half_width)
 
 
-Scores = dict[tuple[str, float], Score]
-"""Of one trained model, by the name of a shift and its level."""
+def _shown_columns(study: Study) -> list[str]:
+    return [*CRITERIA, "unshifted"] if study.shifts.ranges else point_columns(study.shifts)
 
 
-def with_margin(mean: float, margin: float) -> str:
-    """One seed gives no interval."""
-    return f"{mean:.4g}" if np.isnan(margin) else f"{mean:.4g} +- {round(margin, 9):.3g}"
+def table_in_words(study: Study, evidence: pd.DataFrame) -> str:
+    means, margins = _over_seeds(evidence, _shown_columns(study))
+    # One seed gives no interval.
+    cells = means.map("{:.4g}".format) + margins.map(lambda each: "" if np.isnan(each) else f" +- {round(each, 9):.3g}")
+    limits = limits_in_words(int(evidence["n_capped"].sum()), int(evidence["n_diverged"].sum()))
+    return "\n".join([cells.rename_axis(None).to_string(col_space=16), *limits])
 
 
-class Evidence(ABC):
-    """
-    :param runs: For each variant, the scores of each seed.
-    :param criterion: "worst" or "mean".
-    :param ordinary: What to call the learner with no set.
-    """
+def summary(study: Study, evidence: pd.DataFrame, variants: Variants) -> pd.DataFrame:
+    """What ``sweep.csv`` holds: a row for each candidate or, with levels, for each candidate and level."""
+    means, margins = _over_seeds(evidence, _shown_columns(study))
+    summaries = []
+    for label, rows in evidence.groupby("candidate", sort=False):
+        variant = variants[label]
+        sizes = {name: variant.settings.get(name, "") for name in ("contamination", "radius")}
+        intervals = {
+            column: (mean, mean - margins.loc[label, column], mean + margins.loc[label, column])
+            for column, mean in means.loc[label].items()
+        }
+        if study.shifts.ranges:
+            row: dict[str, Any] = {"training": variant.training, "set": variant.name, **sizes}
+            for column, interval in intervals.items():
+                row |= dict(zip((column, f"{column}_low", f"{column}_high"), interval, strict=True))
+            summaries.append(row | {"n_seeds": len(rows), "n_capped": int(rows["n_capped"].sum())})
+            continue
+        for column, [(shift, level)] in zip(intervals, study.shifts.points, strict=True):
+            contamination = float(sizes["contamination"]) if "contamination" in variant.settings else ""
+            row = {"set": variant.name, "contamination": contamination, "shift": shift, "level": level}
+            row |= dict(zip(("mean", "low", "high"), intervals[column], strict=True))
+            n_capped = int(np.nansum(rows.get(f"n_capped at {column}", 0)))
+            counts = {"median": rows[column].median(), "n_seeds": len(rows), "n_capped": n_capped}
+            summaries.append(row | counts | {"radius": sizes["radius"]})
+    return pd.DataFrame(summaries)
 
-    def __init__(self, runs: dict[Variant, list[Scores]], criterion: str, ordinary: str) -> None:
-        self.runs, self.criterion, self._ordinary = runs, criterion, ordinary
 
-    @abstractmethod
-    def scores(self, variant: Variant) -> np.ndarray:
-        """The criterion, for each seed."""
-
-    @abstractmethod
-    def _scale(self, variant: Variant) -> float:
-        """The size of its returns."""
-
-    @abstractmethod
-    def baselines(self) -> list[Variant]:
-        """Those that can be chosen, the plainest first."""
-
-    @abstractmethod
-    def candidates(self) -> list[Variant]: ...
-
-    @abstractmethod
-    def _explain(self, winner: Variant, leader: Variant | None) -> str: ...
-
-    @abstractmethod
-    def table(self) -> str: ...
-
-    @abstractmethod
-    def to_csv(self, path: str | os.PathLike[str]) -> None: ...
-
-    @abstractmethod
-    def plot(self, figure: Figure) -> Figure: ...
-
-    def label(self, variant: Variant) -> str:
-        return variant.label(self._ordinary)
-
-    def _means(self, variant: Variant, key: tuple[str, float]) -> np.ndarray:
-        return np.array([run[key].mean for run in self.runs[variant]])
-
-    def cost(self, variant: Variant) -> float:
-        """What it gives up in the unshifted environment."""
-        return float(self._means(ORDINARY, UNSHIFTED).mean() - self._means(variant, UNSHIFTED).mean())
-
-    def gain(self, variant: Variant, over: Variant = ORDINARY) -> tuple[float, float]:
-        """The difference of the scores, and its noise: half the width of Welch's 95% interval."""
-        own, other = self.scores(variant), self.scores(over)
-        gain, sizes = float(own.mean() - other.mean()), np.array([len(own), len(other)])
-        if sizes.min() < 2:
-            return gain, np.inf
-        variances = np.array([own.var(ddof=1), other.var(ddof=1)]) / sizes
-        least = _LEAST_GAIN * self._scale(over)
-        if variances.sum() < 1e-100:
-            return gain, least
-        freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum()
-        return gain, max(float(stats.t.ppf(0.975, freedom) * np.sqrt(variances.sum())), least)
-
-    def _affordable(self, variants: list[Variant], max_cost: float | None) -> list[Variant]:
-        return [each for each in variants if max_cost is None or self.cost(each) <= max_cost]
-
-    def leader(self, max_cost: float | None = None) -> Variant | None:
-        """The candidate with the best score, of those that cost no more than is allowed."""
-        allowed = self._affordable(self.candidates(), max_cost)
-        return max(allowed, key=lambda each: self.scores(each).mean(), default=None)
-
-    def verdict(self, max_cost: float | None = None, leader: Variant | None = None) -> tuple[Variant, str]:
-        """
-        The variant to use, and why, in words: the first baseline that the leader does not beat beyond the noise.
-
-        :param leader: As other seeds have picked it. By default, the best here.
-        """
-        if leader not in self._affordable(self.candidates(), max_cost):
-            leader = self.leader(max_cost)
-        winner = ORDINARY
-        if leader is not None:
-            unbeaten = (
-                each for each in self._affordable(self.baselines(), max_cost) if np.less_equal(*self.gain(leader, each))
-            )
-            winner = next(unbeaten, leader)
-        return winner, textwrap.fill(self._explain(winner, leader), 100)
-
-    def _settings_in_words(self, variant: Variant) -> str:
-        if not variant.size:
-            return "contamination=0" if self._ordinary == NO_SET else self._ordinary
-        return ", ".join(f"{key}={name_of(value)}" for key, value in variant.settings.items())
-
-    def _is_open(self, leader: Variant, winner: Variant) -> bool:
-        """Whether the noise could hide a gain that is worth having."""
-        return bool(sum(self.gain(leader, winner)) > _WORTHWHILE_GAIN * self._scale(winner))
+def draw_evidence(figure: Figure, study: Study, evidence: pd.DataFrame) -> Figure:
+    """With levels, a curve for each candidate. With ranges, each candidate's criteria side by side."""
+    means, margins = _over_seeds(evidence, _shown_columns(study))
+    if not study.shifts.ranges:
+        tables = {}
+        for label in means.index:
+            mean, margin = means.loc[label].to_numpy(), margins.loc[label].to_numpy()
+            figures = pd.DataFrame({"mean": mean, "low": mean - margin, "high": mean + margin})
+            tables[label] = with_points(study.shifts.points, figures)
+        return draw_points(figure, study.shifts, tables, {})
+    figure.set(figwidth=8, figheight=1.5 + 0.35 * len(means), layout_engine="constrained")
+    ax, rows = figure.subplots(), np.arange(len(means))
+    for name, offset in zip(CRITERIA, np.linspace(-0.1, 0.1, len(CRITERIA)), strict=True):
+        ax.errorbar(means[name], rows + offset, xerr=margins[name], fmt="o", label=name)
+    ax.set_yticks(rows, means.index, parse_math=False)
+    ax.invert_yaxis()
+    ax.set_xlabel("return over the ranges, with its 95% interval over seeds")
+    ax.grid(True, alpha=0.3)
+    ax.legend()
+    return figure

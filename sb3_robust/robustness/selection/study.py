@@ -1,98 +1,128 @@
-"""Trains and scores the runs of ``choose``, on this machine's cores or on a cluster."""
+"""What ``choose`` and ``sweep`` compare: which variants train in which round, and in what environment."""
 
-import copy
-import warnings
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import gymnasium as gym
-from stable_baselines3.common.base_class import BaseAlgorithm
-from tqdm.auto import tqdm
+import numpy as np
+import pandas as pd
 
-from sb3_robust.robustness.evaluation import DEFAULT_CAP
-from sb3_robust.robustness.packing import PackedModel
-from sb3_robust.robustness.selection.evidence import Scores
-from sb3_robust.robustness.selection.procedure import Comparison, Runs
-from sb3_robust.robustness.selection.variants import NO_SET, ORDINARY, Variant
-from sb3_robust.robustness.workers import perform_all
-from sb3_robust.sets import BALLS
+from sb3_robust.common import validation
+from sb3_robust.perturbations.randomization import DomainRandomization
+from sb3_robust.robustness.scorer import Scoring
+from sb3_robust.robustness.selection.criteria import CRITERIA, point_columns
+from sb3_robust.robustness.selection.variants import (
+    ADVERSARY,
+    NO_SET,
+    NOMINAL,
+    ORDINARY,
+    RANDOMIZED,
+    RANDOMIZED_ALONE,
+    TRAININGS,
+    UNDER_SHIFT,
+    WORST_POINT,
+    Variant,
+)
+from sb3_robust.robustness.shifts import Shifts
+from sb3_robust.robustness.worst_case import most_episodes
+
+ADVERSARY_SHARE = 0.5
 
 
-def _takes_set_kwargs(variant: Variant) -> bool:
-    name = variant.uncertainty_set
-    return bool(variant.size) and isinstance(name, str) and name in BALLS and BALLS[name].uses_distance
+def checked_trainings(trainings: Iterable[str] | None, shifts: Shifts) -> list[str]:
+    if not shifts.ranges:
+        if trainings is not None:
+            raise ValueError("The ways of training go with ranges. Give ranges, or leave trainings out.")
+        return [NOMINAL, UNDER_SHIFT]
+    given = list(TRAININGS) if trainings is None else [trainings] if isinstance(trainings, str) else list(trainings)
+    if not given:
+        raise ValueError(f"trainings is empty. Name one or more of {', '.join(TRAININGS)}.")
+    for each in given:
+        validation.one_of("Each of trainings", each, TRAININGS)
+    return [each for each in TRAININGS if each in given]
 
 
 @dataclass(frozen=True)
 class Study:
-    """All that a run needs. It goes to the workers."""
+    """
+    :ivar sizes: The sets and sizes to try, with the ordinary learner if that is wanted.
+    :ivar ordinary: What to call the learner with no set.
+    """
 
-    algorithm: Any
-    settings: dict[str, Any]
+    shifts: Shifts
+    scoring: Scoring
+    sizes: list[Variant]
+    trainings: list[str]
+    criterion: str
+    max_cost: float | None
     ordinary: str
-    make_env: Callable[[], gym.Env]
-    comparison: Comparison
-    total_timesteps: int
 
-    def settings_of(self, variant: Variant) -> dict[str, Any]:
+    def __post_init__(self) -> None:
+        validation.one_of("criterion", self.criterion, CRITERIA)
+        if self.max_cost is not None:
+            validation.number("max_cost", self.max_cost, 0.0)
+        if len({self.label(each) for each in self.sizes}) < len(self.sizes):
+            raise ValueError("Two candidates have the same name and size. Give each function its own name.")
+        self.episodes_a_run()
+
+    def label(self, variant: Variant) -> str:
+        return variant.label(self.ordinary)
+
+    def settings(self, variant: Variant) -> dict[str, Any]:
+        """The algorithm's keywords."""
         return variant.settings if self.ordinary == NO_SET else {}
 
-    def training_env(self, variant: Variant) -> gym.Env:
-        return self.comparison.training_env(variant, self.make_env())
+    def episodes_a_run(self) -> int:
+        return most_episodes(self.shifts, self.scoring)
 
-    def build(self, variant: Variant, seed: int) -> BaseAlgorithm:
-        settings = copy.deepcopy(self.settings) | self.settings_of(variant)
-        if not _takes_set_kwargs(variant):
-            settings.pop("set_kwargs", None)
-        if isinstance(self.algorithm, type):
-            return self.algorithm(env=self.training_env(variant), seed=seed, **settings)
-        model = self.algorithm(partial(self.training_env, variant), seed, **settings)
-        if not isinstance(model, BaseAlgorithm) or model.env is None:
-            raise TypeError(
-                f"As a function, algorithm must return an SB3 model with its environment, not {model!r:.60}."
-            )
-        return model
+    def first_variants(self) -> list[Variant]:
+        """Over ranges, plain training is always among them, since costs and the worst point are measured from it."""
+        trainings = [each for each in self.trainings if each not in (WORST_POINT, UNDER_SHIFT)]
+        variants = [each._replace(training=training) for training in trainings for each in self.sizes]
+        return list(dict.fromkeys([ORDINARY, *variants] if self.shifts.ranges else variants))
 
-    def run(self, variant: Variant, seed: int, keeps_model: bool) -> tuple[Scores, PackedModel | None]:
-        model: Any = self.build(variant, seed)
-        with closing(model.get_env()):
-            model.learn(self.total_timesteps, log_interval=None)
-        return self.comparison.score(model, self.make_env, seed, {}), PackedModel.of(model) if keeps_model else None
+    def later_variants(self, evidence: pd.DataFrame) -> list[Variant]:
+        """Those that train where the ordinary learner has turned out to do worst."""
+        plain = evidence[evidence["candidate"] == self.label(ORDINARY)]
+        if plain.empty:
+            return []
+        means = dict(zip(self.shifts.points, plain[point_columns(self.shifts)].mean(), strict=True))
+        first_name = self.shifts.points[0][0][0]
+        points = [point for point in means if point[0][0] == first_name]
+        worst = points[int(np.argmin([np.nan_to_num(means[point], nan=np.inf) for point in points]))]
+        if WORST_POINT in self.trainings:
+            return [each._replace(training=WORST_POINT, point=worst) for each in self.sizes]
+        unshifted = plain["unshifted"].mean()
+        hurts = means[worst] < unshifted and not np.isclose(means[worst], unshifted)
+        return [Variant(training=UNDER_SHIFT, point=worst)] if hurts and UNDER_SHIFT in self.trainings else []
 
+    def baselines(self, variants: list[Variant]) -> list[Variant]:
+        """What the best variant meets on fresh seeds, the plainest first."""
+        if self.shifts.ranges:
+            return [ORDINARY, RANDOMIZED_ALONE]
+        return [ORDINARY, *(each for each in variants if each.training == UNDER_SHIFT)]
 
-@dataclass
-class Trainer:
-    """:ivar models: If it is a dict, it gets each variant's trained models, in the order of the seeds."""
+    def most_variants(self) -> int:
+        """How many can be trained, on the first seeds and then on the fresh ones."""
+        n_first = len(self.first_variants())
+        if self.shifts.ranges:
+            return n_first + len(self.sizes) * (WORST_POINT in self.trainings) + 3
+        return n_first + min(n_first, 2) + 2 * (UNDER_SHIFT in self.trainings and ORDINARY in self.sizes)
 
-    study: Study
-    n_jobs: int
-    scheduler: str | None
-    bar: tqdm
-    models: dict[Variant, list[PackedModel]] | None = None
+    def was_asked_for(self, variant: Variant) -> bool:
+        """With levels, training under the shift can be chosen only where there is no R to choose."""
+        return variant.training in self.trainings and not (variant.training == UNDER_SHIFT and self.ordinary == NO_SET)
 
-    def __call__(self, variants: list[Variant], seeds: Sequence[int]) -> Runs:
-        runs = [(variant, seed) for variant in variants for seed in seeds]
-        jobs = [partial(self.study.run, variant, seed, self.models is not None) for variant, seed in runs]
-        results, failures = {}, {}
-        for outcome in perform_all(jobs, self.n_jobs, self.scheduler):
-            variant, _ = runs[outcome.job]
-            results[runs[outcome.job]] = outcome.result
-            if outcome.error is not None:
-                failures[variant] = f"A run of {variant.label(self.study.ordinary)} failed with {outcome.error}"
-            self.bar.update()
-        is_first_round = self.models is None and ORDINARY in variants
-        if ORDINARY in failures or (is_first_round and failures and len(failures) == len(variants) - 1):
-            raise ValueError(failures.get(ORDINARY) or next(iter(failures.values())))
-        for failure in failures.values():
-            warnings.warn(f"{failure} It is left out.", stacklevel=4)
-        scores = {each: [results[each, seed][0] for seed in seeds] for each in variants if each not in failures}
-        if self.models is not None:
-            self.models |= {each: [results[each, seed][1] for seed in seeds] for each in scores}
-        if any(score.n_capped for runs_of in scores.values() for run in runs_of for score in run.values()):
-            warnings.warn(
-                f"Some episodes were cut short at {DEFAULT_CAP} steps. Give the environment a time limit.", stacklevel=4
-            )
-        return scores
+    def randomization(self, variant: Variant) -> dict[str, Any] | None:
+        """The keywords of the DomainRandomization that a variant trains under."""
+        if variant.training in (NOMINAL, UNDER_SHIFT):
+            return None
+        fixed = dict(variant.point)
+        ranges = {each.name: each.as_written(fixed.get(each.name)) for each in self.shifts.ranges}
+        return {"ranges": ranges, "adversary": ADVERSARY_SHARE} if variant.training == ADVERSARY else {"ranges": ranges}
+
+    def training_env(self, variant: Variant, env: gym.Env) -> gym.Env:
+        if variant.training in (RANDOMIZED, ADVERSARY):
+            return DomainRandomization(env, **self.randomization(variant) or {})
+        return self.shifts.shifted(env, variant.point)

@@ -2,10 +2,14 @@
 
 from typing import Any, NamedTuple
 
+from sb3_robust.robustness.shifts import NOMINAL_POINT, Point
 from sb3_robust.sets import GlobalSet, name_of, sized
 
 TRAININGS = NOMINAL, RANDOMIZED, ADVERSARY, WORST_POINT = ("nominal", "randomized", "adversary", "worst_point")
+UNDER_SHIFT = "under_shift"
+"""At the level of a perturbation that hurts most."""
 _IN_WORDS = {RANDOMIZED: "randomized", ADVERSARY: "with the adversary", WORST_POINT: "at the worst point"}
+NO_SET = "R = 0"
 
 
 class Variant(NamedTuple):
@@ -13,11 +17,9 @@ class Variant(NamedTuple):
 
     uncertainty_set: Any = None
     size: float = 0.0
-    trained_under: tuple[str, float] | None = None
-    """The name of a shift, and its level."""
     training: str = NOMINAL
-    point: tuple[float, ...] | None = None
-    """Of the ranges, for training at the worst point."""
+    point: Point = NOMINAL_POINT
+    """Where it trains, if that is at one point."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -25,17 +27,16 @@ class Variant(NamedTuple):
 
     @property
     def name(self) -> str:
-        if self.trained_under:
-            return "trained_under_{}_{:g}".format(*self.trained_under)
+        if self.training == UNDER_SHIFT:
+            return "trained_under_{}_{:g}".format(*self.point[0])
         return name_of(self.uncertainty_set) if self.size else "none"
 
     def label(self, ordinary: str) -> str:
         """:param ordinary: What to call the learner with no set."""
-        if self.trained_under:
-            return "{} under {} {:g}".format(ordinary, *self.trained_under)
+        if self.training == UNDER_SHIFT:
+            return "{} under {} {:g}".format(ordinary, *self.point[0])
         learner = f"{self.name} {self.size:g}" if self.size else ordinary
         return learner if self.training == NOMINAL else f"{learner}, {_IN_WORDS[self.training]}"
 
 
-ORDINARY = Variant()
-NO_SET = "R = 0"
+ORDINARY, RANDOMIZED_ALONE = Variant(), Variant(training=RANDOMIZED)

@@ -1,0 +1,122 @@
+"""Makes a policy of any form into something with ``predict``, in the environment's own numbers."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from sb3_robust.envs.table_env import labels_of, why_no_table
+from sb3_robust.mdp.policies import probabilities_of, speaks_otherwise, steps_of
+from sb3_robust.mdp.policy_files import loaded
+from sb3_robust.planning import FiniteMDP, Solution
+
+
+class Rule:
+    """A function from one observation to an action. It plays one episode at a time, each as a fresh copy of itself."""
+
+    has_table = False
+
+    def __init__(self, function: Callable[[Any], Any], action_space: spaces.Space) -> None:
+        self._original, self._space = function, action_space
+        try:
+            self._pickled: bytes | None = cloudpickle.dumps(function)
+        except Exception:  # It holds something like an open session, so its own reset must do.
+            self._pickled = None
+
+    def start_episode(self) -> None:
+        self._function = self._original if self._pickled is None else cloudpickle.loads(self._pickled)
+        owner = getattr(self._function, "__self__", self._function)
+        if hasattr(owner, "reset"):
+            owner.reset()
+
+    def act(self, observation: Any) -> Any:
+        action, space = self._function(observation), self._space
+        if isinstance(space, spaces.Box) and np.size(action) == space.low.size and action is not None:
+            return np.clip(np.reshape(action, space.shape), space.low, space.high).astype(space.dtype)
+        if isinstance(space, spaces.Discrete) and np.size(action) == 1:
+            number = np.ravel(action)[0]
+            if number in range(space.start, space.start + space.n):
+                return int(number)
+        elif not isinstance(space, spaces.Box) and space.contains(action):
+            return action
+        raise ValueError(f"The policy gave {action!r:.60} for {observation!r:.60}. It must give an action of {space}.")
+
+
+class _Mixed:
+    """A table of probabilities. As ``target_policy``, that is also what an exact score is of."""
+
+    is_always_random = True
+
+    def __init__(self, probabilities: np.ndarray) -> None:
+        self.target_policy = probabilities
+
+    def predict(self, observation: np.ndarray, **_unused: Any) -> tuple[np.ndarray, None]:
+        below = self.target_policy[observation].cumsum(axis=1)
+        return (below > np.random.random((len(below), 1)) * below[:, -1:]).argmax(axis=1), None
+
+
+def _tabulated(policy: Any, mdp: FiniteMDP) -> Any:
+    steps = steps_of(policy, mdp)
+    chosen = probabilities_of(policy if steps is None else steps[0], mdp, "model")
+    if (chosen[mdp.live].max(axis=1) < 1).any():
+        return _Mixed(chosen)
+    return Solution(chosen, np.zeros(mdp.n_states), chosen.argmax(axis=1), 0.0, 0.0, actions_by_step=steps)
+
+
+def _looked_up(choices: Mapping[Any, Any], env: gym.Env) -> Rule:
+    """Where the environment has no table, a policy's labels must be its observations and actions."""
+
+    def look_up(observation: Any) -> Any:
+        state = tuple(np.ravel(observation).tolist()) if np.size(observation) > 1 else np.ravel(observation).item()
+        if state not in choices:
+            raise ValueError(
+                f"The policy has no state with the label {state!r}. Write its table in the environment's own numbers."
+            )
+        if not isinstance(choices[state], Mapping):
+            return choices[state]
+        return list(choices[state])[np.random.choice(len(choices[state]), p=list(choices[state].values()))]
+
+    return Rule(look_up, env.action_space)
+
+
+def _is_repeatable(function: Callable[[Any], Any], mdp: FiniteMDP) -> bool:
+    """One that remembers, or draws at random, has no table."""
+    if mdp.state_labels is not None:
+        return True
+    rule, states = Rule(function, spaces.Discrete(mdp.n_actions)), np.flatnonzero(mdp.live).tolist()
+    rule.start_episode()
+    answers = [repr(rule._function(state)) for state in states]
+    return all(answers == [repr(rule._function(state)) for state in states[::-1]][::-1] for _ in range(3))
+
+
+def as_player(policy: Any, env: gym.Env) -> Any:
+    """A model as it is, a function as a :class:`Rule`, and any form that ``evaluate`` takes looked up by its labels."""
+    if isinstance(policy, str | os.PathLike) and os.fspath(policy).endswith(".zip"):
+        raise TypeError(f"model is the path {os.fspath(policy)!r}. Load a saved model first.")
+    is_plan = isinstance(getattr(policy, "policy", None), Mapping)
+    is_model = hasattr(policy, "predict")
+    is_function = callable(policy) and not is_model
+    if is_model and not is_plan and labels_of(env.unwrapped).states is None:
+        return policy
+    if why_no_table(env.unwrapped) is None and env.observation_space == env.unwrapped.observation_space:
+        mdp = FiniteMDP.from_env(env.unwrapped)
+        if is_model and not speaks_otherwise(policy, mdp):
+            return policy
+        if not is_function or _is_repeatable(policy, mdp):
+            return _tabulated(loaded(policy, mdp._state_columns), mdp)
+    if is_function:
+        return Rule(policy, env.action_space)
+    if is_model and (not is_plan or policy.labels.states is None):
+        return policy
+    if getattr(policy, "actions_by_step", None) is None:
+        choices = policy.policy if is_plan else loaded(policy)
+        if isinstance(choices, Mapping) and not isinstance(env.observation_space, spaces.Box):
+            return _looked_up(choices, env)
+    raise TypeError(
+        f"The environment has no transition table to look up the labels or positions of {policy!r:.60} in. Pass a "
+        "model, or a function from an observation to an action."
+    )

@@ -1,0 +1,47 @@
+"""What a trained model is scored by. Each criterion is a column of the evidence, and higher is better."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sb3_robust.robustness.scorer import Scorer, Scoring
+from sb3_robust.robustness.shifts import NOMINAL_POINT, Shifts
+from sb3_robust.robustness.summaries import by_point
+from sb3_robust.robustness.worst_case import lowest_points, measure_worst
+
+
+def _worst(scorer: Scorer) -> float:
+    if not scorer.shifts.ranges:
+        return float(np.min([scorer.mean(point) for point in scorer.shifts.points]))
+    finalists, _ = lowest_points(scorer)
+    return measure_worst(scorer, finalists).mean
+
+
+def _mean(scorer: Scorer) -> float:
+    return scorer.shifts.mean_over_points(scorer.mean(point) for point in scorer.shifts.points)
+
+
+CRITERIA: dict[str, Callable[[Scorer], float]] = {"worst": _worst, "mean": _mean}
+
+
+def point_columns(shifts: Shifts) -> list[str]:
+    """The evidence's columns for the mean return at each point."""
+    if shifts.ranges:
+        return [f"point {place}" for place in range(len(shifts.points))]
+    return [f"{name} {level!r}" for [(name, level)] in shifts.points]
+
+
+def score_policy(policy: Any, shifts: Shifts, scoring: Scoring) -> dict[str, float]:
+    """One row of the evidence."""
+    with Scorer(policy, shifts, scoring) as scorer:
+        row = {name: criterion(scorer) for name, criterion in CRITERIA.items()}
+        row["unshifted"] = scorer.mean(NOMINAL_POINT)
+        row["n_capped"], row["n_diverged"] = scorer.count_limits()
+        for column, point in zip(
+            point_columns(shifts), by_point(scorer.score(shifts.points)).to_dict("records"), strict=True
+        ):
+            row[column] = point["mean"]
+            if point["n_capped"]:
+                row[f"n_capped at {column}"] = point["n_capped"]
+    return row

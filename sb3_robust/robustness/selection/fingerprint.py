@@ -1,0 +1,145 @@
+"""Checksums of settings, code and environments, so that a kept run is never reused after a change."""
+
+import copy
+import dis
+import hashlib
+import inspect
+import itertools
+import re
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from sb3_robust.envs.wrappers import layers_of
+from sb3_robust.perturbations.parameters import list_parameters
+
+_INSTALLED = (sysconfig.get_path("stdlib"), "site-packages", "dist-packages")
+_N_EPISODES, _N_STEPS = 3, 30
+
+
+def _is_users(module_name: str | None) -> bool:
+    """A script or a notebook counts too."""
+    if module_name is None or module_name.startswith("sb3_robust") or module_name in sys.builtin_module_names:
+        return False
+    path = getattr(sys.modules.get(module_name), "__file__", None) or ""
+    return not any(folder in path for folder in _INSTALLED)
+
+
+def _names_read(code: CodeType) -> list[str]:
+    """The outer variables that some code reads. One that it assigns or appends to is a tally, and no setting."""
+    steps, read, tallies = list(dis.get_instructions(code)), [], set()
+    for step, following in itertools.pairwise(steps):
+        if step.opname.endswith(("_GLOBAL", "_DEREF", "_CLOSURE")):
+            read.append(step.argval)
+            if step.opname.startswith("STORE") or following.argval in ("append", "add"):
+                tallies.add(step.argval)
+    read += [name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names_read(inner)]
+    return [name for name in dict.fromkeys(read) if name not in tallies]
+
+
+def _parts_of_function(function: FunctionType) -> list[Any]:
+    closure = inspect.getclosurevars(function).nonlocals if function.__closure__ else {}
+    outer = function.__globals__ | dict(closure) if _is_users(function.__module__) else closure
+    values = [outer[name] for name in _names_read(function.__code__) if name in outer]
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, values]
+
+
+def _parts_of_module(module: Any) -> list[Any]:
+    """The user's own module is known by its source, and by that of the user's modules that it draws on."""
+    path = Path(getattr(module, "__file__", None) or "")
+    if module.__name__ == "__main__" or not (_is_users(module.__name__) and path.is_file()):
+        return [module.__name__]
+    used = [inspect.getmodule(each) for each in vars(module).values() if callable(each) or inspect.ismodule(each)]
+    return [path.read_bytes(), *(each for each in used if each and _is_users(each.__name__))]
+
+
+def _parts_of(value: Any) -> list[Any]:
+    value = getattr(value, "py_func", value) if type(value).__module__.startswith("numba") else value
+    if isinstance(value, Mapping):
+        return [part for key in sorted(value, key=str) for part in (key, value[key])]
+    if isinstance(value, list | tuple | set | frozenset):
+        return sorted(value, key=repr) if isinstance(value, set | frozenset) else list(value)
+    if isinstance(value, np.ndarray):
+        return [value.shape, value.tolist() if value.dtype == object else value.tobytes()]
+    if isinstance(value, gym.Space):  # It has a random stream, which moves.
+        return [repr(value)]
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_consts, value.co_names]
+    if isinstance(value, FunctionType):
+        return [*_parts_of_function(value), sys.modules.get(value.__module__)]
+    if inspect.ismodule(value):
+        return _parts_of_module(value)
+    if isinstance(value, type):
+        if not _is_users(value.__module__):
+            return [value.__module__, value.__qualname__]
+        members = {name: each for name, each in vars(value).items() if inspect.isfunction(each) or name[0] != "_"}
+        return [value.__bases__, members, sys.modules.get(value.__module__)]
+    if isinstance(value, property | staticmethod | classmethod):
+        return [value.fget if isinstance(value, property) else value.__func__]
+    try:
+        return [list(part) if isinstance(part, Iterator) else part for part in value.__reduce_ex__(4)]
+    except Exception:  # It cannot be pickled, as a lock or an open file cannot, and so holds no setting.
+        return []
+
+
+def digest(*values: Any) -> str:
+    """A checksum that is the same in another process. Pickles are not: they hold ids and line numbers."""
+    checksum, waiting = hashlib.sha256(), [values]
+    seen: dict[int, Any] = {}  # It keeps them alive, so that no id comes up twice.
+    while waiting:
+        value = waiting.pop()
+        if value is None or isinstance(value, str | bytes | int | float | complex):
+            checksum.update(value if isinstance(value, bytes) else repr(value).encode())
+        elif isinstance(value, tuple) or id(value) not in seen:
+            seen[id(value)] = value
+            parts = _parts_of(value)
+            checksum.update(f"{type(value).__name__} of {len(parts)}".encode())
+            waiting += parts
+    return checksum.hexdigest()[:12]
+
+
+def _seeded_steps(core: Any) -> list[Any]:
+    actions, results = copy.deepcopy(core.action_space), []
+    actions.seed(0)
+    has_masks = hasattr(core, "action_masks") and isinstance(actions, gym.spaces.Discrete)
+    for seed in range(_N_EPISODES):
+        results.append(copy.deepcopy(core.reset(seed=seed)[0]))
+        for _ in range(_N_STEPS):
+            masks = [np.array(core.action_masks(), dtype=np.int8)] if has_masks else []
+            observation, reward, terminated, truncated, _ = core.step(actions.sample(*masks))
+            results.append((copy.deepcopy(observation), reward, terminated, truncated))
+            if terminated or truncated:
+                break
+    return results
+
+
+def _digest_of_steps(make_env: Callable[[], gym.Env]) -> str | None:
+    with closing(make_env()) as env:
+        try:
+            parameters = list_parameters(env)
+            return digest(parameters, _seeded_steps(env.unwrapped))
+        except Exception:  # It needs its wrappers. Training will report a true error.
+            return None
+
+
+def fingerprint(make_env: Callable[[], gym.Env]) -> str:
+    """Some seeded steps show a change in a data file, which the code does not."""
+    with make_env() as env:
+        classes = [type(layer) for layer in layers_of(env)]
+        entry_point = getattr(env.unwrapped.spec, "entry_point", None)
+    steps = _digest_of_steps(make_env)
+    is_repeatable = steps == _digest_of_steps(make_env)
+    return digest(make_env, classes, modules_named_in(entry_point), steps if is_repeatable else None)
+
+
+def modules_named_in(value: object) -> list[Any]:
+    """The imported modules that a config or an entry point names, as for a ball or a callback."""
+    names = re.findall(r"([\w.]+)[.:]\w+", repr(value))
+    return [sys.modules[name] for name in names if name in sys.modules]

@@ -1,0 +1,141 @@
+"""The one runner. It trains and scores variants on this machine's cores or on a cluster, and keeps each run."""
+
+import io
+import json
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import pandas as pd
+import torch as th
+from stable_baselines3.common.utils import set_random_seed
+from tqdm.auto import tqdm
+
+from sb3_robust import __version__
+from sb3_robust.base.saving import saved_bytes
+from sb3_robust.base.shared_adversary import SharedAdversaryCallback, adversaries_in
+from sb3_robust.common.files import check_writable, write_bytes
+from sb3_robust.robustness.scorer import Scorer
+from sb3_robust.robustness.selection.criteria import CRITERIA, score_policy
+from sb3_robust.robustness.selection.fingerprint import digest, fingerprint
+from sb3_robust.robustness.selection.study import Study
+from sb3_robust.robustness.selection.variants import NOMINAL, Variant
+from sb3_robust.robustness.workers import perform_all
+
+# The suffixes of a run's files. The model is written last, so its file shows that the run is whole.
+_NORMALIZER, _MODEL = "vecnormalize.pkl", "zip"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """
+    How a model is made and trained. It goes to the workers.
+
+    :ivar build: ``(variant, seed) -> (untrained model, keywords of learn)``.
+    :ivar identity: All that decides what is learned, apart from the environment, the variant and the seed.
+    """
+
+    build: Callable[[Variant, int], tuple[Any, dict[str, Any]]]
+    identity: Any
+
+
+def _perform(
+    build: Callable[..., Any], study: Study, variant: Variant, seed: int, kept: bytes | None
+) -> tuple[dict[str, bytes], dict[str, float]]:
+    """A run's new files, and its scores. It may be on another machine, so it touches no file."""
+    n_threads, files = th.get_num_threads(), {}
+    th.set_num_threads(1)  # The last bits of a sum depend on the number of threads.
+    try:
+        set_random_seed(seed)
+        model, learning = build(variant, seed)
+        with closing(model.get_env()):
+            if kept is None:
+                shared = [SharedAdversaryCallback()] if adversaries_in(model.get_env()) else []
+                callbacks = [each for each in learning.pop("callback", []) if type(each) is not SharedAdversaryCallback]
+                model.learn(callback=callbacks + shared or None, **learning)
+                if model.get_vec_normalize_env():
+                    files[_NORMALIZER] = cloudpickle.dumps(model.get_vec_normalize_env())
+                files[_MODEL] = saved_bytes(model)
+            else:
+                model = type(model).load(io.BytesIO(kept), device=model.device)
+            return files, score_policy(model, study.shifts, replace(study.scoring, seed=seed))
+    finally:
+        th.set_num_threads(n_threads)
+
+
+class Runner:
+    """
+    Trains and scores what its folder does not hold yet. Making one checks every setting, and trains nothing.
+
+    :ivar variants: Those that have been asked for so far, by their labels.
+    :ivar failures: A sentence for each run that failed.
+    """
+
+    def __init__(self, recipe: Recipe, study: Study, n_jobs: int, scheduler: str | None) -> None:
+        self.study, self._recipe, self._n_jobs, self._scheduler = study, recipe, n_jobs, scheduler
+        self.variants: dict[str, Variant] = {}
+        self.failures: list[str] = []
+        self.n_runs = self.n_reused = 0
+        for variant in study.sizes:
+            model, _ = recipe.build(variant, 0)
+            with closing(model.get_env()), Scorer(model, study.shifts, study.scoring):
+                saved_bytes(model)
+        self._training = digest(__version__, recipe.identity, fingerprint(study.shifts.make_env))
+        shifts = study.shifts
+        self._scoring = digest(shifts.points, shifts.ranges, shifts.perturbations, study.scoring, list(CRITERIA))
+
+    def open(self, folder: Path, bar: tqdm) -> None:
+        check_writable(folder / "run")
+        self._folder, self._bar = folder, bar
+
+    def path(self, variant: Variant, seed: int, suffix: str = _MODEL) -> Path:
+        """Its name changes with every setting, so that a kept run is never taken for another."""
+        perturbations = [self.study.shifts.perturbations.get(name) for name, _ in variant.point]
+        checksum = digest(self._training, tuple(variant), self.study.randomization(variant), perturbations)
+        training = "" if variant.training == NOMINAL else f"_{variant.training}"
+        name = f"{variant.name}_{variant.size:g}{training}_seed{seed}_{checksum}"
+        return self._folder / f"{name.replace('/', '-')}.{suffix}"
+
+    def _job(self, variant: Variant, seed: int, model: Path) -> Callable[[], Any]:
+        kept = model.read_bytes() if model.exists() else None
+        self.n_reused += kept is not None
+        return partial(_perform, self._recipe.build, self.study, variant, seed, kept)
+
+    def run(self, variants: list[Variant], seeds: Sequence[int]) -> pd.DataFrame:
+        """The evidence: a row for each run that finished, now or earlier."""
+        self.variants |= {self.study.label(variant): variant for variant in variants}
+        models = {(variant, seed): self.path(variant, seed) for variant in variants for seed in seeds}
+        scores = {run: path.with_suffix(f".{self._scoring}.json") for run, path in models.items()}
+        waiting = [run for run in models if not (models[run].exists() and scores[run].exists())]
+        self.n_runs += len(models)
+        self.n_reused += len(models) - len(waiting)
+        self._bar.total -= len(models) - len(waiting)  # They would spoil the estimate of the time left.
+        for outcome in perform_all([self._job(*run, models[run]) for run in waiting], self._n_jobs, self._scheduler):
+            run = variant, seed = waiting[outcome.job]
+            if outcome.error is None:
+                files, row = outcome.result
+                for suffix, content in files.items():
+                    write_bytes(models[run].with_suffix(f".{suffix}"), content)
+                write_bytes(scores[run], json.dumps(row, default=float).encode())
+            else:
+                self.failures.append(
+                    f"The run of {self.study.label(variant)} on seed {seed} failed with {outcome.error}"
+                )
+                self._bar.write(self.failures[-1])
+            self._bar.update()
+        rows = [
+            {"candidate": self.study.label(variant), "seed": seed, **json.loads(path.read_bytes())}
+            for (variant, seed), path in scores.items()
+            if path.exists()
+        ]
+        return pd.DataFrame(rows) if rows else pd.DataFrame(columns=["candidate", "seed"])
+
+    def run_all(self, seeds: Sequence[int]) -> pd.DataFrame:
+        """Every variant of the study."""
+        first = self.run(self.study.first_variants(), seeds)
+        later = self.run(self.study.later_variants(first), seeds)
+        return first if later.empty else pd.concat([first, later], ignore_index=True)

@@ -1,0 +1,155 @@
+"""From the evidence to a choice. The evidence is a DataFrame with a row for each candidate and seed."""
+
+import textwrap
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from sb3_robust.robustness.selection.study import ADVERSARY_SHARE, Study
+from sb3_robust.robustness.selection.variants import (
+    ADVERSARY,
+    NO_SET,
+    NOMINAL,
+    ORDINARY,
+    RANDOMIZED,
+    RANDOMIZED_ALONE,
+    UNDER_SHIFT,
+    WORST_POINT,
+    Variant,
+)
+from sb3_robust.robustness.summaries import with_interval
+from sb3_robust.sets import name_of
+
+BASELINE = "baseline"
+"""The label of the user's own policy."""
+# Shares of the returns' size. Exact scores can have no noise at all, so a smaller gain than the first counts as none.
+# A plainer way may give up the second. And while the noise could hide the third, the question is still open.
+_LEAST_GAIN, _MOST_GIVEN_UP, _WORTHWHILE_GAIN = 0.01, 0.05, 0.1
+_TRAINED = {
+    NOMINAL: "in the nominal environment",
+    RANDOMIZED: "under DomainRandomization",
+    ADVERSARY: f"under DomainRandomization with adversary={ADVERSARY_SHARE}",
+    WORST_POINT: "at the worst point, which choice.randomization holds",
+}
+
+Variants = Mapping[str, Variant]
+"""By their labels."""
+
+
+class Gain(NamedTuple):
+    mean: float
+    low: float
+    high: float
+
+
+def _rows(evidence: pd.DataFrame, label: str) -> pd.DataFrame:
+    return evidence[evidence["candidate"] == label]
+
+
+def _size_of_returns(rows: pd.DataFrame) -> float:
+    return float(rows[["worst", "mean"]].mean().abs().max())
+
+
+def gain(evidence: pd.DataFrame, criterion: str, label: str, over: str) -> Gain:
+    """With Welch's 95% interval, widened since any of the finalists might have been the one to be reported."""
+    own, other = (_rows(evidence, each)[criterion].to_numpy() for each in (label, over))
+    difference, sizes = float(own.mean() - other.mean()), np.array([len(own), len(other)])
+    if sizes.min() < 2:
+        return Gain(difference, -np.inf, np.inf)
+    variances, noise = np.array([own.var(ddof=1), other.var(ddof=1)]) / sizes, 0.0
+    if variances.sum() > 1e-100:
+        freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum()
+        n_finalists = len(set(evidence["candidate"]) - {BASELINE})
+        noise = float(stats.t.ppf(1 - 0.025 / n_finalists, freedom) * np.sqrt(variances.sum()))
+    noise = max(noise, _LEAST_GAIN * _size_of_returns(_rows(evidence, over)))
+    return Gain(difference, difference - noise, difference + noise)
+
+
+def cost(study: Study, evidence: pd.DataFrame, label: str) -> float:
+    """What it gives up beside plain training when nothing is shifted."""
+    return _rows(evidence, study.label(ORDINARY))["unshifted"].mean() - _rows(evidence, label)["unshifted"].mean()
+
+
+def eligible(study: Study, evidence: pd.DataFrame, variants: Variants) -> pd.Series:
+    """The mean score of each candidate that may be chosen. One that diverged, or failed on most seeds, may not."""
+    scores = {}
+    for label, rows in evidence[evidence["candidate"] != BASELINE].groupby("candidate", sort=False):
+        is_sound = not rows["n_diverged"].any() and 2 * len(rows) >= evidence["seed"].nunique()
+        is_affordable = study.max_cost is None or cost(study, evidence, label) <= study.max_cost
+        if study.was_asked_for(variants[label]) and is_sound and is_affordable:
+            scores[label] = rows[study.criterion].mean()
+    return pd.Series(scores, dtype=float).dropna()
+
+
+def finalists(study: Study, evidence: pd.DataFrame, variants: Variants) -> list[Variant]:
+    """The baselines, the plainest first, and then the best of the candidates."""
+    scores = eligible(study, evidence, variants).drop(study.label(ORDINARY), errors="ignore")
+    leader = [] if scores.empty else [variants[scores.idxmax()]]
+    return list(dict.fromkeys(study.baselines(list(variants.values())) + leader))
+
+
+def verdict(study: Study, evidence: pd.DataFrame, variants: Variants) -> str | None:
+    """The highest mean, or an earlier and so plainer finalist that is within its noise and nearly as high."""
+    scores = eligible(study, evidence, variants)
+    for label, score in scores.items():
+        shortfall = gain(evidence, study.criterion, scores.idxmax(), label)
+        if shortfall.low <= 0 and scores.max() - score <= _MOST_GIVEN_UP * abs(scores.max()):
+            return label
+    return None
+
+
+def _recommendation(study: Study, variant: Variant) -> str:
+    if variant.training == UNDER_SHIFT:
+        return f"Use {study.label(variant)}."
+    settings = ", ".join(f"{key}={name_of(value)}" for key, value in variant.settings.items())
+    if not variant.size:
+        settings = "contamination=0" if study.ordinary == NO_SET else study.ordinary
+    return f"Use {settings}, trained {_TRAINED[variant.training]}." if study.shifts.ranges else f"Use {settings}."
+
+
+def _returns_in_words(rows: pd.DataFrame) -> str:
+    worst, mean = rows[["worst", "mean"]].mean(skipna=False)
+    return f"a worst return of {worst:.4g} and a mean of {mean:.4g}"
+
+
+def _finding(study: Study, evidence: pd.DataFrame, chosen: str, other: str, is_plainer: bool) -> str:
+    """How the choice stands beside another finalist, or the user's own policy."""
+    found, other_rows = gain(evidence, study.criterion, chosen, other), _rows(evidence, other)
+    if np.isnan(found.mean) or other_rows["n_diverged"].any():
+        return "some of its episodes diverged."
+    if np.isinf(found.low):
+        return "one seed cannot tell a gain from noise."
+    figures = with_interval(*found)
+    if found.low > 0:
+        return f"the choice's gain of {figures} is shown."
+    if found.high < 0:
+        why = "Keep it" if other == BASELINE else "It was left out of the choice"
+        return f"the choice is worse than that, with a gain of {figures}. {why}."
+    hidden_gain = found.high if is_plainer else -found.low
+    if hidden_gain > _WORTHWHILE_GAIN * _size_of_returns(other_rows):
+        return f"the choice's gain is {figures}, so these seeds are too few to tell."
+    return f"the choice's gain is {figures}, so {'it' if is_plainer else 'more robustness'} buys nothing here."
+
+
+def advice(study: Study, evidence: pd.DataFrame, variants: Variants, chosen: str) -> str:
+    """The choice, and whether its gain over each of the others is shown."""
+    where = "ranges" if study.shifts.ranges else "levels"
+    text = _recommendation(study, variants[chosen])
+    text += f" Over the {where} it has {_returns_in_words(_rows(evidence, chosen))}."
+    price = cost(study, evidence, chosen)
+    if variants[chosen] != ORDINARY and not np.isnan(price):
+        text += f" With nothing shifted it {'costs' if price >= 0 else 'gains'} {abs(price):.4g}."
+    names = {study.label(ORDINARY): "Plain training", study.label(RANDOMIZED_ALONE): "Randomization alone"}
+    names[BASELINE] = "Your baseline"
+    paragraphs, labels = [text], list(evidence["candidate"].unique())
+    for other in labels:
+        if other != chosen:
+            is_plainer = other == BASELINE or labels.index(other) < labels.index(chosen)
+            paragraphs.append(
+                f"{names.get(other, other)} has {_returns_in_words(_rows(evidence, other))}. "
+                f"In the {study.criterion} return, {_finding(study, evidence, chosen, other, is_plainer)}"
+            )
+    return "\n".join(textwrap.fill(paragraph, 100) for paragraph in paragraphs)

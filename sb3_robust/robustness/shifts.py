@@ -1,0 +1,141 @@
+"""What is feared, as points to score at. The level of a perturbation is a point with one name."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from scipy.stats import qmc
+
+from sb3_robust.common import validation
+from sb3_robust.perturbations.hardware import with_fault
+from sb3_robust.perturbations.names import PERTURBATIONS
+from sb3_robust.perturbations.parameter_shift import ParameterShift
+from sb3_robust.perturbations.ranges import Range, RangesByName, read_ranges
+from sb3_robust.perturbations.setting import Setting, free_from_draws
+from sb3_robust.robustness.sources import Perturb, check_shift, checked_levels, name_of_perturbation
+
+MAX_POINTS = 10_000
+_DEFAULT_LEVELS, _DEFAULT_SOBOL_POINTS, _MOST_CORNERS = {0: 1, 1: 11, 2: 7}, 32, 64
+
+Point = tuple[tuple[str, float], ...]
+"""A value for each range, or one perturbation's name and its level."""
+NOMINAL_POINT: Point = ()
+
+
+@dataclass(frozen=True)
+class Shifts:
+    """Checked ranges or checked perturbations, with the points of their grid."""
+
+    make_env: Callable[[], gym.Env]
+    points: list[Point]
+    ranges: list[Range] = field(default_factory=list)
+    perturbations: dict[str, Perturb] = field(default_factory=dict)
+
+    def shifted(self, env: gym.Env, point: Point) -> gym.Env:
+        if point == NOMINAL_POINT:
+            return env
+        if self.ranges:
+            return Setting(env, self.ranges).move_to([value for _, value in point])
+        [(name, level)] = point
+        perturbation = self.perturbations[name]
+        if perturbation in PERTURBATIONS.values():
+            free_from_draws(env, [own for own, each in PERTURBATIONS.items() if each is perturbation])
+            return with_fault(env, perturbation, level)[0]
+        return perturbation(env, level)
+
+    @property
+    def default_episodes(self) -> int:
+        return 20 if self.ranges else 100
+
+    def mean_over_points(self, means: Iterable[float]) -> float:
+        """From a mean for each point. Every perturbation counts alike, however many levels it has."""
+        by_name: dict[str, list[float]] = {}
+        for point, mean in zip(self.points, means, strict=True):
+            by_name.setdefault(point[0][0], []).append(mean)
+        return float(np.mean([np.mean(each) for each in by_name.values()]))
+
+    def label(self, name: str) -> str:
+        """For an axis or a heading: it says where a number multiplies a parameter."""
+        perturbation = self.perturbations.get(name)
+        multiplies = getattr(perturbation, "func", None) is ParameterShift
+        is_relative = any(each.is_relative for each in self.ranges if each.name == name)
+        return f"{name} scale" if multiplies or is_relative else name
+
+
+def point_of(ranges: list[Range], values: Iterable[float]) -> Point:
+    pairs = zip(ranges, values, strict=True)
+    return tuple((each.name, int(value) if each.scale == "int" else value) for each, value in pairs)
+
+
+def _corners(ranges: list[Range]) -> list[tuple[float, ...]]:
+    ends = [each.levels(2) for each in ranges]
+    if math.prod(map(len, ends)) <= _MOST_CORNERS:
+        return list(itertools.product(*ends))
+    is_high = qmc.Sobol(len(ranges), seed=1).random(_MOST_CORNERS) > 0.5
+    return [tuple(each.at(float(high)) for each, high in zip(ranges, row, strict=True)) for row in is_high]
+
+
+def grid_points(ranges: list[Range], points: int | None) -> list[Point]:
+    """Every combination of the levels of one or two ranges. For more, corners and some Sobol points."""
+    n_axes = sum(each.low < each.high for each in ranges)
+    count = _DEFAULT_LEVELS.get(n_axes, _DEFAULT_SOBOL_POINTS)
+    if points is not None:
+        count = validation.whole_number("points", points, 2 if n_axes <= 2 else 0, MAX_POINTS)
+    if n_axes <= 2:
+        axes = [each.levels(count) for each in ranges]
+        n_points = math.prod(map(len, axes))
+        if n_points > MAX_POINTS:
+            raise ValueError(f"The grid would have {n_points:,} points, where the limit is {MAX_POINTS:,}. Use fewer.")
+        rows = list(itertools.product(*axes))
+    else:
+        rows = _corners(ranges)
+        for positions in qmc.Sobol(len(ranges), seed=0).random_base2(max(count - 1, 0).bit_length())[:count].tolist():
+            rows.append(tuple(each.at(position) for each, position in zip(ranges, positions, strict=True)))
+    return list(dict.fromkeys(point_of(ranges, row) for row in rows))
+
+
+def over_ranges(make_env: Callable[[], gym.Env], ranges: RangesByName, relative: bool, points: int | None) -> Shifts:
+    with make_env() as env:
+        checked = read_ranges(ranges, env, relative)
+    return Shifts(make_env, grid_points(checked, points), checked)
+
+
+def at_levels(make_env: Callable[[], gym.Env], named: Mapping[str, tuple[Perturb, Iterable[float]]]) -> Shifts:
+    """:param named: From each name to a perturbation and its levels."""
+    points: list[Point] = []
+    for name, (perturbation, given) in named.items():
+        levels = checked_levels(given).tolist()
+        check_shift(make_env, perturbation, levels)
+        points += [((name, level),) for level in levels]
+    perturbations = {name: perturbation for name, (perturbation, _) in named.items()}
+    return Shifts(make_env, list(dict.fromkeys(points)), perturbations=perturbations)
+
+
+def read_shifts(
+    make_env: Callable[[], gym.Env],
+    perturbation: Any,
+    levels: Iterable[float] | None,
+    ranges: RangesByName | None,
+    relative: bool,
+    points: int | None,
+) -> Shifts:
+    """From the arguments of ``choose`` and ``compare``."""
+    if ranges is not None:
+        if perturbation is not None or levels is not None:
+            raise ValueError('Pass ranges or a perturbation, not both. "action_slip" and the like can be ranges.')
+        return over_ranges(make_env, ranges, relative, points)
+    if relative or points is not None:
+        raise ValueError("relative and points go with ranges. Pass ranges, or leave them out.")
+    if perturbation is None or isinstance(perturbation, Mapping) == (levels is not None):
+        raise ValueError("Pass ranges, or a perturbation and its levels, or a dict from perturbations to their levels.")
+    named: dict[str, Any] = {}
+    for each, own_levels in perturbation.items() if levels is None else [(perturbation, levels)]:
+        if isinstance(each, str) and levels is None:
+            raise TypeError(f"A perturbation is a wrapper, not a name like {each!r}. For ranges, write ranges={{...}}.")
+        name = name_of_perturbation(each)
+        named[f"{name} {len(named) + 1}" if name in named else name] = (each, own_levels)
+    return at_levels(make_env, named)

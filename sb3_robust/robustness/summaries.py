@@ -1,0 +1,98 @@
+"""The figures that follow from scored episodes, and from the scores of several seeds."""
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from scipy import stats
+
+from sb3_robust.perturbations.ranges import Range
+from sb3_robust.robustness.shifts import Point
+
+_OWN_COLUMNS = (
+    "mean",
+    "low",
+    "high",
+    "quantile_5",
+    "success_rate",
+    "n_capped",
+    "n_diverged",
+    "name",
+    "run",
+    "is_on_grid",
+)
+_MOST_IN_WORDS = 6
+
+
+def half_width(samples: ArrayLike, confidence: float = 0.95) -> float:
+    """Of Student's interval for the mean. One sample gives NaN."""
+    n = np.size(samples)
+    if n < 2:
+        return np.nan
+    return float(stats.t.ppf((1 + confidence) / 2, n - 1) * np.std(np.asarray(samples), ddof=1) / np.sqrt(n))
+
+
+def _summary(episodes: pd.DataFrame) -> dict[str, float]:
+    returns, exact, successes = (episodes[name].to_numpy() for name in ("total", "exact", "is_success"))
+    mean, margin = (returns.mean(), half_width(returns)) if np.isnan(exact[0]) else (exact[0], 0.0)
+    return {
+        "mean": mean,
+        "low": mean - margin,
+        "high": mean + margin,
+        "quantile_5": np.quantile(returns, 0.05),
+        # Some environments give is_success only when it is true.
+        "success_rate": np.nan if np.isnan(successes).all() else np.mean(successes == 1),
+        "n_capped": int(episodes["was_capped"].sum()),
+        "n_diverged": int(np.isnan(returns).sum()),
+    }
+
+
+def by_point(episodes: pd.DataFrame) -> pd.DataFrame:
+    """A row for each point of ``Scorer.score``'s result. One NaN return makes its mean NaN."""
+    return pd.DataFrame([_summary(rows) for _, rows in episodes.groupby("point")])
+
+
+def column_of(name: str) -> str:
+    """A lake's parameter success_rate must not take the place of a table's own."""
+    return f"{name}_parameter" if name in _OWN_COLUMNS else name
+
+
+def with_points(points: list[Point], summary: pd.DataFrame) -> pd.DataFrame:
+    """The summary, after a column for each name of the points."""
+    return pd.concat([pd.DataFrame(map(dict, points)).rename(columns=column_of), summary], axis=1)
+
+
+def ranges_that_matter(ranges: list[Range], tables: list[pd.DataFrame], count: int) -> list[Range]:
+    """So many of the ranges, in their own order: those that the mean return follows most closely."""
+
+    def influence(each: Range) -> float:
+        values = [table[column_of(each.name)] for table in tables]
+        ranks = [table["mean"].fillna(-np.inf).rank() for table in tables]
+        return sum(abs(value.rank().cov(rank)) for value, rank in zip(values, ranks, strict=True))
+
+    chosen = ranges if len(ranges) <= count else sorted(ranges, key=influence, reverse=True)[:count]
+    return [each for each in ranges if each in chosen]
+
+
+def point_in_words(point: Point, ranges: list[Range], table: pd.DataFrame) -> str:
+    """Of many ranges, only those that matter most in the table are named."""
+    shown = [each.name for each in ranges_that_matter(ranges, [table], _MOST_IN_WORDS)]
+    text = ", ".join(f"{name} {value:.4g}" for name, value in point if name in shown or not ranges)
+    return f"{text} (and {len(ranges) - len(shown)} ranges that matter less)" if len(shown) < len(ranges) else text
+
+
+def names_in_words(names: list[str]) -> str:
+    more = f", and {len(names) - _MOST_IN_WORDS} more" if len(names) > _MOST_IN_WORDS else ""
+    return ", ".join(names[:_MOST_IN_WORDS]) + more
+
+
+def with_interval(mean: float, low: float, high: float) -> str:
+    return f"{mean:.4g}" if np.isnan(low) or low == high else f"{mean:.4g} ({low:.4g} to {high:.4g})"
+
+
+def limits_in_words(n_capped: int, n_diverged: int) -> list[str]:
+    lines = []
+    if n_capped:
+        lines.append(f"{n_capped:,} episodes were cut short, and count as they stood. Set max_episode_steps.")
+    if n_diverged:
+        lines.append(f"{n_diverged:,} episodes diverged or had no finite return. They score NaN, which is the worst.")
+    return lines
