@@ -57,6 +57,7 @@ def _parse(flags: list[str]) -> argparse.Namespace:
     )
     add("--no-check-spelling", action="store_true", help="allow labels that seem to be misspellings of each other")
     add("-o", "--output", type=Path, metavar="CSV", help="write the policy there")
+    add("--overwrite", action="store_true", help="let -o and --plot replace a file that exists")
     add = parser.add_argument_group("for a table or scenarios").add_argument
     add("--horizon", type=int, help="the number of steps, if there is a last one")
     add("-P", "--progress", action="store_true", default=None, help="show a progress bar")
@@ -106,6 +107,8 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
     for flag, path in _given(arguments, "output", "plot").items():
         if path.resolve() in used:
             raise ValueError(f"--{flag} would overwrite {path}, which is in use. Name another file.")
+        if path.is_file() and path.stat().st_size and not arguments.overwrite:
+            raise FileExistsError(f"{path} exists. Name another file, or pass --overwrite.")
         check_writable(path)
         used.append(path.resolve())
 

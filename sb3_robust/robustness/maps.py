@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sb3_robust.mdp.model_actions import needs_masks
-from sb3_robust.mdp.policies import probabilities_of, speaks_otherwise
+from sb3_robust.mdp.policies import probabilities_of
 from sb3_robust.planning import FiniteMDP, Solution, evaluate
 from sb3_robust.robustness.exact import masking_of
 
@@ -57,24 +57,27 @@ def _mdp_for(agent: Any, env: gym.Env) -> FiniteMDP:
     return FiniteMDP.from_env(env.unwrapped, use_masking=bool(use_masking))
 
 
-def _values_and_actions(agent: Any, mdp: FiniteMDP) -> tuple[np.ndarray, np.ndarray]:
-    if isinstance(agent, Solution) and not speaks_otherwise(agent, mdp):
-        if agent.q_values.shape != (mdp.n_states, mdp.n_actions):
-            raise ValueError(f"A solution of shape {agent.q_values.shape} does not belong to {mdp}.")
-        return agent.values, agent.actions
-    actions = probabilities_of(agent, mdp).argmax(axis=1)
+def _values_and_actions(agent: Any, mdp: FiniteMDP) -> tuple[np.ndarray, np.ndarray, str]:
+    """Also says what the values are. A policy with a horizon is drawn at its first step."""
     if hasattr(agent, "predict_values"):
         masks = {} if mdp.action_mask.all() else {"action_masks": mdp.action_mask}
-        return agent.predict_values(np.arange(mdp.n_states), **masks), actions
-    return evaluate(mdp, agent, getattr(agent, "gamma", 0.99), 0.0).values, actions
+        actions = probabilities_of(agent, mdp).argmax(axis=1)
+        return agent.predict_values(np.arange(mdp.n_states), **masks), actions, "value"
+    scored = evaluate(mdp, agent, contamination=0)
+    values = scored.values
+    if isinstance(agent, Solution):
+        by_label = {agent.labels.state(state): value for state, value in enumerate(agent.values)}
+        values = np.array([by_label.get(state, np.nan) for state in mdp.state_labels])
+    steps = scored.actions_by_step
+    return values, scored.actions, "value" if steps is None else f"value with {len(steps)} steps to go"
 
 
 def plot_maps(agents: Mapping[str, Any], env: str | gym.Env, *, passenger: int = 0, destination: int = 1) -> Figure:
     """
     Draw each agent's values as colours and its actions as arrows, side by side. Save the result with ``savefig``.
 
-    :param agents: From a title to a model or a ``planning.Solution``. This package's models show their own values;
-        any other SB3 model shows the exact ordinary values of its policy.
+    :param agents: From a title to a model or a ``planning.Solution``. This package's models and solutions show their
+        own values, and any other policy its exact ordinary values. One with a horizon shows its first step.
     :param env: FrozenLake, CliffWalking or Taxi, or its id.
     :param passenger: For Taxi, where the passenger is: 0 to 3 for R, G, Y and B, and 4 in the taxi.
     :param destination: For Taxi, where the passenger wants to go.
@@ -93,9 +96,9 @@ def plot_maps(agents: Mapping[str, Any], env: str | gym.Env, *, passenger: int =
     return figure
 
 
-def _draw(ax: Axes, layout: _Layout, live: np.ndarray, values: np.ndarray, actions: np.ndarray) -> None:
+def _draw(ax: Axes, layout: _Layout, live: np.ndarray, values: np.ndarray, actions: np.ndarray, label: str) -> None:
     image = ax.imshow(np.ma.masked_array(values, ~live)[layout.states], cmap="viridis")
-    ax.figure.colorbar(image, ax=ax, label="value")
+    ax.figure.colorbar(image, ax=ax, label=label)
     ax.set(xticks=[], yticks=[], facecolor="0.85")
     size = min(16, 170 / max(layout.states.shape))
     arrow: dict[str, Any] = {

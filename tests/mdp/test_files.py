@@ -303,7 +303,10 @@ def test_the_command_compares_sizes_in_costs_and_draws_them(capsys):
         assert written[f"action at radius {radius}"].to_dict() == best.policy
     assert expected[2] > 0
     assert Path("sizes.png").read_bytes().startswith(b"\x89PNG")
-    main([*flags.split(), "--radius", "0.6"])
+    with pytest.raises(SystemExit, match=r"exists.*--overwrite"):
+        main([*flags.split(), "--radius", "0.6"])
+    assert pd.read_csv("policy.csv", index_col=[0, 1]).equals(written)
+    main([*flags.split(), "--radius", "0.6", "--overwrite"])
     assert pd.read_csv("policy.csv").cost.tolist() == pytest.approx(-best.values)
 
 
