@@ -114,6 +114,9 @@ def _with_continuous_states(shrink: int) -> Iterator[Comparison]:
     for env_id in (pole, "MountainCar-v0", "Acrobot-v1", "sb3_robust/Reservoir-v0", "sb3_robust/Inventory-v0"):
         work = learning(RobustTDC, env_id, N_COMPILED // 8 // shrink, **_zoo_settings("robust_tdc", env_id))
         yield f"RobustTDC, {env_id}", work, "no learning", stepping(env_id, n_stepwise), 50 if env_id == pole else 40
+    for env_id, target in ((pole, 25), ("MountainCar-v0", 25), ("Acrobot-v1", None)):
+        work = learning(RobustTDC, env_id, N_COMPILED // 8 // shrink)
+        yield f"RobustTDC's defaults, `global`, {env_id}", work, "no learning", stepping(env_id, n_stepwise), target
     ranges: dict[str, tuple[float, float]] = {"length": (0.125, 4), "force_mag": (2, 20), "masspole": (0.1, 1)}
     for adversary in (0, 0.5):
         randomized = partial(_randomized, pole, ranges, adversary)
@@ -125,6 +128,8 @@ def _with_continuous_states(shrink: int) -> Iterator[Comparison]:
             stepping(pole, n_stepwise),
             40,
         )
+    work = learning(RobustTDC, partial(_randomized, pole, ranges, 0), N_COMPILED // 8 // shrink)
+    yield f"RobustTDC's defaults, `global`, randomized {pole}", work, "no learning", stepping(pole, n_stepwise), 25
     model = RobustTDC(env=pole, policy="LinearPolicy", seed=0, **_zoo_settings("robust_tdc", pole)).learn(
         500_000 // shrink
     )

@@ -40,6 +40,8 @@ Blackjack-v1:
   n_timesteps: !!float 5e5
   gamma: 1.0
   visit_decay: 0.9
+  # A hand lasts a step or two.
+  visit_horizon: 1
   uncertainty_set: action
   contamination: 0.02
   exploration_final_eps: 0.5

@@ -20,6 +20,7 @@ MountainCar-v0:
   secondary_learning_rate: lin_0.005
   uncertainty_set: action
   contamination: 0.1
+  exploration_final_eps: 0.1
   policy_kwargs:
     features: tiles
     features_kwargs:
@@ -49,6 +50,7 @@ FrozenLake-v1:
   secondary_learning_rate: lin_0.005
   uncertainty_set: action
   contamination: 0.1
+  exploration_final_eps: 0.1
 
 Taxi-v4:
   policy: LinearPolicy
@@ -57,6 +59,7 @@ Taxi-v4:
   secondary_learning_rate: lin_0.005
   uncertainty_set: action
   contamination: 0.02
+  exploration_final_eps: 0.1
 
 sb3_robust/Inventory-v0:
   policy: LinearPolicy
@@ -65,6 +68,7 @@ sb3_robust/Inventory-v0:
   learning_rate: lin_0.05
   uncertainty_set: action
   contamination: 0.1
+  exploration_final_eps: 0.1
 
 sb3_robust/Reservoir-v0:
   policy: LinearPolicy
@@ -72,6 +76,7 @@ sb3_robust/Reservoir-v0:
   learning_rate: lin_0.2
   uncertainty_set: action
   contamination: 0.2
+  exploration_final_eps: 0.1
   policy_kwargs:
     features_kwargs:
       n_tilings: 8

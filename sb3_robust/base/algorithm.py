@@ -1,7 +1,6 @@
 """SB3's contract, as all the algorithms keep it: checked settings and overrides, and whole, versioned files."""
 
 import io
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -15,7 +14,7 @@ from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_robust.base.migrations import FORMAT_VERSION, added_settings
-from sb3_robust.base.normalization import normalized_keys
+from sb3_robust.base.normalization import normalized_keys, was_trained_on_scores
 from sb3_robust.base.saving import Location, read_checked, saving
 from sb3_robust.base.schedules import step_size
 from sb3_robust.base.wrapping import restore_statistics, wrapping_of
@@ -142,12 +141,18 @@ class RobustModel(BaseAlgorithm):
                 "Change the environment with set_env(), or make a new model."
             )
 
-    def _warn_of_normalized_rewards(self) -> None:
-        if getattr(self.get_vec_normalize_env(), "norm_reward", False):
-            warnings.warn(
-                "VecNormalize has norm_reward on. The scale of the rewards then drifts during learning, small problems "
-                "may not be learned, and the values are not in the environment's units. Pass norm_reward=False.",
-                stacklevel=3,
+    def _check_same_units(self) -> None:
+        """Refuse to go on with z-scores where it has seen raw observations, or the other way round."""
+        keys = normalized_keys(self.get_vec_normalize_env())
+        if self._normalized_keys and set(keys) != set(self._normalized_keys):
+            raise ValueError(
+                "The model takes VecNormalize's z-scores, and this environment does not give them. Wrap it in "
+                "VecNormalize as before: load and set_env give a new one the model's statistics."
+            )
+        if keys and not self._normalized_keys and not was_trained_on_scores(self):
+            raise ValueError(
+                "The model takes raw observations, and this environment gives VecNormalize's z-scores. Pass "
+                "norm_obs=False to VecNormalize, or make a new model on the wrapped environment."
             )
 
     def _record_hyperparameters(self) -> None:
@@ -165,8 +170,12 @@ class RobustModel(BaseAlgorithm):
         :param exclude: Attributes to leave out, beside those that always are.
         :param include: Attributes to save that would otherwise be left out.
         """
+        self._prepare_saving()
         with saving(self, path) as file:
             super().save(file, exclude, include)
+
+    def _prepare_saving(self) -> None:
+        """Bring up to date the attributes that stand in a file for what is not saved as it is."""
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """

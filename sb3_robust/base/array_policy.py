@@ -18,9 +18,10 @@ from sb3_robust.common.masks import (
     has_mask_part,
     masks_or_unknown,
     parse_masks,
+    refuse_without_masks,
     warn_of_unknown_mask,
 )
-from sb3_robust.common.scaling import Grid
+from sb3_robust.common.scaling import Grid, Scaling
 from sb3_robust.common.spaces import Actions, Observation, Observations
 from sb3_robust.common.validation import finite_array
 
@@ -38,7 +39,7 @@ class ArrayPolicy(BasePolicy):
     :ivar actions: Numbers the actions from 0.
     """
 
-    growing: tuple[str, ...] = ("action_masks", "masks_known")
+    growing: tuple[str, ...] = ("action_masks", "masks_known", "reading_fit", "readings")
     """The tensors whose size may differ in a state dict."""
     grid: Grid | None
 
@@ -51,6 +52,33 @@ class ArrayPolicy(BasePolicy):
         # Counts replacements of the state, so that a running learner notices them.
         self.revision = 0
         self.forget_masks()
+
+    def _scale_by(self, scaling: Scaling | None) -> None:
+        """:param scaling: That of the bins or the features, if they have one."""
+        self._scaling = scaling
+        is_unbounded = scaling is not None and scaling.is_unbounded.any()
+        self._add_record("reading_fit", np.zeros((0, 0)))
+        self._add_record("readings", np.zeros((0, self.observations.n_dimensions if is_unbounded else 0)))
+
+    @property
+    def is_fitting_scale(self) -> bool:
+        """:return: Whether it still collects readings, to choose the scale of its unbounded dimensions."""
+        return self.view("readings").shape[1] > 0
+
+    def fit_scale(self, points: np.ndarray, is_last: bool) -> None:
+        """
+        Collect readings. If they cannot be told apart, take a scale under which they can, and start learning afresh.
+
+        :param points: Observations, as ``observations`` gives them.
+        :param is_last: Whether the scale is fixed from now on.
+        """
+        assert self._scaling is not None
+        readings = np.vstack([self.view("readings"), points])
+        fit = self._scaling.better_fit(readings)
+        if fit is not None:
+            unlearned = type(self)(**self._get_constructor_parameters()).state_dict()
+            self.load_state_dict(unlearned | {"reading_fit": fit})
+        self._add_record("readings", np.zeros((0, 0)) if is_last else readings)
 
     def _add_values(self, name: str, values: np.ndarray) -> None:
         self._parameters[name] = th.nn.Parameter(th.from_numpy(values), requires_grad=False)
@@ -144,6 +172,8 @@ class ArrayPolicy(BasePolicy):
             return parse_masks(action_masks, self.actions, len(points))
         if not self.is_masked:
             return None
+        if not (self.observations.finite or self.reads_masks_from_observations):
+            raise refuse_without_masks()
         legal, known = self.remembered_masks(points)
         if not known.all():
             warn_of_unknown_mask()
@@ -168,6 +198,9 @@ class ArrayPolicy(BasePolicy):
         masked = ((n_rows, self.actions.n), (n_rows if self.observations.finite else 0,))
         if (masks.shape, known.shape) not in (((0, 0), (0,)), masked) or not masks.any(axis=1).all():
             raise ValueError("The parameters action_masks and masks_known do not belong to a model like this.")
+        fit, width = state["reading_fit"], 0 if self._scaling is None else self.observations.n_dimensions
+        if fit.shape not in ((0, 0), (2, width)) or state["readings"].shape[1] not in (0, width):
+            raise ValueError("The parameters reading_fit and readings do not belong to a model like this.")
 
     def check_state(self) -> None:
         """Raise a ValueError if a tensor has been edited so that a kernel, which checks no index, would go astray."""
@@ -266,6 +299,8 @@ class ArrayPolicy(BasePolicy):
         self._check_indices({name: tensor.numpy() for name, tensor in merged.items()})
         for name in self.growing:
             self._add_record(name, merged[name].numpy().copy())
+        if self._scaling is not None:
+            self._scaling.fit[:] = self.view("reading_fit") if self.view("reading_fit").size else 0.0
         self.revision += 1
         return super().load_state_dict(given, strict=strict)
 

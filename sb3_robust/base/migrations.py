@@ -35,8 +35,18 @@ _STEPS = {
             "ball_rewards": th.zeros((0, 2), dtype=th.float64),
         },
     ),
-    # Earlier formats say nothing of the wrappers that the model learned in.
-    3: Step({"_wrapping": None}, {}),
+    # Earlier formats say nothing of the wrappers that the model learned in. The rest keeps the defaults of their time.
+    3: Step(
+        {
+            "_wrapping": None,
+            "visit_horizon": 1.0,
+            "_learns_raw_rewards": False,
+            "_reward_scale": 1.0,
+            "_default_features": {},
+            "_may_stray": False,
+        },
+        {"reading_fit": th.zeros((0, 0), dtype=th.float64), "readings": th.zeros((0, 0), dtype=th.float64)},
+    ),
 }
 FORMAT_VERSION = max(_STEPS)
 

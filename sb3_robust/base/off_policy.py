@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -17,11 +17,18 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorchObs, RolloutReturn, TensorDict
+from stable_baselines3.common.type_aliases import (
+    GymEnv,
+    MaybeCallback,
+    PyTorchObs,
+    ReplayBufferSamples,
+    RolloutReturn,
+    TensorDict,
+)
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_robust.base.algorithm import RobustModel
-from sb3_robust.base.evaluation_warning import warn_of_endless_evaluation
+from sb3_robust.base.endless_evaluation import cap_evaluations, uncap_evaluations
 from sb3_robust.base.migrations import FORMAT_VERSION
 from sb3_robust.base.normalization import normalized_keys
 from sb3_robust.base.saving import Location, read_whole
@@ -31,6 +38,7 @@ from sb3_robust.common import validation
 from sb3_robust.common.spaces import Batch, Observation, Observations
 from sb3_robust.sets.action import ActionSet
 
+Self = TypeVar("Self", bound="OffPolicyModel")
 DEFAULT_CONTAMINATION = 0.1
 _LEAST_COUNTS = {
     "buffer_size": 1,
@@ -64,6 +72,7 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
         super().__init__(policy, env, **inherited, _init_setup_model=False)  # type: ignore[call-arg]
         self._init_robustness(**settings)
         self._any_terminated = False
+        self._reward_scale, self._largest_reward = 1.0, 0.0
 
     @staticmethod
     @abstractmethod
@@ -154,6 +163,28 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
         super().load_replay_buffer(path, truncate_last_traj)
         assert self.replay_buffer is not None
         self._any_terminated |= bool((self.replay_buffer.dones * (1 - self.replay_buffer.timeouts)).any())
+        self._largest_reward = max(self._largest_reward, float(np.abs(self.replay_buffer.rewards).max()))
+
+    def _draw_batch(self, buffer: ReplayBuffer, batch_size: int) -> ReplayBufferSamples:
+        """
+        As SB3 draws one. But where VecNormalize would clip rewards, all are scaled further down instead.
+
+        The networks' values times ``_reward_scale`` are then in the environment's units.
+        """
+        normalizer = self._vec_normalize_env
+        if normalizer is None or not normalizer.norm_reward:
+            self._reward_scale = 1.0
+            return buffer.sample(batch_size, env=normalizer)
+        self._reward_scale = float(np.sqrt(normalizer.ret_rms.var + normalizer.epsilon))
+        if self._largest_reward <= self._reward_scale * normalizer.clip_reward:
+            return buffer.sample(batch_size, env=normalizer)
+        self._reward_scale = self._largest_reward / normalizer.clip_reward
+        normalizer.norm_reward = False
+        try:
+            samples = buffer.sample(batch_size, env=normalizer)
+        finally:
+            normalizer.norm_reward = True
+        return samples._replace(rewards=samples.rewards / self._reward_scale)
 
     def _check_env(self) -> None:
         super()._check_env()
@@ -180,8 +211,8 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
         self._adopt_labels()
         assert self.env is not None
         self._prepare_collecting(self.env)
-        warn_of_endless_evaluation(callback)
-        self._warn_of_normalized_rewards()
+        if self.num_timesteps:
+            self._check_same_units()
         self._normalized_keys = normalized_keys(self.get_vec_normalize_env())
         is_fresh = reset_num_timesteps or self._last_obs is None
         result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *rest, **named)
@@ -193,7 +224,34 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
         if is_fresh or not self._recent_starts:
             self._note_starts(np.arange(self.n_envs))
         self._record_hyperparameters()
+        cap_evaluations(callback, self)
         return result
+
+    def learn(
+        self: Self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """
+        Train.
+
+        :param total_timesteps: The number of steps, counted over all environments.
+        :param callback: A callback, a list of them or a function, as in SB3.
+        :param log_interval: The number of episodes between dumps of the logs.
+        :param tb_log_name: The run's name in TensorBoard. By default, the algorithm's.
+        :param reset_num_timesteps: If False, go on from the last call.
+        :param progress_bar: Whether to show one.
+        :return: The model itself.
+        """
+        name = tb_log_name or self.algorithm_name
+        try:
+            return super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
+        finally:
+            uncap_evaluations(callback)
 
     def _connect(self, env: VecEnv, is_fresh: bool) -> SteppedEnv:
         """:param is_fresh: Whether ``env`` has just been reset."""
@@ -249,6 +307,9 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
         self._any_terminated |= any(not infos[index].get("TimeLimit.truncated", False) for index in ended)
         super()._store_transition(replay_buffer, self._to_store(buffer_action), new_obs, reward, dones, infos)
         self._note_starts(ended)
+        if self._vec_normalize_env is not None:
+            largest = float(np.abs(self._vec_normalize_env.get_original_reward()).max())
+            self._largest_reward = max(self._largest_reward, largest)
 
     def _to_store(self, actions: np.ndarray) -> np.ndarray:
         """What the replay buffer keeps for the actions of the last step."""

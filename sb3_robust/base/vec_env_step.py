@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 from stable_baselines3.common.vec_env.subproc_vec_env import _stack_obs
 
@@ -30,11 +30,13 @@ class Stepper:
     """
     Steps a VecEnv as its own ``step`` would, and reads the masks of legal actions from ``source``.
 
+    :param gives_raw_rewards: Whether a VecNormalize leaves the rewards as they are.
     :ivar is_watched: Whether a callback may read, and keep, every step's infos. Copying them takes as long as a step.
     """
 
-    def __init__(self, env: VecEnv, source: MaskSource | None) -> None:
+    def __init__(self, env: VecEnv, source: MaskSource | None, gives_raw_rewards: bool = False) -> None:
         self.env, self.source, self.is_watched = env, source, True
+        self._normalizer = unwrap_vec_normalize(env) if gives_raw_rewards else None
         self._actions = None if source is None else Actions(env.action_space)
         self._inner: Any = env.unwrapped
         self._last_masks: dict[int, ArrayLike] = {}
@@ -51,9 +53,14 @@ class Stepper:
             self._inner.actions = actions
             return self._step_here()
         vars(self._inner).update(self._stand_ins)
+        normalizer = self._normalizer if self._normalizer and self._normalizer.norm_reward else None
         try:
+            if normalizer:
+                normalizer.norm_reward = False
             return self.env.step(actions)
         finally:
+            if normalizer:
+                normalizer.norm_reward = True
             for name in self._stand_ins:
                 delattr(self._inner, name)
 

@@ -80,6 +80,13 @@ def takes_masks(model: Any) -> bool:
     return "action_masks" in inspect.signature(model.predict).parameters
 
 
+def refuse_without_masks() -> ValueError:
+    return ValueError(
+        "This model learned with legal actions, and cannot remember them for a Box of observations. Pass action_masks "
+        "to predict, as sb3-contrib's evaluate_policy and MaskableEvalCallback do, or load it with use_masking=False."
+    )
+
+
 def warn_of_unknown_mask() -> None:
     warnings.warn(
         "This model learned with legal actions, but knows no mask for this observation, so it may choose an illegal "

@@ -11,7 +11,14 @@ from sb3_robust.kernels.encoders import Encoder
 from sb3_robust.kernels.jit import inline, kernel
 
 DEFAULT_BINS = 12
-_LOW, _HIGH, _DISCRETE = range(3)
+# The rows of a Scaling's bounds. A spread of 0 says that none has been fitted.
+_LOW, _HIGH, _DISCRETE, _CENTER, _SPREAD = range(5)
+# Readings so many spreads from the centre are past the last edge of the default bins.
+_FAR = 5.0
+# Readings that differ by less than this share differ only by float32's rounding.
+_ROUNDING = 1e-6
+# So many readings are needed to say that they lie far out, and so many to say that they lie close together.
+_ENOUGH_IF_FAR, _ENOUGH_IF_CLOSE = 16, 64
 
 
 @inline
@@ -25,9 +32,11 @@ def _to_unit(bounds: np.ndarray, dimension: int, value: float) -> float:
     value = min(max(value, low), high)
     if low > -np.inf and high < np.inf:
         return (value - low) / (high - low) if high > low else 0.5
-    if low > -np.inf:
+    if bounds[_SPREAD, dimension] > 0:
+        value = (value - bounds[_CENTER, dimension]) / bounds[_SPREAD, dimension]
+    elif low > -np.inf:
         return (value - low) / (1 + (value - low))
-    if high < np.inf:
+    elif high < np.inf:
         return 1 / (1 + (high - value))
     return 0.5 + 0.5 * value / (1 + abs(value))
 
@@ -91,9 +100,16 @@ def per_dimension(name: str, value: Any, n_dimensions: int) -> list[Any]:
     return items.ravel().tolist()
 
 
+def _usual_distance(readings: np.ndarray, centers: np.ndarray) -> np.ndarray:
+    """That within which nine readings in ten lie, so that an outlier does not decide."""
+    return np.sort(np.abs(readings - centers), axis=0)[len(readings) * 9 // 10]
+
+
 class Scaling:
     """
     Bounded dimensions are scaled and clipped. Unbounded ones are squashed by ``x / (1 + |x|)``.
+
+    Where that would not tell the readings apart, ``x`` is first measured from a centre, in units of a spread.
 
     :param low: Replaces the Box dimensions' lower bounds. An entry of None keeps the space's own.
     :param high: The same for the upper bounds.
@@ -101,7 +117,8 @@ class Scaling:
 
     def __init__(self, observations: Observations, low: Any = None, high: Any = None) -> None:
         self.observations = observations
-        self.bounds = np.array([observations.low, observations.high, observations.discrete], dtype=np.float64)
+        self.bounds = np.zeros((5, observations.n_dimensions))
+        self.bounds[:_CENTER] = observations.low, observations.high, observations.discrete
         continuous = np.flatnonzero(~observations.discrete)
         for side, name, given in ((_LOW, "low", low), (_HIGH, "high", high)):
             if given is not None and observations.finite:
@@ -112,6 +129,34 @@ class Scaling:
         overridden = (self.bounds[_LOW] != observations.low) | (self.bounds[_HIGH] != observations.high)
         if not (self.bounds[_LOW] < self.bounds[_HIGH])[overridden].all():
             raise ValueError(f"low must be below high, but they are {self.bounds[_LOW]} and {self.bounds[_HIGH]}.")
+
+    @property
+    def is_unbounded(self) -> np.ndarray:
+        return np.isinf(self.bounds[_LOW]) | np.isinf(self.bounds[_HIGH])
+
+    @property
+    def fit(self) -> np.ndarray:
+        """A view of each dimension's centre and spread."""
+        return self.bounds[_CENTER:]
+
+    def better_fit(self, readings: np.ndarray) -> np.ndarray | None:
+        """A :attr:`fit` under which these points are told apart, or None if they already are."""
+        if len(readings) < _ENOUGH_IF_FAR:
+            return None
+        centers, spreads = self.fit
+        origins = np.where(spreads > 0, centers, np.nan_to_num(self.bounds[:2], posinf=0, neginf=0).sum(axis=0))
+        is_unfit = _usual_distance(readings, origins) > _FAR * np.where(spreads > 0, spreads, 1.0)
+        if len(readings) >= _ENOUGH_IF_CLOSE:
+            share_a_bin = np.ptp(self.to_units(readings), axis=0) < 1 / DEFAULT_BINS
+            is_unfit |= share_a_bin & (np.ptp(readings, axis=0) > _ROUNDING * np.abs(readings).max(axis=0))
+        is_unfit &= self.is_unbounded
+        if not is_unfit.any():
+            return None
+        centers = np.median(readings, axis=0)
+        spreads = _usual_distance(readings, centers)
+        for fallback in (np.ptp(readings, axis=0), np.abs(centers)):  # Nearly all readings may be one number.
+            spreads = np.where(spreads > 0, spreads, fallback)
+        return np.where(is_unfit, [centers, spreads / 2], self.fit)
 
     def to_units(self, points: np.ndarray) -> np.ndarray:
         units = np.empty(points.shape)
@@ -156,13 +201,14 @@ class Grid(Scaling):
 
     def edges_of(self, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """``[n, n_dimensions]`` lower and upper edges of some cells. The outermost reach to infinity."""
-        places, (low, high, _) = np.stack(np.unravel_index(states, self._sizes), axis=-1), self.bounds
+        places, (low, high, _, center, spread) = np.stack(np.unravel_index(states, self._sizes), axis=-1), self.bounds
         edges = []
         for unit in (places / self._sizes, (places + 1) / self._sizes):
             with np.errstate(all="ignore"):  # The inverse of _to_unit.
                 by_bounds = [low + unit * (high - low), low + unit / (1 - unit), high + 1 - 1 / unit]
                 squashed = (2 * unit - 1) / (1 - np.abs(2 * unit - 1))
             edge = np.select([np.isfinite(high - low), np.isfinite(low), np.isfinite(high)], by_bounds, squashed)
+            edge = np.where(spread > 0, center + spread * np.nan_to_num(squashed, posinf=0, neginf=0), edge)
             edges.append(np.where(unit == 0, -np.inf, np.where(unit == 1, np.inf, edge)))
         return edges[0], edges[1]
 

@@ -1,14 +1,14 @@
 """Robust DQN."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorchObs, ReplayBufferSamples, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, PyTorchObs, ReplayBufferSamples, Schedule
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch.nn import functional
@@ -23,8 +23,6 @@ from sb3_robust.dqn.masked_dqn import MaskedDQN
 from sb3_robust.dqn.replay_masks import unpacked
 from sb3_robust.dqn.target import Batch, robust_targets
 from sb3_robust.sets.action import slip_values
-
-Self = TypeVar("Self", bound="RobustDQN")
 
 
 class RobustDQN(MaskedDQN):
@@ -186,7 +184,7 @@ class RobustDQN(MaskedDQN):
         optimizer, losses = self.policy.optimizer, []
         self._update_learning_rate(optimizer)
         for _ in range(gradient_steps):
-            loss, batch, values = self._loss(self.replay_buffer.sample(batch_size, env=self._vec_normalize_env))
+            loss, batch, values = self._loss(self._draw_batch(self.replay_buffer, batch_size))
             losses.append(loss.item())
             if not math.isfinite(losses[-1]):
                 raise ValueError(
@@ -211,7 +209,7 @@ class RobustDQN(MaskedDQN):
         if hasattr(self, "_last_values"):
             terminated, (next_values, *others) = self._last_values
             worst = lowest_value(next_values, terminated, self._any_terminated, *others)
-            self.logger.record("robust/worst_value", worst.item())
+            self.logger.record("robust/worst_value", self._reward_scale * worst.item())
         super().dump_logs()
 
     def _excluded_save_params(self) -> list[str]:
@@ -240,25 +238,3 @@ class RobustDQN(MaskedDQN):
         q_values, legal, batched = self._q_values(observation, action_masks)
         q_values = without_illegal(q_values, legal)
         return q_values if batched else q_values[0]
-
-    def learn(
-        self: Self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int = 4,
-        tb_log_name: str = "RobustDQN",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> Self:
-        """
-        Train.
-
-        :param total_timesteps: The number of steps, counted over all environments.
-        :param callback: A callback, a list of them or a function, as in SB3.
-        :param log_interval: The number of episodes between dumps of the logs.
-        :param tb_log_name: The run's name in TensorBoard.
-        :param reset_num_timesteps: If False, go on from the last call.
-        :param progress_bar: Whether to show one.
-        :return: The model itself.
-        """
-        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)

@@ -21,6 +21,7 @@ from sb3_robust.common.masks import (
     has_mask_part,
     masks_or_unknown,
     parse_masks,
+    refuse_without_masks,
     warn_of_unknown_mask,
 )
 from sb3_robust.common.spaces import Actions, Observation
@@ -122,13 +123,15 @@ class MaskedDQN(LegalActionsMixin, EpsilonGreedyMixin, OffPolicyModel, DQN):
         """For a batch, with the legal actions and whether a batch was given."""
         tensor, batched = self._as_tensor(observation)
         with th.no_grad():
-            q_values = self.q_net(tensor).cpu().numpy()
+            q_values = self._reward_scale * self.q_net(tensor).cpu().numpy()
         if action_masks is not None:
             return q_values, parse_masks(action_masks, self._actions, len(q_values)), batched
         if not self.is_masked:
             return q_values, None, batched
         if self._reads_masks_from_observations:
             legal = masks_or_unknown(observation[MASK_KEY], self._actions)  # type: ignore[index,call-overload]
+        elif not self._observations.finite:
+            raise refuse_without_masks()
         else:
             legal = np.zeros(q_values.shape, dtype=bool)
             recall_masks(self._remembered, self._observations, observation, legal)

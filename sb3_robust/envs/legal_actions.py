@@ -1,6 +1,5 @@
 """Where an environment's legal actions come from."""
 
-import warnings
 from enum import Enum
 from typing import Any
 
@@ -60,11 +59,10 @@ def _observations_show_masks(env: gym.Env | VecEnv, use_masking: bool | None) ->
     if has_mask_part(env.observation_space, env.action_space) and not is_normalized:
         return True
     if use_masking is None:
-        warnings.warn(
-            f'The observations hold "{MASK_KEY}", but a VecEnv wrapper changes it, so illegal actions may be played. '
+        raise ValueError(
+            f'The observations hold "{MASK_KEY}", but a VecEnv wrapper changes it, so the model cannot read it. '
             "Leave it out of VecNormalize's norm_obs_keys, or give the environment a method action_masks(). Pass "
-            "use_masking=False if it is no mask.",
-            stacklevel=3,
+            "use_masking=False if it is no mask."
         )
     return False
 

@@ -17,12 +17,14 @@ from sb3_robust.common.masks import draw_legal, parse_masks
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.envs import program
 from sb3_robust.envs.program import Program
-from sb3_robust.envs.simulator_checks import RULES, TrialStep, warn_of_mistakes
+from sb3_robust.envs.simulator_checks import RULES, TrialStep, check_trial
 from sb3_robust.kernels.jit import kernel
 from sb3_robust.kernels.pointers import CompileError, address_of, compile_users, generator_address
 
 # A grid makes hundreds of Simulators from the same functions.
 _TRIED: set[Program] = set()
+# A parameter with one of these names is reached only through the dict.
+_OWN_ATTRIBUTES = ("state", "parameters", "observations", "actions", "max_episode_steps", "elapsed_steps")
 
 
 @kernel
@@ -63,7 +65,7 @@ class Simulator(gym.Env):
     :param legal: ``legal(state, parameters, mask)`` sets the legal actions to True in ``mask``, which arrives as False.
     :param state_size: The length of the state, if it has hidden entries after the observation's.
     :ivar state: The state now.
-    :ivar parameters: A dict, whose values may be changed at any time.
+    :ivar parameters: A dict, whose values may be changed at any time. Each is also an attribute of its own name.
     """
 
     def __init__(
@@ -102,8 +104,8 @@ class Simulator(gym.Env):
         if isinstance(self.program, str):
             warnings.warn(f"{self.program} The Simulator runs as Python, and trains stepwise. {RULES}", stacklevel=2)
         elif self.program not in _TRIED:  # Only functions that compile are sure to have no side effects.
+            check_trial(self._trial, reset, step, self.vectors()[1], self.observations)
             _TRIED.add(self.program)
-            warn_of_mistakes(self._trial, reset, self.vectors()[1], self.observations)
             self.state, self.elapsed_steps, self._np_random, self._np_random_seed = np.zeros(size), 0, None, None
 
     def _trial(self) -> Iterator[TrialStep]:
@@ -140,10 +142,17 @@ class Simulator(gym.Env):
             return str(error)
         return Program(reset, step, legal, takes_components)
 
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("_names", ()):
+            return self.parameters[name]
+        return object.__getattribute__(self, name)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self).get("_names", ()) and not hasattr(self, name) and np.any(value != self.parameters[name]):
-            warnings.warn(f"The Simulator does not read the attribute {name}. Set parameters[{name!r}].", stacklevel=2)
-        super().__setattr__(name, value)
+        if name in vars(self).get("_names", ()) and name not in _OWN_ATTRIBUTES and not hasattr(type(self), name):
+            self.parameters[name] = _parameter(name, value)
+            vars(self).pop(name, None)
+        else:
+            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "program"}

@@ -12,7 +12,7 @@ import torch as th
 
 from sb3_robust.base.array_policy import ArrayPolicy
 from sb3_robust.common.scaling import Grid
-from sb3_robust.tdc.features import HASH_FACTOR, HASH_SHIFT, Fourier, Function, OneHot, RadialBasis, Tiles
+from sb3_robust.tdc.features import HASH_FACTOR, HASH_SHIFT, Fourier, Function, OneHot, PartialTiles, RadialBasis, Tiles
 from sb3_robust.tdc.policy import LinearPolicy
 
 Scores = Callable[[th.Tensor], th.Tensor]
@@ -29,12 +29,15 @@ def _unit_scaling(bounds: np.ndarray) -> Callable[[th.Tensor], th.Tensor]:
     offset = th.tensor(np.where(is_discrete | is_constant, 0.5, 0.0))
     span = th.tensor(np.where(is_bounded & ~is_constant, high - low + is_discrete, 1.0))
     lowest, highest, lows, highs = map(th.tensor, (bounds[0], bounds[1], low, high))
-    bounded, from_below, from_above = map(th.tensor, (is_bounded, has_low, has_high))
+    is_fitted = bounds[4] > 0
+    center, spread = th.tensor(bounds[3]), th.tensor(np.where(is_fitted, bounds[4], 1.0))
+    bounded, from_below, from_above = map(th.tensor, (is_bounded, has_low & ~is_fitted, has_high & ~is_fitted))
 
     def to_units(points: th.Tensor) -> th.Tensor:
         points = th.minimum(th.maximum(points, lowest), highest)
         above, below = points - lows, highs - points
-        units = th.where(from_above, 1 / (1 + below), 0.5 + 0.5 * points / (1 + points.abs()))
+        centered = (points - center) / spread
+        units = th.where(from_above, 1 / (1 + below), 0.5 + 0.5 * centered / (1 + centered.abs()))
         return th.where(bounded, (above + offset) / span, th.where(from_below, above / (1 + above), units))
 
     return to_units
@@ -80,6 +83,19 @@ def _tile_scores(features: Tiles, weights: th.Tensor) -> Scores:
     return scores
 
 
+def _partial_tile_scores(features: PartialTiles, weights: th.Tensor) -> Scores:
+    encoder = features.encoder()
+    to_units, counts, table = _unit_scaling(encoder.bounds), th.tensor(encoder.counts), th.tensor(encoder.table)
+    firsts, dimensions, strides = table[:, 0].long(), table[:, 1::3].long(), table[:, 3::3].long()
+    shifts = table[:, 2::3].contiguous()
+
+    def scores(points: th.Tensor) -> th.Tensor:
+        places = ((to_units(points) * counts)[:, dimensions] + shifts).long()
+        return weights[(places * strides).sum(dim=2) + firsts].sum(dim=1)
+
+    return scores
+
+
 def _fourier_scores(features: Fourier, weights: th.Tensor) -> Scores:
     encoder, quarter_turn = features.encoder(), th.tensor(np.array([np.pi / 2]))
     to_units, frequencies = _unit_scaling(encoder.bounds), th.tensor(encoder.table[:, :-1].T.copy())
@@ -116,6 +132,8 @@ def scores_of(policy: ArrayPolicy) -> Scores:
         return _table_scores(policy.grid, policy.q_values(policy.grid.all_points()))
     if isinstance(features, Tiles):
         return _tile_scores(features, weights)
+    if isinstance(features, PartialTiles):
+        return _partial_tile_scores(features, weights)
     if isinstance(features, Fourier):
         return _fourier_scores(features, weights)
     if isinstance(features, RadialBasis):

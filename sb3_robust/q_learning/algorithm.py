@@ -24,6 +24,13 @@ from sb3_robust.sets import SETS
 from sb3_robust.sets.action import slip_values
 from sb3_robust.sets.interface import Problem
 
+_UNDISCOUNTED_HORIZON, _LONGEST_HORIZON = 100.0, 1000.0
+
+
+def _horizon_of(gamma: float) -> float:
+    """A value sums about so many rewards, so it needs as many large steps to forget where it started."""
+    return _UNDISCOUNTED_HORIZON if gamma == 1 else min(1 / (1 - gamma), _LONGEST_HORIZON)
+
 
 class RobustQLearning(OnlineAlgorithm):
     """
@@ -33,8 +40,8 @@ class RobustQLearning(OnlineAlgorithm):
 
     :param policy: "TabularPolicy".
     :param env: The environment, a VecEnv or a Gymnasium id.
-    :param learning_rate: None steps by ``visits(s, a) ** -visit_decay``. A number in [0, 1] or a schedule is used as
-        given.
+    :param learning_rate: None steps by ``(1 + n / visit_horizon) ** -visit_decay``, after ``n`` earlier visits of the
+        state and action. A number in [0, 1] or a schedule is used as given.
     :param visit_decay: See ``learning_rate``. Above 0.5, the values converge.
     :param gamma: The discount.
     :param contamination: R, in [0, 1]. None is 0.01, unless the set is a ball. At 0 this is ordinary Q-learning.
@@ -56,22 +63,24 @@ class RobustQLearning(OnlineAlgorithm):
     :param set_kwargs: For "wasserstein", ``{"distance": [S, S]}``.
     :param use_masking: None reads ``env.action_masks()`` if there is one. True also reads ``info["action_mask"]``, and
         False reads neither.
+    :param visit_horizon: See ``learning_rate``. None is ``1 / (1 - gamma)``, at most 1,000, and 100 if gamma is 1.
     :param unknown: Refused, with the nearest name that is known.
     """
 
     algorithm_name = "RobustQLearning"
     uncertainty_sets = SETS
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"TabularPolicy": TabularPolicy}
-    hyperparameters = (*OnlineAlgorithm.hyperparameters, "visit_decay", "radius")
+    hyperparameters = (*OnlineAlgorithm.hyperparameters, "visit_decay", "visit_horizon", "radius")
     policy: TabularPolicy
     visit_decay: float
+    visit_horizon: float | None
 
     def __init__(
         self,
         policy: str | type[TabularPolicy],
         env: GymEnv | str | None,
         learning_rate: float | Schedule | None = None,
-        visit_decay: float = 0.6,
+        visit_decay: float = 0.8,
         gamma: float = 0.99,
         contamination: float | None = None,
         uncertainty_set: str | Callable[..., object] = "global",
@@ -90,6 +99,7 @@ class RobustQLearning(OnlineAlgorithm):
         radius: ArrayLike | None = None,
         set_kwargs: dict[str, Any] | None = None,
         use_masking: bool | None = None,
+        visit_horizon: float | None = None,
         **unknown: Any,
     ) -> None:
         super().__init__(policy, env, keyword_arguments(RobustQLearning, locals()), unknown)
@@ -103,6 +113,7 @@ class RobustQLearning(OnlineAlgorithm):
     def _check_settings(self) -> None:
         super()._check_settings()
         self.visit_decay = validation.fraction("visit_decay", self.visit_decay)
+        self.visit_horizon = validation.positive_or_none("visit_horizon", self.visit_horizon)
         if self.learning_rate is not None:
             self.learning_rate = step_size("learning_rate", self.learning_rate, limit=1.0)
 
@@ -117,8 +128,10 @@ class RobustQLearning(OnlineAlgorithm):
         return Problem(n_states, self.policy.actions.n, self.labels.positions(n_states) if is_a_line else None)
 
     def _make_learner(self, is_masked: bool) -> TableLearner:
-        visit_decay = self.visit_decay if self.learning_rate is None else None
-        return TableLearner(self.policy, is_masked, self.uncertainty, self.gamma, self._problem(), visit_decay)
+        visit_rule = None
+        if self.learning_rate is None:
+            visit_rule = self.visit_decay, self.visit_horizon or _horizon_of(self.gamma)
+        return TableLearner(self.policy, is_masked, self.uncertainty, self.gamma, self._problem(), visit_rule)
 
     def _step_sizes(self) -> tuple[Rate]:
         return (Rate("learning_rate", self.learning_rate or 0.0, limit=1.0),)

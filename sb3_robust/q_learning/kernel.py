@@ -25,19 +25,20 @@ class TableArrays(NamedTuple):
     uncertainty: Any
     visit_decay: float
     """NaN if the step size is given."""
+    visit_horizon: float
     early_steps: np.ndarray
     """The step sizes of the first visits, since a power costs as much as the rest of the update."""
 
 
 @inline
-def _visit_step(n_earlier_visits: int, visit_decay: float) -> float:
-    return (n_earlier_visits + 1.0) ** -visit_decay
+def _visit_step(n_earlier_visits: int, visit_decay: float, visit_horizon: float) -> float:
+    return (n_earlier_visits / visit_horizon + 1.0) ** -visit_decay
 
 
 @kernel
-def fill_early_steps(visit_decay: float, steps: np.ndarray) -> None:
+def fill_early_steps(visit_decay: float, visit_horizon: float, steps: np.ndarray) -> None:
     for n_earlier_visits in range(len(steps)):
-        steps[n_earlier_visits] = _visit_step(n_earlier_visits, visit_decay)
+        steps[n_earlier_visits] = _visit_step(n_earlier_visits, visit_decay, visit_horizon)
 
 
 @inline
@@ -121,7 +122,7 @@ def _update(
         alpha = arrays.early_steps[np.uint64(n_earlier_visits)]
         prefetch(arrays.early_steps, n_earlier_visits + 8)  # type: ignore[call-arg]
     elif not np.isnan(arrays.visit_decay):
-        alpha = _visit_step(n_earlier_visits, arrays.visit_decay)
+        alpha = _visit_step(n_earlier_visits, arrays.visit_decay, arrays.visit_horizon)
     arrays.q_table[row, column] += alpha * error
     arrays.visits[row, column] = n_earlier_visits + 1
 

@@ -16,15 +16,15 @@ _N_EARLY_STEPS = 1 << 20
 
 
 @functools.lru_cache(maxsize=1)
-def _early_steps(visit_decay: float) -> np.ndarray:
+def _early_steps(visit_decay: float, visit_horizon: float) -> np.ndarray:
     steps = np.empty(_N_EARLY_STEPS)
-    fill_early_steps(visit_decay, steps)
+    fill_early_steps(visit_decay, visit_horizon, steps)
     return steps
 
 
 class TableLearner(Learner):
     """
-    :param visit_decay: None if the step size is given.
+    :param visit_rule: The decay and the horizon of the step size, or None if the step size is given.
     """
 
     is_quick = True
@@ -36,20 +36,20 @@ class TableLearner(Learner):
         uncertainty: UncertaintySet,
         gamma: float,
         problem: Problem,
-        visit_decay: float | None,
+        visit_rule: tuple[float, float] | None,
     ) -> None:
         super().__init__(policy, is_masked)
-        self._policy, self._memory, self._visit_decay = policy, uncertainty.memory, visit_decay
+        self._policy, self._memory, self._visit_rule = policy, uncertainty.memory, visit_rule
         self._make_uncertainty = functools.partial(uncertainty.for_learner, gamma, problem)
         self._connect()
 
     def _connect(self) -> None:
-        policy, decay = self._policy, self._visit_decay
+        policy, rule = self._policy, self._visit_rule
         self._outcomes = policy.outcomes(self._memory) if self._memory else Outcomes.spare(0)
         q_table, visits, any_terminated = map(policy.view, ("q_table", "visits", "any_terminated"))
         derived = np.empty(len(q_table)), np.zeros(len(q_table), dtype=np.int32)
         masks = None if self._mask_memory is None else policy.view("action_masks"), self._mask_memory
-        steps = (np.nan, np.empty(0)) if decay is None else (decay, _early_steps(decay))
+        steps = (np.nan, np.nan, np.empty(0)) if rule is None else (*rule, _early_steps(*rule))
         uncertainty = self._make_uncertainty(self._outcomes)
         self.arrays = TableArrays(q_table, visits, any_terminated, *derived, *masks, uncertainty, *steps)
         refresh_states(self.arrays)

@@ -44,6 +44,7 @@ class TabularPolicy(ArrayPolicy):
     ) -> None:
         super().__init__(observation_space, action_space, initial_value=initial_value, bins=bins, low=low, high=high)
         self.grid = Grid(self.observations, bins, low, high)
+        self._scale_by(self.grid)
         shape = (self.grid.n_states, self.actions.n)
         check_size("The table of states and actions", shape[0] * shape[1], "Use fewer bins, or RobustTDC with tiles.")
         self._add_values("q_table", np.full(shape, number("initial_value", initial_value)))

@@ -70,7 +70,7 @@ class ExactErrorCallback(BaseCallback):
             model.gamma,
             model.contamination,
             smoothing=model.smoothing,
-            behavior_policy=model.behavior_policy,
+            behavior_policy=model.final_behavior(self._mdp.action_mask),
         )
 
     def _of_evaluation(self, model: Any) -> dict[str, Any]:

@@ -1,12 +1,11 @@
 """``learn`` for the online algorithms."""
 
-import warnings
 from collections import deque
 from typing import Literal, TypeVar
 
 from stable_baselines3.common.type_aliases import MaybeCallback
 
-from sb3_robust.base.evaluation_warning import warn_of_endless_evaluation
+from sb3_robust.base.endless_evaluation import cap_evaluations, uncap_evaluations
 from sb3_robust.base.normalization import normalized_keys
 from sb3_robust.common import validation
 from sb3_robust.rollout.model import OnlineModel
@@ -17,16 +16,6 @@ Self = TypeVar("Self", bound="OnlineAlgorithm")
 
 class OnlineAlgorithm(OnlineModel):
     """An online learner with a robust target. The subclasses document the arguments."""
-
-    def _warn_of_other_units(self) -> None:
-        if set(normalized_keys(self.get_vec_normalize_env())) != set(self._normalized_keys):
-            warnings.warn(
-                "The model's bounds were set for z-scores, and this environment has no such VecNormalize. Wrap it."
-                if self._normalized_keys
-                else "The model's bounds were set for raw observations, so VecNormalize's z-scores may be clipped to "
-                "them. Make a new model on the wrapped environment.",
-                stacklevel=3,
-            )
 
     def learn(
         self: Self,
@@ -52,15 +41,13 @@ class OnlineAlgorithm(OnlineModel):
         """
         self._check_env()
         self._check_settings()
+        self._check_same_units()
         self._adopt_labels()
         total_timesteps = validation.whole_number("total_timesteps", total_timesteps, 0, 1 << 62)
         if log_interval not in ("auto", None):
             log_interval = validation.whole_number("log_interval", log_interval, 0) or None
         tb_log_name = tb_log_name or self.algorithm_name
         training = Training(self, callback)  # Any refusal comes before the counters are reset.
-        warn_of_endless_evaluation(callback)
-        self._warn_of_normalized_rewards()
-        self._warn_of_other_units()
 
         is_fresh = reset_num_timesteps or self._last_obs is None  # SB3 is about to reset the environment.
         total_timesteps, callback = self._setup_learn(
@@ -80,7 +67,11 @@ class OnlineAlgorithm(OnlineModel):
         training.stand()
 
         env = self.env
-        callback.on_training_start(locals(), globals())
-        training.run(callback, log_interval)
+        cap_evaluations(callback, self)
+        try:
+            callback.on_training_start(locals(), globals())
+            training.run(callback, log_interval)
+        finally:
+            uncap_evaluations(callback)
         callback.on_training_end()
         return self

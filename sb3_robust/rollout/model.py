@@ -41,12 +41,14 @@ class OnlineModel(LegalActionsMixin, EpsilonGreedyMixin):
     :param env: The environment, a VecEnv or a Gymnasium id.
     :param settings: The algorithm's optional arguments, which become attributes.
     :param unknown: The keywords that it does not take, which are refused.
+    :ivar predict_generator: What ``predict`` draws from when it explores. Training never does.
     """
 
     policy: ArrayPolicy
     learning_rate: float | Schedule | None  # type: ignore[assignment]
     policy_kwargs: Any = validation.FixedOnceBuilt("Make a new model.")
     rollout: str
+    _predict_state: Any
     _fixed_device = "cpu"
 
     def __init__(
@@ -69,6 +71,7 @@ class OnlineModel(LegalActionsMixin, EpsilonGreedyMixin):
         super().__init__(policy, env, device="cpu", support_multi_env=True, **sb3_arguments)
         self._init_robustness(**settings)
         self.exploration_rate = 0.0
+        self._learns_raw_rewards = True  # Steps here do not depend on the rewards' scale, and its drift only harms.
         self._recent_starts: deque[list[float]] = deque()
         self._tally = np.zeros(len(TALLY))
         self._env_watch: EnvWatch | None = None
@@ -109,13 +112,16 @@ class OnlineModel(LegalActionsMixin, EpsilonGreedyMixin):
                 raise ValueError(f"The model's {name} is damaged: it must be 4 numbers. Load another checkpoint.")
 
     def _setup_model(self) -> None:
-        self._check_can_build()
         if not isinstance(self.policy_kwargs, Mapping):
             raise TypeError(f"policy_kwargs must be a dict, not {self.policy_kwargs!r}.")
+        self._check_can_build()
         self.policy = self._make_policy(seen_space(self.observation_space, self._normalized_keys))
         if not hasattr(self, "_stream"):  # A loaded model brings its own.
             self._seed_streams(None)
             self.set_random_seed(self.seed)
+        else:
+            self.predict_generator = np.random.default_rng()
+            self.predict_generator.bit_generator.state = self._predict_state
 
     def _check_env(self) -> None:
         super()._check_env()
@@ -125,7 +131,7 @@ class OnlineModel(LegalActionsMixin, EpsilonGreedyMixin):
 
     def _seed_streams(self, seed: int | None) -> None:
         self._stream = read_stream(spawn_generator(seed, _TRAINING_STREAM).bit_generator)
-        self._predict_state = spawn_generator(seed, _PREDICT_STREAM).bit_generator.state
+        self.predict_generator = spawn_generator(seed, _PREDICT_STREAM)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """
@@ -214,11 +220,8 @@ class OnlineModel(LegalActionsMixin, EpsilonGreedyMixin):
             masks: dict[str, Any] = {} if action_masks is None else {"action_masks": action_masks}
             return self.policy.predict(observation, state, **masks)
         points, batched = self.policy.observations.parse(observation)
-        generator = np.random.default_rng(0)
-        generator.bit_generator.state = self._predict_state
         legal = self.policy.legal_actions(points, action_masks)
-        actions = self.policy.actions.from_indices(self._explore(points, legal, generator))
-        self._predict_state = generator.bit_generator.state
+        actions = self.policy.actions.from_indices(self._explore(points, legal, self.predict_generator))
         return (actions if batched else actions[0]), state
 
     def predict_values(self, observation: Observation, *, action_masks: ArrayLike | None = None) -> np.ndarray:
@@ -246,7 +249,11 @@ class OnlineModel(LegalActionsMixin, EpsilonGreedyMixin):
         return q_values if batched else q_values[0]
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_env_watch"]
+        return [*super()._excluded_save_params(), "_env_watch", "predict_generator"]
+
+    def _prepare_saving(self) -> None:
+        # A pickled generator may not open under another version of NumPy.
+        self._predict_state = self.predict_generator.bit_generator.state
 
     def _finish_loading(self, overrides: dict[str, Any]) -> None:
         if self._last_obs is not None and len(self.policy.observations.flatten(self._last_obs)) != self.n_envs:

@@ -1,5 +1,6 @@
 """The one learn loop."""
 
+import math
 from operator import attrgetter
 from typing import Any
 
@@ -26,6 +27,16 @@ N_ROLLOUTS = 100
 # Gymnasium's checker looks at an environment's first two steps.
 _CHECKED_STEPS = 2
 _LONGEST_PAUSE = 64
+# The scale of unbounded observations is fitted to readings from a model's first steps, at gaps that grow by a share.
+_FITTING_STEPS, _READINGS_A_GAP = 10_000, 16
+
+
+def _next_reading(earliest: int, n_envs: int) -> int:
+    """The first count of steps, from ``earliest`` on, at which the observations are read."""
+    due = 0
+    while due < earliest:
+        due += n_envs * (1 + due // _READINGS_A_GAP)
+    return due
 
 
 class Training:
@@ -42,6 +53,7 @@ class Training:
         self.read_settings = attrgetter(*model.hyperparameters, *watched)
         self.announced: str | None = None
         self.envs: CompiledEnvs | None = None
+        self.next_reading: float = _next_reading(model._n_updates, self.n_envs)
         self._adopt_settings()
         if model.rollout == "compiled" or model.verbose >= 1:
             self._choose_path()
@@ -56,7 +68,7 @@ class Training:
             model.policy.learn_masks(legal)
         self.learner = model._make_learner(self.source is not None)
         self.settings, self.stream = self.read_settings(model), model._stream
-        stepper = Stepper(self.env, self.source)
+        stepper = Stepper(self.env, self.source, gives_raw_rewards=model._learns_raw_rewards)
         self.stepwise = StepwiseRollout(stepper, model.policy, self.learner, model._stream, model._tally)
         self.compiled: CompiledRollout | None = None
         self.envs, self.path_may_be_stale = None, True
@@ -128,6 +140,9 @@ class Training:
                 self.stand()
             elif model._last_obs is None or self.watch.has_moved():
                 self.stand()
+            if model._n_updates >= self.next_reading:
+                self._take_reading()
+                continue
             episodes_before = model._episode_num
             if model.num_timesteps < self.next_look or not self._run_compiled(end):
                 go_on = self._step()
@@ -137,6 +152,12 @@ class Training:
             if interval and model._episode_num // interval > episodes_before // interval:
                 model.dump_logs()
         return go_on
+
+    def _take_reading(self) -> None:
+        policy, self.next_reading = self.model.policy, math.inf
+        if policy.is_fitting_scale:
+            self.next_reading = _next_reading(self.model._n_updates + 1, self.n_envs)
+            policy.fit_scale(self.stepwise.points, is_last=self.next_reading > _FITTING_STEPS)
 
     def _announce(self, explanation: str) -> None:
         if self.model.verbose >= 1 and explanation != self.announced:
@@ -192,6 +213,7 @@ class Training:
         model = self.model
         quiet_steps, quiet_episodes = quiet_span(self.callback, model.num_timesteps, self.n_envs)
         n_steps = min(quiet_steps, (end - model.num_timesteps) // self.n_envs - 1)
+        n_steps = min(n_steps, (self.next_reading - model._n_updates) / self.n_envs)
         # The kernel stops after the step that reaches max_episodes, and every environment may end one on that step.
         max_episodes = min(quiet_episodes - self.n_envs + 1, 1 << 62)
         if interval := self.episodes_between_dumps:

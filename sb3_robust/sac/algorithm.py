@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3 import SAC
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorchObs, ReplayBufferSamples, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, PyTorchObs, ReplayBufferSamples, Schedule
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.sac.policies import SACPolicy
 
@@ -22,8 +22,6 @@ from sb3_robust.common.spaces import Observation, refuse_old_gym
 from sb3_robust.sac.target import with_adversary
 from sb3_robust.sac.worst_action import worst_action
 from sb3_robust.sets.action import slip_value
-
-Self = TypeVar("Self", bound="RobustSAC")
 
 
 def _is_learned(ent_coef: object) -> bool:
@@ -210,7 +208,7 @@ class RobustSAC(OffPolicyModel, SAC):
         assert buffer is not None
 
         def sample(batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
-            return self._with_adversary(buffer.sample(batch_size, env=env))
+            return self._with_adversary(self._draw_batch(buffer, batch_size))
 
         # SAC has no hook for its target, but it reads the rewards and the discounts from its samples.
         self.replay_buffer = SimpleNamespace(sample=sample)  # type: ignore[assignment]
@@ -241,7 +239,7 @@ class RobustSAC(OffPolicyModel, SAC):
         :return: A scalar for one observation, ``[n]`` for a batch.
         """
         observations, batched = self._as_tensor(observation)
-        values = self._values(observations).cpu().numpy()[:, 0]
+        values = self._reward_scale * self._values(observations).cpu().numpy()[:, 0]
         return values if batched else values[0]
 
     def _start_values(self, observations: Observation) -> np.ndarray:
@@ -251,27 +249,5 @@ class RobustSAC(OffPolicyModel, SAC):
         """Write SAC's keys to the logger, and those under ``robust/``."""
         if (samples := self._last_samples) is not None:
             worst = lowest_value(self._values(samples.next_observations), samples.dones, self._any_terminated)
-            self.logger.record("robust/worst_value", worst.item())
+            self.logger.record("robust/worst_value", self._reward_scale * worst.item())
         super().dump_logs()
-
-    def learn(
-        self: Self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int = 4,
-        tb_log_name: str = "RobustSAC",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> Self:
-        """
-        Train.
-
-        :param total_timesteps: The number of steps, counted over all environments.
-        :param callback: A callback, a list of them or a function, as in SB3.
-        :param log_interval: The number of episodes between dumps of the logs.
-        :param tb_log_name: The run's name in TensorBoard.
-        :param reset_num_timesteps: If False, go on from the last call.
-        :param progress_bar: Whether to show one.
-        :return: The model itself.
-        """
-        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)

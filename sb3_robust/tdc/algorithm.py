@@ -8,6 +8,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_robust.base.algorithm import keyword_arguments
 from sb3_robust.base.policy_csv import write_rows
@@ -15,19 +16,18 @@ from sb3_robust.base.schedules import Rate, step_size
 from sb3_robust.common import validation
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.envs.legal_actions import mask_source
-from sb3_robust.envs.vec_envs import local_envs
 from sb3_robust.kernels.soft_minimum import soft_minimum
 from sb3_robust.mdp.policies import check_coverage, policy_table
 from sb3_robust.rollout.algorithm import OnlineAlgorithm
 from sb3_robust.sets import check_smoothing
 from sb3_robust.sets.action import slip_values
 from sb3_robust.sets.global_ import GlobalSet
+from sb3_robust.tdc.features import default_features
 from sb3_robust.tdc.fixed_policy import freeze
 from sb3_robust.tdc.learner import LinearLearner, Settings
 from sb3_robust.tdc.policy import LinearPolicy
 
-_CONTROL_DEFAULTS = {"learning_rate": 0.2, "secondary_learning_rate": 0.005, "regularization": 1.0}
-_EVALUATION_DEFAULTS = {"learning_rate": 0.01, "secondary_learning_rate": 0.05, "regularization": 0.0}
+_FIRST_STEPS_OF_TILES = {"tiles": 0.6, "partial_tiles": 0.9}
 _OWN_HYPERPARAMETERS = ("secondary_learning_rate", "regularization", "projection_radius", "smoothing")
 _SET_BY_THE_ALGORITHM = ("target_policy", "n_anchors")
 
@@ -40,9 +40,11 @@ class RobustTDC(OnlineAlgorithm):
 
     :param policy: "LinearPolicy".
     :param env: The environment, a VecEnv or a Gymnasium id.
-    :param learning_rate: Alpha, a number or a schedule. By default 0.2 in control and 0.01 in evaluation.
-    :param secondary_learning_rate: Beta, likewise. By default 0.005 in control and 0.05 in evaluation.
-    :param regularization: Pulls the active entries of omega toward 0. By default 1 in control and 0 in evaluation.
+    :param learning_rate: Alpha, a number or a schedule. By default it falls in a straight line to 0, from a start
+        that suits the features: in control 0.6 for tiles and 0.9 for partial tiles, and otherwise at most 0.3.
+    :param secondary_learning_rate: Beta, likewise. By default 0.005, or 0.05 in evaluation with a ``learning_rate``.
+    :param regularization: Pulls the active entries of omega toward 0. By default 1, or 0 in evaluation with a
+        ``learning_rate``, which is then the paper's update.
     :param projection_radius: If given, theta and omega are each scaled back to at most this Euclidean norm.
     :param gamma: The discount.
     :param contamination: R, in [0, 1]. None is 0.01.
@@ -54,8 +56,8 @@ class RobustTDC(OnlineAlgorithm):
         they are now become the target. In a finite space, any policy that :func:`~sb3_robust.planning.evaluate`
         takes, such as ``[S, A]`` probabilities, a dict or the path of a CSV file.
     :param behavior_policy: What acts during evaluation, in the same forms. It must cover the target's actions. None
-        acts by the target.
-    :param exploration_fraction: In control, the share of the run over which epsilon falls.
+        acts by the target, with a random action at the rate epsilon, since the worst state may lie off its path.
+    :param exploration_fraction: The share of the run over which epsilon falls.
     :param exploration_initial_eps: The first probability of a random action.
     :param exploration_final_eps: The last one.
     :param rollout: "auto", "stepwise" or "compiled", as for :class:`RobustQLearning`.
@@ -102,7 +104,7 @@ class RobustTDC(OnlineAlgorithm):
         behavior_policy: Any = None,
         exploration_fraction: float = 0.5,
         exploration_initial_eps: float = 1.0,
-        exploration_final_eps: float = 0.1,
+        exploration_final_eps: float = 0.05,
         rollout: str = "auto",
         policy_kwargs: dict[str, Any] | None = None,
         stats_window_size: int = 100,
@@ -118,15 +120,16 @@ class RobustTDC(OnlineAlgorithm):
         **unknown: Any,
     ) -> None:
         super().__init__(policy, env, keyword_arguments(RobustTDC, locals()), unknown)
+        self._may_stray = True
+        self._default_features: dict[str, Any] | None = None  # Saved, so that a model keeps those of its release.
         if _init_setup_model:
             self._setup_model()
 
     def _check_settings(self) -> None:
         super()._check_settings()
         evaluates = self.target_policy is not None
-        for name, default in (_EVALUATION_DEFAULTS if evaluates else _CONTROL_DEFAULTS).items():
-            if getattr(self, name) is None:
-                setattr(self, name, default)
+        if None in (self.learning_rate, self.secondary_learning_rate, self.regularization):
+            self._fill_in_steps()
         self.learning_rate = step_size("learning_rate", self.learning_rate)
         self.secondary_learning_rate = step_size("secondary_learning_rate", self.secondary_learning_rate)
         self.regularization = validation.number("regularization", self.regularization, 0.0)
@@ -139,24 +142,47 @@ class RobustTDC(OnlineAlgorithm):
         if self.behavior_policy is not None and not evaluates:
             raise ValueError("behavior_policy needs a target_policy to evaluate. Control explores by epsilon instead.")
 
+    def _fill_in_steps(self) -> None:
+        # A critic that is given its step size makes the paper's update, which is slow to reach a distant value.
+        is_papers = self.target_policy is not None and self.learning_rate is not None
+        if self.secondary_learning_rate is None:
+            self.secondary_learning_rate = 0.05 if is_papers else 0.005
+        if self.regularization is None:
+            self.regularization = 0.0 if is_papers else 1.0
+        if self.learning_rate is None:
+            self.learning_rate = LinearSchedule(self._first_step(), 0.0, 1.0)
+
+    def _first_step(self) -> float:
+        if self.behavior_policy is not None:  # A step is multiplied by a weight, of about the number of actions.
+            return min(0.1, 0.5 / Actions(self.action_space).n)
+        features = self.policy_kwargs.get("features")
+        if features is None:
+            features = default_features(Observations(self.observation_space), self.policy_kwargs)
+        if not isinstance(features, str):  # A user's own may be longer than 1.
+            return 0.2 if self.target_policy is None else 0.02
+        return _FIRST_STEPS_OF_TILES.get(features, 0.3) if self.target_policy is None else 0.3
+
     def _make_policy(self, observation_space: gym.Space) -> LinearPolicy:
         if self.n_anchors is not None:
             self.n_anchors = validation.whole_number("n_anchors", self.n_anchors)
         spaces = Observations(observation_space), Actions(self.action_space)
-        raw = Observations(self.observation_space)
-        envs = local_envs(self.env) if self.env else []
-        self.target_policy = freeze("target_policy", self.target_policy, *spaces, raw, self.labels, envs)
-        self.behavior_policy = freeze("behavior_policy", self.behavior_policy, *spaces, raw, self.labels, envs)
+        self.target_policy = freeze("target_policy", self.target_policy, *spaces, self)
+        self.behavior_policy = freeze("behavior_policy", self.behavior_policy, *spaces, self)
         both = (self.target_policy, self.behavior_policy)
         # With masks or a network, coverage shows only state by state.
         is_unmasked = self.env is not None and mask_source(self.env, self.use_masking) is None
-        if is_unmasked and raw.finite and all(isinstance(each, str | np.ndarray) for each in both):
+        if is_unmasked and spaces[0].finite and all(isinstance(each, str | np.ndarray) for each in both):
             check_coverage(*(policy_table("behavior_policy", each, *spaces) for each in both))
         policy_class: Any = self.policy_class
         known = [name for name in validation.keywords_of(policy_class) if name not in _SET_BY_THE_ALGORITHM]
         validation.reject_unknown("policy_kwargs", self.policy_kwargs, known)
         own = {name: getattr(self, name) for name in _SET_BY_THE_ALGORITHM}
-        return policy_class(observation_space, self.action_space, **self.policy_kwargs, **own)
+        if self._default_features is None:
+            self._default_features = {}
+            if self.policy_kwargs.get("features") is None:
+                self._default_features["features"] = default_features(spaces[0], self.policy_kwargs)
+        keywords = {**self.policy_kwargs, **self._default_features, **own}
+        return policy_class(observation_space, self.action_space, **keywords)
 
     @classmethod
     def _check_overrides(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> None:
@@ -168,6 +194,26 @@ class RobustTDC(OnlineAlgorithm):
                 "target_policy cannot switch a saved model between control and evaluation, whose weights differ. "
                 "Make a new RobustTDC."
             )
+
+    @property
+    def strays(self) -> bool:
+        """:return: Whether it mixes random actions into the target's, to find bad states that the target avoids."""
+        is_left_to_us = self.policy.target is not None and self.behavior_policy is None and self._may_stray
+        return is_left_to_us and self.uncertainty.jump > 0 and not isinstance(self.target_policy, str)
+
+    def final_behavior(self, legal: np.ndarray) -> Any:
+        """
+        What acts in a finite space, once epsilon has fallen.
+
+        :param legal: ``[S, A]`` booleans: the legal actions.
+        :return: ``behavior_policy`` or, if the model :attr:`strays`, ``[S, A]`` probabilities.
+        """
+        if not self.strays:
+            return self.behavior_policy
+        assert self.policy.target is not None and self.policy.grid is not None
+        target = self.policy.target.probabilities(self.policy.grid.all_points(), legal, is_checked=False)
+        share = self.exploration_final_eps
+        return (1 - share) * target + share * legal / legal.sum(axis=1, keepdims=True)
 
     def _make_learner(self, is_masked: bool) -> LinearLearner:
         settings = Settings(*(getattr(self, name) for name in Settings._fields))
@@ -212,7 +258,7 @@ class RobustTDC(OnlineAlgorithm):
         record("train/weight_norm", policy.weights.norm().item())
         record("train/secondary_weight_norm", policy.secondary_weights.norm().item())
         record("train/secondary_learning_rate", self._step_sizes()[1].at(self._current_progress_remaining))
-        if policy.target is None:
+        if policy.target is None or self.strays:
             record("rollout/exploration_rate", self.exploration_rate)
 
     def _divergence_error(self) -> ValueError:

@@ -18,6 +18,9 @@ from sb3_robust.kernels.jit import for_types_of, kernel
 MAX_DENSE_FEATURES = 100_000
 MAX_TILES = 1_000_000_000
 HASH_FACTOR, HASH_SHIFT = 0x9E3779B97F4A7C15, 29
+# Up to so many dimensions, the default is full grids, and then fine partial ones.
+_MOST_FOR_FULL_TILES, _MOST_FOR_FINE_TILES = 4, 6
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 Filler = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
 
 
@@ -45,14 +48,14 @@ class Features:
 class CompiledFeatures(Features, ABC):
     """Those that the compiled rollout can work out too."""
 
-    observations: Observations
+    scaling: Scaling
 
     @abstractmethod
     def encoder(self) -> Encoder: ...
 
     def filler(self) -> Filler:
         """The encoder holds an address, so this must not be kept where it could be saved."""
-        encoder, observations, encode = self.encoder(), self.observations, _encode_all()
+        encoder, observations, encode = self.encoder(), self.scaling.observations, _encode_all()
 
         def fill(points: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
             if (bad_row := encode(encoder, points, indices, values)) >= 0:
@@ -110,7 +113,7 @@ class Tiles(CompiledFeatures):
         low: Any = None,
         high: Any = None,
     ) -> None:
-        self.observations, self._bounds = observations, Scaling(observations, low, high).bounds
+        self.scaling = Scaling(observations, low, high)
         self.width = validation.whole_number("n_tilings", n_tilings, 1, MAX_DENSE_FEATURES)
         counts = _counts("n_tiles", n_tiles, observations)
         self._n_tiles = np.array(counts, dtype=np.int64)
@@ -122,7 +125,81 @@ class Tiles(CompiledFeatures):
         self._shifts = np.outer(2 * np.arange(len(counts)) + 1, np.arange(self.width)) % self.width / self.width
 
     def encoder(self) -> Encoder:
-        return Encoder.of(_encode_tiles, self._bounds, self._n_tiles, self._shifts, self._hashed_size)
+        return Encoder.of(_encode_tiles, self.scaling.bounds, self._n_tiles, self._shifts, self._hashed_size)
+
+
+@kernel
+def _encode_partial_tiles(encoder: Encoder, point: np.ndarray, indices: np.ndarray, values: np.ndarray) -> int:
+    """A row of the table is a tiling's first index, and then the number, the shift and the stride of each dimension."""
+    if not scale_point(encoder.bounds, point, encoder.units):
+        return -1
+    table, height = encoder.table, 1 / math.sqrt(len(indices))
+    for tiling in range(len(indices)):
+        index = int(table[tiling, 0])
+        for column in range(1, table.shape[1], 3):
+            dimension = np.uint64(int(table[tiling, column]))
+            place = int(encoder.units[dimension] * encoder.counts[dimension] + table[tiling, column + 1])
+            index += place * int(table[tiling, column + 2])
+        indices[tiling], values[tiling] = index, height
+    return 0
+
+
+def _spread_over_pairs(n_dimensions: int, size: int, n_groups: int) -> list[list[int]]:
+    """Groups of ``size`` dimensions. Each member has been in the fewest groups, and with the others least."""
+    meetings = np.zeros((n_dimensions, n_dimensions))
+    groups = []
+    for _ in range(n_groups):
+        group: list[int] = []
+        for _ in range(size):
+            costs = meetings[group].sum(axis=0) + meetings.diagonal()
+            costs[group] = np.inf
+            group.append(int(costs.argmin()))
+        meetings[np.ix_(group, group)] += 1
+        groups.append(group)
+    return groups
+
+
+class PartialTiles(CompiledFeatures):
+    """
+    Shifted grids that each cover only ``n_dimensions`` of the dimensions.
+
+    Among many dimensions, hardly two points share a tile of a full grid. Here those that are close in a few do.
+    """
+
+    def __init__(
+        self,
+        observations: Observations,
+        n_tilings: int | None = None,
+        n_tiles: Any = None,
+        n_dimensions: int | None = None,
+        low: Any = None,
+        high: Any = None,
+    ) -> None:
+        self.scaling = Scaling(observations, low, high)
+        n_tilings = max(64, observations.n_dimensions) if n_tilings is None else n_tilings
+        self.width = validation.whole_number("n_tilings", n_tilings, 1, MAX_DENSE_FEATURES)
+        validation.check_size("The table of pairs of dimensions", observations.n_dimensions**2, "Use RobustDQN.")
+        usual_size, usual_tiles = (4, 10) if observations.n_dimensions <= _MOST_FOR_FINE_TILES else (3, 6)
+        size = validation.whole_number("n_dimensions", usual_size if n_dimensions is None else n_dimensions)
+        size = min(size, observations.n_dimensions)
+        counts = _counts("n_tiles", usual_tiles if n_tiles is None else n_tiles, observations)
+        self._n_tiles = np.array(counts, dtype=np.int64)
+        self._table, self.size = np.zeros((self.width, 1 + 3 * size)), 0
+        n_uses = np.zeros(observations.n_dimensions)
+        for row, group in zip(self._table, _spread_over_pairs(len(counts), size, self.width), strict=True):
+            row[0], stride = self.size, 1
+            for slot, dimension in enumerate(group):
+                # Multiples of the golden ratio lie evenly, however many of them a dimension comes to need.
+                shift = (n_uses[dimension] + dimension / len(counts)) * _GOLDEN_RATIO % 1
+                row[1 + 3 * slot : 4 + 3 * slot] = dimension, shift, stride
+                stride *= counts[dimension] + 1
+            n_uses[group] += 1
+            self.size += stride
+        if not n_uses.all():
+            raise ValueError(f"{self.width} tilings cannot cover {len(counts)} dimensions. Raise n_tilings.")
+
+    def encoder(self) -> Encoder:
+        return Encoder.of(_encode_partial_tiles, self.scaling.bounds, self._n_tiles, self._table)
 
 
 def _counts(name: str, value: Any, observations: Observations, low: int = 1) -> list[int]:
@@ -146,14 +223,14 @@ class Fourier(CompiledFeatures):
     def __init__(
         self, observations: Observations, order: Any = 3, decay: float = 0.5, low: Any = None, high: Any = None
     ) -> None:
-        self.observations, self._bounds = observations, Scaling(observations, low, high).bounds
+        self.scaling = Scaling(observations, low, high)
         waves = _lattice([count + 1 for count in _counts("order", order, observations, 0)], "Lower the order")
         amplitudes = np.maximum(np.linalg.norm(waves, axis=1), 1) ** -validation.number("decay", decay, 0)
         self._waves = np.column_stack([np.pi * waves, amplitudes / np.linalg.norm(amplitudes)])
         self.size = self.width = len(waves)
 
     def encoder(self) -> Encoder:
-        return Encoder.of(_encode_waves, self._bounds, EXAMPLE.counts, self._waves)
+        return Encoder.of(_encode_waves, self.scaling.bounds, EXAMPLE.counts, self._waves)
 
 
 @kernel
@@ -175,7 +252,7 @@ class RadialBasis(CompiledFeatures):
     def __init__(
         self, observations: Observations, n_centers: Any = 5, width: float = 0.7, low: Any = None, high: Any = None
     ) -> None:
-        self.observations, self._bounds = observations, Scaling(observations, low, high).bounds
+        self.scaling = Scaling(observations, low, high)
         counts = _counts("n_centers", n_centers, observations, 2)
         self._centers = _lattice(counts, "Lower n_centers")
         self._n_gaps = np.array(counts) - 1
@@ -183,7 +260,7 @@ class RadialBasis(CompiledFeatures):
         self.size = self.width = len(self._centers)
 
     def encoder(self) -> Encoder:
-        return Encoder.of(_encode_bumps, self._bounds, self._n_gaps, self._centers, 2 * self._spread**2)
+        return Encoder.of(_encode_bumps, self.scaling.bounds, self._n_gaps, self._centers, 2 * self._spread**2)
 
 
 @kernel
@@ -209,7 +286,7 @@ class OneHot(CompiledFeatures):
     """One feature for each state, or for each cell of a Box."""
 
     def __init__(self, observations: Observations, bins: Any = None, low: Any = None, high: Any = None) -> None:
-        self.observations, self.grid = observations, Grid(observations, bins, low, high)
+        self.scaling = self.grid = Grid(observations, bins, low, high)
         self.size, self.width = self.grid.n_states, 1
 
     def encoder(self) -> Encoder:
@@ -247,7 +324,22 @@ class Function(Features):
             row[:] = validation.finite_array("The features function's result", self._function(point), (self.size,))
 
 
-_BUILT_IN: dict[str, Any] = {"tiles": Tiles, "fourier": Fourier, "rbf": RadialBasis, "one_hot": OneHot}
+_BUILT_IN: dict[str, Any] = {
+    "tiles": Tiles,
+    "partial_tiles": PartialTiles,
+    "fourier": Fourier,
+    "rbf": RadialBasis,
+    "one_hot": OneHot,
+}
+
+
+def default_features(observations: Observations, policy_kwargs: Mapping[str, Any]) -> str:
+    """The name of those that suit a space. Options other than the bounds are taken to be those of full grids."""
+    if observations.finite:
+        return "one_hot"
+    options = policy_kwargs.get("features_kwargs") or {}
+    has_options = not isinstance(options, Mapping) or bool(options.keys() - {"low", "high"})
+    return "tiles" if has_options or observations.n_dimensions <= _MOST_FOR_FULL_TILES else "partial_tiles"
 
 
 def make_features(observations: Observations, features: Any, keywords: Any) -> Features:

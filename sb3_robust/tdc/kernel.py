@@ -21,6 +21,8 @@ from sb3_robust.tdc.weights import OMEGA, THETA, Weights, add, add_measured, dot
 N_ANCHORS, N_SEEN = range(2)
 # A step this large counts as divergence. Refusing it keeps the weights and their squared norms finite.
 _DIVERGED_FROM = 1e100
+# A floor is lowered by this share, which is more than the sums behind it can be off by.
+_ROUNDING = 1e-9
 
 
 class Anchors(NamedTuple):
@@ -39,6 +41,12 @@ class Anchors(NamedTuple):
     """Scratch: each anchor's value, and then its share of grad W."""
     actions: np.ndarray
     """Scratch: each anchor's best action."""
+    floors: np.ndarray
+    """Each anchor's value is at least its floor less the drift. Empty unless the features are known to be short."""
+    drift: np.ndarray
+    """One number: the lengths of all of theta's steps, summed. No value can have moved by more."""
+    last_worst: np.ndarray
+    """One number: the anchor that was the worst at the last step."""
 
 
 class LinearArrays(NamedTuple):
@@ -54,6 +62,8 @@ class LinearArrays(NamedTuple):
     """``[target or behaviour, state, action]`` probabilities. Empty in control."""
     is_uniform: np.ndarray
     """For the target and the behaviour: whether it spreads evenly over the legal actions."""
+    straying: np.ndarray
+    """The share of random actions mixed into the behaviour at this step. Empty if none ever are."""
     scores: np.ndarray
     """Scratch: ``[1, n_actions]``."""
     gamma: float
@@ -128,6 +138,8 @@ def _offer_anchor(arrays: LinearArrays, state: int, stream: np.ndarray) -> None:
             arrays.indices[place, entry] = arrays.indices[state, entry]
             arrays.features[place, entry] = arrays.features[state, entry]
         _copy_row(arrays.legal, state, place)
+        if len(anchors.floors):
+            anchors.floors[place] = -np.inf
     else:
         anchors.rows[place] = state
 
@@ -135,6 +147,26 @@ def _offer_anchor(arrays: LinearArrays, state: int, stream: np.ndarray) -> None:
 @inline
 def _every_state_touches_every_weight(arrays: LinearArrays) -> bool:
     return arrays.weights.theta.size == arrays.features.shape[1]
+
+
+@inline
+def _worst_above_floors(arrays: LinearArrays, lowest: float) -> tuple[float, int]:
+    """The hard minimum and its row. Only the anchors that could have fallen to it are valued again."""
+    anchors, lowest_row = arrays.anchors, -1
+    drift, n_anchors = anchors.drift[0], anchors.counts[N_ANCHORS]
+    anchor, next_anchor = anchors.last_worst[0], 0  # Beginning with the likeliest rules out most of the others.
+    while anchor < n_anchors:
+        if anchors.floors[anchor] <= lowest + drift:
+            value = _extremes(arrays, anchor)[0]
+            anchors.floors[anchor] = value + drift - _ROUNDING * (abs(value) + drift)
+            if value < lowest or (value == lowest and anchor < lowest_row):
+                lowest, lowest_row = value, anchor
+        anchor, reach = next_anchor, lowest + drift
+        while anchor < n_anchors and (anchors.floors[np.uint64(anchor)] > reach or anchor == lowest_row):
+            anchor += 1
+        next_anchor = anchor + 1
+    anchors.last_worst[0] = max(lowest_row, 0)
+    return lowest, lowest_row
 
 
 @inline
@@ -152,6 +184,8 @@ def _worst_value(arrays: LinearArrays) -> tuple[float, int]:
         if scale * anchors.tree[0] < lowest:
             return scale * anchors.tree[0], lowest_leaf(anchors.tree)
         return lowest, lowest_row
+    if len(anchors.floors):
+        return _worst_above_floors(arrays, lowest)
     if arrays.smoothing < np.inf and _every_state_touches_every_weight(arrays):
         # The same sums as below, without the search for an action or the look-up of indices.
         for anchor in range(n_anchors):
@@ -184,6 +218,7 @@ def _move_theta(arrays: LinearArrays, action: int, row: int, amount: float) -> N
         return
     if weights.radius == np.inf:
         add(weights.theta, action, indices, features, row, amount)
+        arrays.anchors.drift[0] += abs(amount)
     else:
         amount /= weights.scales[THETA]
         weights.squared_norms[THETA] += add_measured(weights.theta, action, indices, features, row, amount, 0.0)
@@ -221,6 +256,15 @@ def _keep_policies_legal(policies: np.ndarray, is_uniform: np.ndarray, legal: An
                 raise ValueError("behavior_policy must cover target_policy, but never takes one of its legal actions.")
 
 
+@inline
+def _behavior(arrays: LinearArrays, state: int, action: int) -> float:
+    probability = arrays.policies[1, state, action]
+    if len(arrays.straying) == 0 or not is_legal(arrays.legal, state, action):
+        return probability
+    share = arrays.straying[0]
+    return (1 - share) * probability + share / count_legal(arrays.legal, state, arrays.policies.shape[2])
+
+
 @implements(learner.act, LinearArrays)
 def _act(arrays: LinearArrays, state: int, epsilon: float, stream: np.ndarray) -> int:
     if len(arrays.policies) == 0:
@@ -228,10 +272,13 @@ def _act(arrays: LinearArrays, state: int, epsilon: float, stream: np.ndarray) -
         leader = rank(arrays.scores, 0, arrays.legal, state)[2]
         return epsilon_greedy(arrays.scores, 0, arrays.legal, state, leader, epsilon, stream)
     _keep_policies_legal(arrays.policies, arrays.is_uniform, arrays.legal, state)
+    if len(arrays.straying):
+        arrays.straying[0] = epsilon
     remaining, chosen = next_uniform(stream), 0
     for action in range(arrays.policies.shape[2]):
-        chosen = action if (remaining >= 0) & (arrays.policies[1, state, action] > 0) else chosen
-        remaining -= arrays.policies[1, state, action]
+        probability = _behavior(arrays, state, action)
+        chosen = action if (remaining >= 0) & (probability > 0) else chosen
+        remaining -= probability
     return chosen
 
 
@@ -258,7 +305,10 @@ def _update(
     jump, slip = arrays.jump, arrays.slip
     importance = 1.0
     if len(arrays.policies):
-        importance, action = arrays.policies[0, state, action] / arrays.policies[1, state, action], 0
+        importance, action = arrays.policies[0, state, action] / _behavior(arrays, state, action), 0
+        if len(arrays.straying):  # The inverse of the largest weight, so that straying cannot make a step too long.
+            damping = 1 - arrays.straying[0] * (1 - 1 / arrays.policies.shape[2])
+            alpha, beta = alpha * damping, beta * damping
     _offer_anchor(arrays, state, stream)
     anchors.any_terminated[0] |= terminated
 

@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     regularization: float
     projection_radius: float | None
     behavior_policy: Any
+    strays: bool
 
 
 class LinearLearner(Learner):
@@ -72,9 +73,10 @@ class LinearLearner(Learner):
             features=features,
             legal=legal,
             mask_memory=self._mask_memory,
-            anchors=self._make_anchors(needs_minimum=uncertainty.jump > 0 and settings.smoothing is None),
+            anchors=self._make_anchors(settings),
             policies=policies,
             is_uniform=np.array([each.is_uniform for each in self._fixed], dtype=bool),
+            straying=np.zeros(int(settings.strays)),
             scores=np.zeros((1, policy.actions.n)),
             gamma=settings.gamma,
             jump=uncertainty.jump,
@@ -85,8 +87,8 @@ class LinearLearner(Learner):
         self._absorb_scales()
         refresh_tree(self.arrays)
 
-    def _make_anchors(self, needs_minimum: bool) -> Anchors:
-        policy = self._policy
+    def _make_anchors(self, settings: Settings) -> Anchors:
+        policy, needs_minimum = self._policy, settings.uncertainty.jump > 0 and settings.smoothing is None
         rows, counts = policy.view("anchor_states"), policy.view("anchor_counts")
         live, tree = np.zeros(0, dtype=bool), np.zeros(0)
         if policy.anchors_are_all_live_states:
@@ -95,7 +97,12 @@ class LinearLearner(Learner):
             if needs_minimum and isinstance(policy.features, OneHot):
                 tree = empty_tree(len(rows))
         scratch = np.zeros(len(rows)), np.zeros(len(rows), dtype=np.int64)
-        return Anchors(rows, counts, policy.view("any_terminated"), live, tree, policy.grid is None, *scratch)
+        own_rows = policy.grid is None
+        # A step of theta moves a value by no more than its own length, if features are no longer than 1.
+        is_drift_known = isinstance(policy.features, CompiledFeatures) and settings.projection_radius is None
+        floors = np.full(len(rows) if needs_minimum and own_rows and is_drift_known else 0, -np.inf)
+        search = floors, np.zeros(1), np.zeros(1, dtype=np.int64)
+        return Anchors(rows, counts, policy.view("any_terminated"), live, tree, own_rows, *scratch, *search)
 
     def _fill_policies(self, points: np.ndarray, masks: np.ndarray | None, policies: np.ndarray) -> None:
         """With masks, the kernel checks the policies as it acts."""

@@ -27,8 +27,9 @@ class LinearPolicy(ArrayPolicy):
 
     :param observation_space: Discrete, MultiDiscrete, MultiBinary, Box, or a flat Tuple or Dict of those.
     :param action_space: Discrete or MultiDiscrete.
-    :param features: "tiles" (the default for a Box), "fourier", "rbf", "one_hot" (the default if finite), an
-        ``[S, d]`` array, or a function from one observation to a vector.
+    :param features: "tiles", "partial_tiles", "fourier", "rbf", "one_hot", an ``[S, d]`` array, or a function from one
+        observation to a vector. ``RobustTDC`` takes "one_hot" in a finite space, "tiles" up to four dimensions, and
+        "partial_tiles" beyond.
     :param features_kwargs: The options of the features, such as ``n_tiles``, or a function's keywords.
     :param initial_weights: A number, or an array with the shape of ``weights`` or of one of its rows.
     :param target_policy: Set by the algorithm.
@@ -49,6 +50,7 @@ class LinearPolicy(ArrayPolicy):
         options = {"features": features, "features_kwargs": features_kwargs, "initial_weights": initial_weights}
         super().__init__(observation_space, action_space, **options, target_policy=target_policy, n_anchors=n_anchors)
         self.features = make_features(self.observations, features, features_kwargs)
+        self._scale_by(self.features.scaling if isinstance(self.features, CompiledFeatures) else None)
         self.target = None if target_policy is None else FixedPolicy(target_policy, self.observations, self.actions)
         self.grid = Grid(self.observations) if self.observations.finite else None
         self.anchors_are_all_live_states = self.grid is not None and n_anchors is None

@@ -30,7 +30,7 @@ def _suggest_exploration(trial: optuna.Trial) -> None:
 
 def sample_q_learning(trial: optuna.Trial, *_unused: object) -> dict[str, Any]:
     if trial.suggest_categorical("step_rule", ["visits", "linear", "constant"]) == "visits":
-        trial.suggest_float("visit_decay", 0.5, 0.8)
+        trial.suggest_float("visit_decay", 0.5, 1.0)
     else:
         trial.suggest_float("learning_rate", 0.01, 1.0, log=True)
     _suggest_exploration(trial)

@@ -1,5 +1,6 @@
 """Times two pieces of work side by side. It needs only NumPy and Gymnasium, as the other libraries' environment has."""
 
+import os
 import time
 from collections.abc import Callable
 
@@ -10,11 +11,17 @@ import numpy as np
 Work = Callable[[], Callable[[], int]]
 
 
+def cpu_seconds() -> float:
+    """Of this process and its finished children. Other work on the machine disturbs it less than it does the clock."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
+
+
 def _seconds_per_step(work: Work) -> float:
     run = work()
-    began = time.perf_counter()
+    began = cpu_seconds()
     n_steps = run()
-    return (time.perf_counter() - began) / n_steps
+    return (cpu_seconds() - began) / n_steps
 
 
 def compare(work: Work, baseline: Work, n_rounds: int) -> tuple[float, float, float]:

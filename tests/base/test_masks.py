@@ -125,7 +125,7 @@ def test_in_a_box_the_target_uses_the_last_states_own_mask_and_none_is_remembere
     assert model.predict_q_values([0.1], action_masks=[1, 1]) == pytest.approx([10, 2], abs=0.01)
     assert evaluate_masked(model, make_vec_env(Gate, seed=0), 20)[0] > 1
     assert robustness_curve(model, Gate, ActionSlip, [1.0], 20).means[0] > 1
-    with pytest.warns(UserWarning, match="knows no mask"):
+    with pytest.raises(ValueError, match="Pass action_masks"):
         model.predict([0.1])
 
 
@@ -260,12 +260,12 @@ def test_a_mask_in_a_dict_observation_is_kept_to_in_learning_predicting_and_slip
 
 
 @discrete
-def test_a_mask_that_vec_normalize_changes_is_warned_of(algorithm):
+def test_a_mask_that_vec_normalize_changes_is_refused(algorithm):
     def normalized(keys):
         return VecNormalize(make_vec_env(lambda: Board(spaces.Box(0, 1))), norm_reward=False, norm_obs_keys=keys)
 
     on_board(algorithm, normalized(["observation"])).learn(50)
-    with pytest.warns(UserWarning, match="norm_obs_keys"):
+    with pytest.raises(ValueError, match="norm_obs_keys"):
         on_board(algorithm, normalized(None)).learn(0)
 
 

@@ -72,7 +72,7 @@ def test_exploration_does_not_rise_when_training_goes_on(algorithm):
     model = make(algorithm, "FrozenLake-v1").learn(1000)
     recorder = Recorder(model)
     model.learn(100_000, reset_num_timesteps=False)
-    assert {dump["rollout/exploration_rate"] for dump in recorder.dumps} == {0.1}
+    assert {dump["rollout/exploration_rate"] for dump in recorder.dumps} == {model.exploration_final_eps}
 
 
 def test_parameters_move_between_models(algorithm):

@@ -1,10 +1,10 @@
 """What all four algorithms promise."""
 
+import itertools
 import sys
 import warnings
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from helpers import EVERY_ALGORITHM, OFF_POLICY, Recorder, Scripted, assert_same_model, run, short_env, tiny
 from sb3_robust import RobustSAC
+from sb3_robust.base import endless_evaluation
 
 every = pytest.mark.parametrize("algorithm", EVERY_ALGORITHM)
 LINE = spaces.Box(-np.inf, np.inf)
@@ -31,7 +32,8 @@ def scripted(algorithm, *arguments, **options):
 
 
 def tensors(model):
-    return {name: tensor.numpy().copy() for name, tensor in model.policy.state_dict().items()}
+    """Those that learning changes. The readings are of the observations acted from, whatever follows."""
+    return {name: tensor.numpy().copy() for name, tensor in model.policy.state_dict().items() if name != "readings"}
 
 
 @every
@@ -74,23 +76,49 @@ def test_after_an_error_in_a_callback_a_new_episode_starts(algorithm):
     assert buffer.observations[: buffer.pos].ravel().tolist() == [0, 1, 0]
 
 
+def paying(algorithm, rewards, ends):
+    """One state. It pays the rewards in turn, whatever the action."""
+    steps = [(np.float32([0]), reward, ends, False) for reward in rewards]
+    return scripted(algorithm, itertools.cycle(steps), LINE, start=np.float32([0]))
+
+
 @every
-def test_an_evaluation_that_could_hang_is_warned_of(algorithm):
-    model = tiny(algorithm)
-    with pytest.warns(UserWarning, match="max_episode_steps"):
-        model.learn(10, [sb3.EvalCallback(make_vec_env(lambda: short_env(algorithm).unwrapped.__class__()))])
+def test_an_evaluation_that_would_hang_is_stopped_and_one_that_ends_is_not(algorithm, monkeypatch):
+    monkeypatch.setattr(endless_evaluation, "_LEAST_CAP", 50)
+
+    def normalized(ends):
+        return VecNormalize(make_vec_env(lambda: paying(algorithm, [1.0], ends)))
+
+    model = tiny(algorithm, normalized(ends=True))
+    ending, endless = (sb3.EvalCallback(normalized(ends), n_eval_episodes=60, eval_freq=10) for ends in (True, False))
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        model.learn(10, sb3.EvalCallback(short_envs(algorithm)))
+        warnings.simplefilter("error", UserWarning)
+        model.learn(10, ending).learn(10, ending)
+    assert ending.last_mean_reward > 0
+    with pytest.raises(ValueError, match="max_episode_steps"):
+        model.learn(10, [endless])
+    assert endless.eval_env.venv is endless.eval_env.unwrapped
 
 
 @every
-def test_monitor_sees_the_raw_rewards_under_vec_normalize(algorithm):
-    paying = make_vec_env(lambda: gym.wrappers.TransformReward(short_env(algorithm), lambda _: 1.0), 2)
-    with pytest.warns(UserWarning, match="norm_reward"):
-        model = tiny(algorithm, VecNormalize(paying)).learn(40)
-    assert [episode["r"] for episode in model.ep_info_buffer] == [5] * 8
-    assert model.normalized_keys == [None]
+@pytest.mark.parametrize("rewards", [[300.0, 500.0], [400.0]], ids=["scaled", "clipped"])
+def test_values_and_returns_are_in_the_environments_units_under_norm_reward(algorithm, rewards):
+    env = VecNormalize(make_vec_env(lambda: paying(algorithm, rewards, ends=True)), norm_obs=False)
+    settings = {"train_freq": 2, "learning_rate": "lin_0.3", "batch_size": 64} if algorithm in OFF_POLICY else {}
+    tiny(algorithm, env, **settings).learn(300).save("model")
+    model = algorithm.load("model")
+    assert model.predict_values([0.0]) == pytest.approx(400, rel=0.1)
+    assert {episode["r"] for episode in model.ep_info_buffer} == set(rewards)
+    assert env.norm_reward
+
+
+@every
+def test_learning_does_not_go_on_in_other_units(algorithm):
+    raw, normalized = short_envs(algorithm), VecNormalize(short_envs(algorithm))
+    for first, second, remedy in ((raw, normalized, "norm_obs=False"), (normalized, raw, "Wrap it in VecNormalize")):
+        tiny(algorithm, first).learn(20).save("model")
+        with pytest.raises(ValueError, match=remedy):
+            algorithm.load("model", second).learn(20)
 
 
 @every

@@ -181,7 +181,7 @@ def test_parameters_go_by_their_names_and_draws_from_elsewhere_are_warned_of():
         walk(lambda state, action, parameters, rng: (np.random.random(), True))
 
 
-def test_changes_that_would_not_reach_the_simulator_are_warned_of(recwarn):
+def test_an_assignment_that_would_lose_the_state_is_refused(recwarn):
     def in_place(state, action, parameters, rng):
         state += 1
         return 0, True
@@ -194,14 +194,25 @@ def test_changes_that_would_not_reach_the_simulator_are_warned_of(recwarn):
         state = np.array([3.0, 0.0])  # noqa: F841
 
     env = walk(in_place)
-    env.cost = 1.0
-    assert (env.step(0)[0], len(recwarn)) == (1, 0)
-    with pytest.warns(UserWarning, match=r"step assigns to state itself"):
-        walk(rebinding)
-    with pytest.warns(UserWarning, match="reset that writes nothing"):
+    assert env.step(0)[0] == 1
+    walk(lambda state, action, parameters, rng: (1.0 * action, False))  # A state may stay as it is.
+    assert not recwarn
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"step assigns to state itself"):
+            walk(rebinding)
+    with pytest.raises(ValueError, match="reset assigns to state itself"):
         Simulator(rebinding_reset, step, spaces.Discrete(5), spaces.Discrete(2), env.parameters, state_size=2)
-    with pytest.warns(UserWarning, match=r"Set parameters\['grip'\]"):
-        env.grip = 0.5
+
+
+def test_a_parameter_is_an_attribute_too():
+    env = gym.wrappers.TimeLimit(walk(), 5)
+    env.set_wrapper_attr("grip", 1.0)
+    env.unwrapped.cost = 7
+    env.reset()
+    assert env.step(1)[:2] == (1, -7)
+    assert (env.unwrapped.cost, env.unwrapped.parameters) == (7, {"cost": 7, "grip": 1})
+    with pytest.raises(ValueError, match="cost"):
+        env.unwrapped.cost = np.nan
 
 
 def push(state, action, parameters, rng):

@@ -91,6 +91,7 @@ def assert_exported(model, observations, masks=None, seen=None, **options):
     [
         ("tiles", {"n_tiles": 3, "n_tilings": 4}),
         ("tiles", {"max_size": 1000}),
+        ("partial_tiles", {"n_tilings": 8, "n_dimensions": 2}),
         ("fourier", {"order": 2}),
         ("rbf", {"n_centers": 3}),
         ("one_hot", {"bins": 3}),
@@ -99,6 +100,13 @@ def assert_exported(model, observations, masks=None, seen=None, **options):
 def test_each_feature(features, options):
     layout = {"features": features, "features_kwargs": options}
     model = with_random_values(linear(Noise(EVERY_BOUND, spaces.Discrete(4, start=-2)), policy_kwargs=layout))
+    assert_exported(model, samples(EVERY_BOUND))
+
+
+def test_a_scale_that_was_fitted_to_the_readings():
+    model = with_random_values(linear(Noise(EVERY_BOUND, spaces.Discrete(4)), policy_kwargs={"features": "rbf"}))
+    fit = np.outer([0.7, 3.0], np.ones(EVERY_BOUND.low.size))
+    model.policy.load_state_dict({"reading_fit": fit}, strict=False)
     assert_exported(model, samples(EVERY_BOUND))
 
 

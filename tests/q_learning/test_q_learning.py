@@ -66,8 +66,9 @@ def test_without_contamination_it_is_ordinary_q_learning(uncertainty_set):
         pair, info = (scope["obs"][0], scope["actions"][0]), scope["infos"][0]
         terminated = scope["dones"][0] and not info["TimeLimit.truncated"]
         future = 0 if terminated else expected[info.get("terminal_observation", scope["new_obs"][0])].max()
+        step = (1 + (1 - 0.99) * visits[pair]) ** -model.visit_decay
+        expected[pair] += step * (float(scope["rewards"][0]) + 0.99 * future - expected[pair])
         visits[pair] += 1
-        expected[pair] += visits[pair] ** -0.6 * (float(scope["rewards"][0]) + 0.99 * future - expected[pair])
         return True
 
     model = tabular(random_mdp(0, 7).to_env(), contamination=0, uncertainty_set=uncertainty_set)
@@ -106,6 +107,13 @@ def test_which_sets_keep_away_from_the_cliff(uncertainty_set, contamination, kee
     settings = {"uncertainty_set": uncertainty_set, "contamination": contamination}
     scores = [episode_return(slipping, tabular(cliff(), seed=seed, **settings).learn(200_000)) for seed in range(5)]
     assert np.median(scores) >= -30 if keeps_away else np.median(scores) < -80
+
+
+@pytest.mark.parametrize("gamma", [0.9, 0.99, 0.999])
+def test_the_default_step_forgets_the_starting_value_at_any_horizon(gamma):
+    ring = FiniteMDP.from_arrays(np.roll(np.eye(4), 1, axis=1)[:, np.newaxis], np.full((4, 1), 2.0))
+    model = tabular(ring.to_env(50), gamma=gamma).learn(round(200 / (1 - gamma)))
+    assert model.predict_values(0) == pytest.approx(2 / (1 - gamma), rel=0.02)
 
 
 def test_a_zero_table_with_epsilon_zero_tries_every_action():

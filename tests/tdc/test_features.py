@@ -10,11 +10,12 @@ from sb3_robust.common.spaces import Observations
 from sb3_robust.tdc.features import make_features
 
 MIXED = Observations(spaces.Box(np.float32([-1, -np.inf, 0]), np.float32([1, np.inf, 3.4e38])))
+OTHERS = ("partial_tiles", "fourier", "rbf", "one_hot")
 LINE = Observations(spaces.Box(0, 1))
 
 
 @given(
-    st.sampled_from([("tiles", {}), ("tiles", {"max_size": 64}), ("fourier", {}), ("rbf", {}), ("one_hot", {})]),
+    st.sampled_from([("tiles", {}), ("tiles", {"max_size": 64}), *((name, {}) for name in OTHERS)]),
     arrays(np.float64, (5, 3), elements=st.floats(-1e300, 1e300)),
 )
 def test_built_in_features_stay_in_range_with_norm_at_most_one(kind, points):

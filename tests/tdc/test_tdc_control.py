@@ -6,9 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import logsumexp, softmax
 
-from helpers import UNIFORM, Scripted, learned_state, linear, random_mdp
-from sb3_robust.planning import solve
+from helpers import UNIFORM, Scripted, assert_same_model, learned_state, linear, random_mdp
+from sb3_robust.envs import Simulator
+from sb3_robust.planning import FiniteMDP, evaluate, solve
 from sb3_robust.robustness import ActionSlip, robustness_curve
+from sb3_robust.tdc.learner import LinearLearner
 
 
 class DenseLearner:
@@ -64,6 +66,7 @@ def test_the_kernel_follows_the_equations(seed, set_and_smoothing, radius, one_h
     initial = generator.normal(size=(3, features.shape[1]))
     model = linear(
         random_mdp(seed, 5).to_env(),
+        learning_rate=0.2,
         secondary_learning_rate=0.1,
         contamination=0.3,
         uncertainty_set=set_and_smoothing[0],
@@ -94,6 +97,40 @@ def test_one_hot_features_reach_the_exact_table(uncertainty_set, seed):
 def test_the_defaults_balance_the_pole():
     models = [linear("CartPole-v1", seed=seed).learn(300_000) for seed in range(3)]
     assert np.median([robustness_curve(model, "CartPole-v1", ActionSlip, [0], 40).means[0] for model in models]) >= 475
+
+
+def test_the_defaults_end_near_the_optimum_of_a_noisy_table():
+    lake = FiniteMDP.from_env("FrozenLake8x8-v1")
+    models = [linear("FrozenLake8x8-v1", seed=seed).learn(1_000_000, log_interval=None) for seed in range(4)]
+    values = [evaluate(lake, model, 0.99, 0.01).start_value for model in models]
+    assert np.mean(values) > 0.97 * solve(lake, 0.99, 0.01).start_value
+
+
+def scatter(state, parameters, rng):
+    for dimension in range(len(state)):
+        state[dimension] = rng.uniform(-1, 1)
+
+
+def compare_two(state, action, parameters, rng):
+    return 1.0 * (action == (state[1] * state[-2] > 0)), True
+
+
+@pytest.mark.parametrize("n_dimensions", [6, 12])
+def test_the_default_features_find_two_dimensions_among_many(n_dimensions):
+    model = linear(Simulator(scatter, compare_two, spaces.Box(-1, 1, (n_dimensions,)), spaces.Discrete(2)))
+    points = np.random.default_rng(0).uniform(-1, 1, (1000, n_dimensions))
+    actions, _ = model.learn(100_000).predict(points, deterministic=True)
+    assert np.mean(actions == (points[:, 1] * points[:, -2] > 0)) > 0.9
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "MountainCar-v0"])
+def test_passing_over_anchors_that_cannot_be_the_worst_changes_nothing(env_id, monkeypatch):
+    quick = linear(env_id, contamination=0.2).learn(30_000)
+    make_anchors = LinearLearner._make_anchors
+    monkeypatch.setattr(
+        LinearLearner, "_make_anchors", lambda *given: make_anchors(*given)._replace(floors=np.zeros(0))
+    )
+    assert_same_model(linear(env_id, contamination=0.2).learn(30_000), quick)
 
 
 def test_anchors_of_a_box_are_a_uniform_sample_of_the_visited_states():

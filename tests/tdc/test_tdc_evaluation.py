@@ -5,7 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import approx_fprime
 from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecNormalize
 
 from helpers import Scripted, assert_same_model, linear, random_arrays, random_mdp
 from sb3_robust import RobustTDC
@@ -182,3 +184,37 @@ def test_predict_draws_from_the_target():
     assert model.predict(0, deterministic=True)[0] == 0
     with pytest.raises(ValueError, match="predict_values"):
         model.predict_q_values(0)
+
+
+@pytest.mark.parametrize("gamma", [0.9, 0.99])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_critic_finds_a_bad_state_three_wrong_moves_away(gamma, is_masked):
+    # Action 0 goes home and pays 1. The others go on toward the last state, which costs 1 for ever.
+    transitions, rewards = np.zeros((4, 3, 4)), np.zeros((4, 3))
+    transitions[:3, 0, 0], rewards[:3, 0], transitions[3, :, 3], rewards[3] = 1, 1, 1, -1
+    transitions[:3, 1:] = np.eye(4)[1:, np.newaxis]
+    legal = np.tile([True, True, not is_masked], (4, 1))
+    mdp = FiniteMDP.from_arrays(transitions, rewards, [1, 0, 0, 0], action_mask=legal)
+    critic = linear(mdp.to_env(20), gamma=gamma, contamination=0.1, target_policy=[0] * 4).learn(300_000)
+    exact = evaluate(mdp, [0] * 4, gamma, 0.1).values
+    np.testing.assert_allclose(critic.predict_values(np.arange(4)), exact, atol=0.02 / (1 - gamma))
+
+
+def test_without_an_adversary_a_critic_keeps_to_its_target():
+    env = Scripted([(0, 0.0, False, False)] * 50, n_actions=2)
+    linear(env, contamination=0, target_policy=[1, 1, 1]).learn(50)
+    assert set(env.actions) == {1}
+
+
+def test_a_target_sees_observations_as_it_did_in_training():
+    env = VecNormalize(make_vec_env("CartPole-v1", seed=0))
+    agent = linear(env, policy_kwargs={"features_kwargs": {"n_tilings": 4}}).learn(2000)
+    observations = np.random.default_rng(0).normal(scale=0.1, size=(200, 4)).astype(np.float32)
+    actions, _ = agent.predict(env.normalize_obs(observations), deterministic=True)
+    linear("CartPole-v1", target_policy=agent).learn(20).save("critic")
+    np.testing.assert_array_equal(RobustTDC.load("critic").predict(observations)[0], actions)
+
+    with pytest.raises(ValueError, match="training=False"):
+        linear(VecNormalize(make_vec_env("CartPole-v1"), training=False), target_policy=agent)
+    env.training = False
+    np.testing.assert_array_equal(linear(env, target_policy=agent).predict(env.normalize_obs(observations))[0], actions)
