@@ -29,7 +29,7 @@ from stable_baselines3.common.utils import ConstantSchedule
 from bench import planners, sac
 from bench.scenarios import print_scenarios
 from bench.timing import Work, compare, textbook
-from bench.workloads import curve, lake_solvers, learning, once, python_process, random_mdp, stepping, watched
+from bench.workloads import curve, episodes, lake_solvers, learning, once, python_process, random_mdp, stepping, watched
 from sb3_robust import RobustDQN, RobustQLearning, RobustTDC
 from sb3_robust.planning import plan_from_log
 from sb3_robust.robustness import DomainRandomization
@@ -87,7 +87,7 @@ def _on_tables(shrink: int) -> Iterator[Comparison]:
         yield f"auto, {name}", watched("auto", *shape), "stepwise", watched("stepwise", *shape), 0.8
 
 
-def _randomized(env_id: str, ranges: dict[str, tuple[float, float]], adversary: float) -> gym.Env:
+def _randomized(env_id: str, ranges: dict[str, Any], adversary: float) -> gym.Env:
     return DomainRandomization(gym.make(env_id), ranges, adversary=adversary)
 
 
@@ -134,6 +134,24 @@ def _with_continuous_states(shrink: int) -> Iterator[Comparison]:
         500_000 // shrink
     )
     yield f"a curve of RobustTDC, {pole}", curve(model, pole, 100), "no learning", stepping(pole, n_stepwise), 20
+
+
+def _under_randomization(shrink: int) -> Iterator[Comparison]:
+    pole, n_steps = "CartPole-v1", N_COMPILED // 8 // shrink
+    ranges = {"length": (0.125, 4), "force_mag": (2, 20), "masspole": (0.1, 1)}
+    for algorithm, algo in ((RobustQLearning, "robust_q"), (RobustTDC, "robust_tdc")):
+        settings = _zoo_settings(algo, pole)
+        nominal = learning(algorithm, pole, n_steps, **settings)
+        for adversary in (0, 0.5):
+            work = learning(algorithm, partial(_randomized, pole, ranges, adversary), n_steps, **settings)
+            yield f"{algorithm.__name__}, randomized {pole}, adversary {adversary}", work, "not randomized", nominal, 0.8
+    if find_spec("mujoco"):
+        # The ant has 13 bodies, 8 joints with damping and 8 motors.
+        groups = dict.fromkeys(("body_mass.*", "dof_damping.*", "actuator_gear.*", "gravity"), (0.8, 1.2, "relative"))
+        n_episodes = max(50 // shrink, 1)
+        work = episodes(partial(_randomized, "Ant-v5", groups, 0.5), n_episodes)
+        plain = episodes(partial(gym.make, "Ant-v5"), n_episodes)
+        yield "stepping Ant-v5, 30 parameters randomized", work, "not randomized", plain, round(1 / 1.1, 3)
 
 
 def _with_networks(shrink: int) -> Iterator[Comparison]:
@@ -278,6 +296,7 @@ def main() -> None:
     parts = {
         "tables": lambda: _print_speeds(_on_tables(shrink), n_rounds),
         "continuous": lambda: _print_speeds(_with_continuous_states(shrink), n_rounds),
+        "randomization": lambda: _print_speeds(_under_randomization(shrink), n_rounds),
         "start-up": lambda: _print_speeds(_starting_up(), n_rounds, "ms"),
         "networks": lambda: _print_speeds(_with_networks(shrink), n_rounds),
         "sac": lambda: _print_speeds(sac.comparisons(shrink), n_rounds, "ms"),

@@ -8,7 +8,6 @@ from typing import Any
 
 import gymnasium as gym
 import yaml
-from matplotlib.figure import Figure
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import LinearSchedule
@@ -59,7 +58,7 @@ def main() -> None:
         print(f"\n{env_id}\n{choice}\n\nThe chosen model, on fresh episodes:\n{grid}\n", flush=True)
         name = arguments.output / env_id.rpartition("/")[2]
         choice.to_csv(name.with_suffix(".csv"))
-        choice.evidence.plot(Figure()).savefig(name.with_suffix(".png"), dpi=90)
+        choice.plot().savefig(name.with_suffix(".png"), dpi=90)
 
 
 if __name__ == "__main__":

@@ -55,6 +55,27 @@ def stepping(env_id: str, n_steps: int) -> Work:
     return set_up
 
 
+def episodes(make_env: Callable[[], gym.Env], n_episodes: int) -> Work:
+    """A bare environment with its resets, and actions drawn beforehand. An episode has 200 steps."""
+
+    def set_up() -> Callable[[], int]:
+        env = make_env()
+        env.action_space.seed(0)
+        actions = [env.action_space.sample() for _ in range(200)]
+        env.reset(seed=0)
+
+        def run() -> int:
+            for _ in range(n_episodes):
+                env.reset()
+                for action in actions:
+                    env.step(action)
+            return n_episodes * len(actions)
+
+        return run
+
+    return set_up
+
+
 def curve(model: Any, env_id: str, n_episodes: int) -> Work:
     """On CartPole, whose returns count the steps."""
 

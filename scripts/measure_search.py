@@ -1,0 +1,62 @@
+"""Measure the search for the worst point against a dense grid. docs/results/ranges.md holds the results."""
+
+import argparse
+import itertools
+from dataclasses import replace
+
+import gymnasium as gym
+import pandas as pd
+
+from measure_ranges import FRESH_EPISODES, PROBLEMS, zoo_settings
+from sb3_robust import RobustTDC
+from sb3_robust.robustness import DomainRandomization
+from sb3_robust.robustness.grids import grid_of
+from sb3_robust.robustness.scorer import Scorer, Scoring
+from sb3_robust.robustness.shifts import over_ranges, point_of
+from sb3_robust.robustness.sources import env_maker
+
+# The levels of each range in the dense grid.
+DENSE_LEVELS = {"CartPole-v1": 12, "sb3_robust/Reservoir-v0": 41}
+# Whether it trains under randomization, and R of the set "action".
+AGENTS = {"nominal": (False, 0.0), "action 0.3": (False, 0.3), "randomized, action 0.1": (True, 0.1)}
+
+
+def train(env_id: str, is_randomized: bool, contamination: float, n_steps: int, seed: int) -> RobustTDC:
+    env = DomainRandomization(gym.make(env_id), PROBLEMS[env_id]) if is_randomized else gym.make(env_id)
+    settings = {"uncertainty_set": "action", "contamination": contamination, **zoo_settings(env_id)}
+    return RobustTDC(env=env, seed=seed, **settings).learn(n_steps, log_interval=None)
+
+
+def worst_returns(model: RobustTDC, env_id: str, n_levels: int, seed: int) -> dict[str, float]:
+    """For each way of looking, the return at the point that it finds, on 1,000 new episodes, and the points it tried."""
+    usual = over_ranges(env_maker(env_id), PROBLEMS[env_id], False, None)
+    rows = itertools.product(*(each.levels(n_levels) for each in usual.ranges))
+    dense = replace(usual, points=[point_of(usual.ranges, row) for row in rows])
+    found = {}
+    with Scorer(model, usual, Scoring(1000, FRESH_EPISODES + seed)) as judge:
+        for name, shifts, search in (("grid", usual, False), ("search", usual, True), ("dense", dense, False)):
+            with Scorer(model, shifts, Scoring(20, seed, search=search)) as scorer:
+                grid = grid_of(scorer)
+            found[name] = judge.mean(tuple(grid.worst_point.items()))
+            found[f"points of {name}"] = len(grid.table) + grid.n_searched
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--envs", nargs="+", choices=DENSE_LEVELS, default=list(DENSE_LEVELS))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--quick", action="store_true", help="short training and a coarse grid: a look, not a result")
+    arguments = parser.parse_args()
+    for env_id in arguments.envs:
+        n_steps, n_levels = (5000, 3) if arguments.quick else (1_000_000, DENSE_LEVELS[env_id])
+        rows = {}
+        for (agent, settings), seed in itertools.product(AGENTS.items(), arguments.seeds):
+            rows[agent, seed] = worst_returns(train(env_id, *settings, n_steps, seed), env_id, n_levels, seed)
+        table = pd.DataFrame(rows).T
+        means = table.groupby(level=0, sort=False).mean()
+        print(f"\n{env_id}\n{table.round(1).to_string()}\n\nMeans\n{means.round(1).to_string()}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
