@@ -1,17 +1,11 @@
 """Measure each way of training by its worst and mean return over ranges. docs/results/ranges.md holds the results."""
 
 import argparse
-from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import yaml
-from stable_baselines3 import PPO
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.utils import LinearSchedule
-from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_robust import RobustTDC
 from sb3_robust.robustness import choose, robustness_grid
@@ -20,7 +14,6 @@ PROBLEMS: dict[str, dict[str, tuple[float, float]]] = {
     "CartPole-v1": {"length": (0.125, 4), "force_mag": (2, 20), "masspole": (0.1, 1)},
     "sb3_robust/Reservoir-v0": {"inflow": (0.03, 0.06), "volatility": (0.2, 0.45)},
     "sb3_robust/Inventory-v0": {"demand": (3, 7)},
-    "InvertedPendulum-v5": {"body_mass.pole": (1, 31), "body_mass.cart": (1, 11)},
 }
 # The seed of episodes that have chosen nothing: choose scores each model on those of its own seed.
 FRESH_EPISODES = 1000
@@ -33,11 +26,6 @@ def zoo_settings(env_id: str) -> dict[str, Any]:
     }
 
 
-def ppo(make_env: Callable[[], gym.Env], seed: int) -> PPO:
-    env = VecNormalize(make_vec_env(make_env, 32))
-    return PPO("MlpPolicy", env, learning_rate=LinearSchedule(2e-3, 0, 1), n_steps=64, batch_size=512, seed=seed)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--envs", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
@@ -47,14 +35,8 @@ def main() -> None:
     arguments = parser.parse_args()
     for env_id in arguments.envs:
         options: dict[str, Any] = {"ranges": PROBLEMS[env_id], "seed": arguments.seed, "n_jobs": arguments.n_jobs}
-        size: tuple[int | None, int]
-        if env_id.startswith("InvertedPendulum"):
-            choice = choose(ppo, env_id, total_timesteps=250_000, points=3, n_eval_episodes=3, **options)
-            size = (5, 5)  # Its episodes are slow, and hardly differ.
-        else:
-            choice = choose(RobustTDC, env_id, total_timesteps=1_000_000, **options, **zoo_settings(env_id))
-            size = (None, 20)
-        grid = robustness_grid(choice.model, env_id, PROBLEMS[env_id], *size, seed=FRESH_EPISODES)
+        choice = choose(RobustTDC, env_id, total_timesteps=1_000_000, **options, **zoo_settings(env_id))
+        grid = robustness_grid(choice.model, env_id, PROBLEMS[env_id], seed=FRESH_EPISODES)
         print(f"\n{env_id}\n{choice}\n\nThe chosen model, on fresh episodes:\n{grid}\n", flush=True)
         name = arguments.output / env_id.rpartition("/")[2]
         choice.to_csv(name.with_suffix(".csv"))

@@ -21,14 +21,15 @@ DENSE_LEVELS = {"CartPole-v1": 12, "sb3_robust/Reservoir-v0": 41}
 AGENTS = {"nominal": (False, 0.0), "action 0.3": (False, 0.3), "randomized, action 0.1": (True, 0.1)}
 
 
-def train(env_id: str, is_randomized: bool, contamination: float, n_steps: int, seed: int) -> RobustTDC:
+def train(env_id: str, agent: str, n_steps: int, seed: int) -> RobustTDC:
+    is_randomized, contamination = AGENTS[agent]
     env = DomainRandomization(gym.make(env_id), PROBLEMS[env_id]) if is_randomized else gym.make(env_id)
     settings = {"uncertainty_set": "action", "contamination": contamination, **zoo_settings(env_id)}
     return RobustTDC(env=env, seed=seed, **settings).learn(n_steps, log_interval=None)
 
 
 def worst_returns(model: RobustTDC, env_id: str, n_levels: int, seed: int) -> dict[str, float]:
-    """For each way of looking, the return at the point that it finds, on 1,000 new episodes, and the points it tried."""
+    """For each way of looking, the return of 1,000 new episodes at the point that it finds, and its cost."""
     usual = over_ranges(env_maker(env_id), PROBLEMS[env_id], False, None)
     rows = itertools.product(*(each.levels(n_levels) for each in usual.ranges))
     dense = replace(usual, points=[point_of(usual.ranges, row) for row in rows])
@@ -51,8 +52,8 @@ def main() -> None:
     for env_id in arguments.envs:
         n_steps, n_levels = (5000, 3) if arguments.quick else (1_000_000, DENSE_LEVELS[env_id])
         rows = {}
-        for (agent, settings), seed in itertools.product(AGENTS.items(), arguments.seeds):
-            rows[agent, seed] = worst_returns(train(env_id, *settings, n_steps, seed), env_id, n_levels, seed)
+        for agent, seed in itertools.product(AGENTS, arguments.seeds):
+            rows[agent, seed] = worst_returns(train(env_id, agent, n_steps, seed), env_id, n_levels, seed)
         table = pd.DataFrame(rows).T
         means = table.groupby(level=0, sort=False).mean()
         print(f"\n{env_id}\n{table.round(1).to_string()}\n\nMeans\n{means.round(1).to_string()}", flush=True)

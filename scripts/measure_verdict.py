@@ -1,4 +1,4 @@
-"""Measure the verdict of ``choose`` on synthetic studies whose truth is known. docs/results/ranges.md holds the results."""
+"""Measure the verdict of ``choose`` on synthetic studies. docs/results/ranges.md holds the results."""
 
 import argparse
 from collections.abc import Callable, Iterable

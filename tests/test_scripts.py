@@ -42,3 +42,9 @@ def test_the_quick_benchmark_prints_every_table(script):
         name in printed
         for name in ("defaults, Taxi-v4", "`solve`", "DQN, Taxi-v4", "| 20,000 |", "a curve of", "`kl`, ring")
     )
+
+
+def test_the_quick_search_finds_no_higher_a_point_than_the_grid_that_it_starts_from(script):
+    printed = script("measure_search.py", "--quick", "--seeds", "0", "--envs", "CartPole-v1")
+    grid, _, search, *_ = map(float, printed.partition("Means")[2].partition("nominal")[2].split()[:4])
+    assert search <= 1.05 * grid

@@ -17,9 +17,8 @@ from sb3_robust.robustness.shifts import Shifts, at_levels, over_ranges
 
 def _name_and_rest(text: str) -> tuple[str, str]:
     name, _, rest = text.partition("=")
-    return name if "." in name or is_pattern(name) else name.replace(
-        "-", "_"
-    ), rest  # A part of a MuJoCo model may have a hyphen.
+    may_have_hyphens = "." in name or is_pattern(name)  # As the name of a part of a MuJoCo model may.
+    return (name if may_have_hyphens else name.replace("-", "_")), rest
 
 
 def _parse_shift(text: str) -> tuple[str, list[float]]:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, SupportsFloat
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 
 from sb3_robust.common import validation
 from sb3_robust.common.classes import has_own_methods
@@ -42,6 +43,12 @@ class Perturbation(gym.Wrapper, gym.utils.RecordConstructorArgs):
         # Stacked perturbations must not draw the same numbers.
         self.depth = sum(isinstance(layer, Perturbation) for layer in layers_of(env))
         self.generator = np.random.default_rng()
+        self.is_in_spec = True
+
+    @property
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
+        """A wrapper that a range has added is left out, since ``gym.make(spec)`` would then add it twice."""
+        return super().spec if self.is_in_spec else self.env.spec
 
     def _seed(self, seed: int) -> None:
         self.generator = spawn_generator(seed, _PERTURBATION_STREAM, self.depth)

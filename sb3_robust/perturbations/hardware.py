@@ -28,7 +28,7 @@ def with_fault(env: gym.Env, wrapper: Any, level: float) -> tuple[gym.Env, Pertu
     above = place_for(env, wrapper, level)
     fault = wrapper(env if above is None else above.env, level)
     fault.depth = sum(isinstance(layer, Perturbation) for layer in layers_of(env))
-    fault._cached_spec = fault.env.spec  # So that gym.make(spec) does not add this wrapper a second time.
+    fault.is_in_spec = False
     if above is None:
         return fault, fault
     above.env = fault

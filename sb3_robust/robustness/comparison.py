@@ -23,13 +23,13 @@ from sb3_robust.robustness.sources import EnvSource, Perturb, env_maker
 from sb3_robust.robustness.summaries import (
     by_point,
     half_width,
+    idle_in_all,
     limits_in_words,
-    names_in_words,
     point_in_words,
     with_interval,
     with_points,
 )
-from sb3_robust.robustness.worst_case import idle_ranges, lowest_points, measure_worst, most_episodes, pick_worst
+from sb3_robust.robustness.worst_case import idle_names, lowest_points, measure_worst, most_episodes, pick_worst
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Comparison:
     :ivar by_point: A row for each model and point. ``is_on_grid`` is False for the worst points of the searches.
     :ivar best: The name with the highest worst return, or None if every policy diverged somewhere.
     :ivar is_lead_shown: Whether that name's lead over each of the others is beyond the noise.
-    :ivar idle: The names whose ranges changed nothing in any episode of any model.
+    :ivar idle: The ranges or perturbations that changed nothing in any episode of any model.
     """
 
     table: pd.DataFrame = field(repr=False)
@@ -90,9 +90,7 @@ class Comparison:
         for name in self.table.index:
             place = point_in_words(self._worst_run(name)[0], self._shifts.ranges, self._on_grid(name))
             lines.append(f"{name} does worst at {place}.")
-        if self.idle:
-            lines.append(f"These ranges changed nothing in any episode: {names_in_words(self.idle)}.")
-        lines += limits_in_words(self.runs["n_capped"].sum(), self.runs["n_diverged"].sum())
+        lines += limits_in_words(self.runs["n_capped"].sum(), self.runs["n_diverged"].sum(), self.idle)
         return "\n".join([*lines, "", textwrap.fill(self._verdict(), 100)])
 
     def plot(self, figure: Figure | None = None) -> Figure:
@@ -132,28 +130,24 @@ def _is_lead_shown(table: pd.DataFrame, best: str) -> bool:
 def comparison_of(scorers: Mapping[tuple[str, int], Scorer]) -> Comparison:
     """:param scorers: For each name and run. They share their shifts."""
     shifts = next(iter(scorers.values())).shifts
-    found = {key: lowest_points(scorer) for key, scorer in scorers.items()}
-    worst_points = [pick_worst(scorer, found[key][0]) for key, scorer in scorers.items()]
+    finalists = {key: lowest_points(scorer)[0] for key, scorer in scorers.items()}
+    worst_points = [pick_worst(scorer, finalists[key]) for key, scorer in scorers.items()]
     points = list(dict.fromkeys(shifts.points + worst_points))
 
-    runs, tables, idle = [], [], [each.name for each in shifts.ranges]
+    runs, tables = [], []
     for (name, run), scorer in scorers.items():
-        finalists, searched = found[name, run]
         table = with_points(points, by_point(scorer.score(points)))
         table.insert(0, "name", name)
         table.insert(1, "run", run)
         table["is_on_grid"] = table.index < len(shifts.points)
         tables.append(table)
-        worst = measure_worst(scorer, list(dict.fromkeys(finalists + worst_points)))
+        worst = measure_worst(scorer, list(dict.fromkeys(finalists[name, run] + worst_points)))
         figures = {"worst": worst.mean, "worst_low": worst.low, "worst_high": worst.high}
         figures["mean"] = shifts.mean_over_points(table["mean"][: len(shifts.points)])
         figures["nominal"] = scorer.mean(NOMINAL_POINT)
         n_capped, n_diverged = scorer.count_limits()
         limits = {"worst_point": dict(worst.point), "n_capped": n_capped, "n_diverged": n_diverged}
-        runs.append({"name": name, "run": run, **figures, **limits})
-        if idle:
-            idle_here = idle_ranges(scorer, points + searched)
-            idle = [each for each in idle if each in idle_here]
+        runs.append({"name": name, "run": run, **figures, **limits, "idle": idle_names(scorer)})
 
     by_run = pd.DataFrame(runs)
     by_name = pd.DataFrame({name: _over_models(rows) for name, rows in by_run.groupby("name", sort=False)}).T
@@ -165,9 +159,8 @@ def comparison_of(scorers: Mapping[tuple[str, int], Scorer]) -> Comparison:
     by_name["n_models"] = by_run["name"].value_counts()
     best = by_name["worst"].idxmax() if by_name["worst"].notna().any() else None
     is_shown = best is not None and _is_lead_shown(by_name, best)
-    return Comparison(
-        by_name.rename_axis("name"), by_run, pd.concat(tables, ignore_index=True), best, is_shown, idle, shifts
-    )
+    all_points = pd.concat(tables, ignore_index=True)
+    return Comparison(by_name.rename_axis("name"), by_run, all_points, best, is_shown, idle_in_all(by_run), shifts)
 
 
 def _models_of(given: Any) -> list[Any]:

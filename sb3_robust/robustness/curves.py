@@ -18,6 +18,7 @@ from sb3_robust.robustness.scorer import Scorer, Scoring
 from sb3_robust.robustness.shifts import at_levels
 from sb3_robust.robustness.sources import EnvSource, Perturb, checked_levels, env_maker, name_of_perturbation
 from sb3_robust.robustness.summaries import by_point, half_width, limits_in_words, with_interval
+from sb3_robust.robustness.worst_case import idle_names
 
 
 def _rests_on_rare_episodes(returns: np.ndarray) -> bool:
@@ -72,9 +73,8 @@ class RobustnessCurve:
                 f"At {', '.join(doubtful)}, the interval rests on few unusual episodes or none. A failure in "
                 f"{100 * unseen:.2g}% of episodes can go unseen."
             )
-        if self.is_idle:
-            lines.append("The shift changed nothing in any episode.")
-        return "\n".join(lines + limits_in_words(self.n_capped.sum(), np.isnan(self.returns).sum()))
+        idle = [self.perturbation] if self.is_idle else []
+        return "\n".join(lines + limits_in_words(self.n_capped.sum(), np.isnan(self.returns).sum(), idle))
 
     @property
     def means(self) -> np.ndarray:
@@ -138,7 +138,7 @@ def curve_of(scorer: Scorer, name: str, levels: list[float], confidence: float =
         scorer.shifts.label(name),
         success_rates=summary["success_rate"].to_numpy(),
         exact_means=episodes.groupby("point")["exact"].first().to_numpy(),
-        is_idle=len(set(levels)) > 1 and len({scorer.outcome(point) for point in points}) == 1,
+        is_idle=name in idle_names(scorer),
     )
 
 

@@ -143,8 +143,9 @@ def _step(env: gym.Env, action: Any, total: float, is_last: bool) -> tuple[Any, 
     if not (terminated or truncated or is_last or is_broken):
         return observation, info, total, None
     simulation = simulation_of(env.unwrapped)
+    has_diverged = simulation is not None and simulation.take_divergences() > 0
     episode = Episode(
-        math.nan if is_broken or (simulation and simulation.has_diverged()) else total,
+        math.nan if is_broken or has_diverged else total,
         not (terminated or truncated or is_broken),
         zlib.crc32(pickle.dumps(observation)),
         np.nan if info.get("is_success") is None else float(bool(info["is_success"])),

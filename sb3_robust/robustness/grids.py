@@ -17,15 +17,8 @@ from sb3_robust.robustness.plots import new_figure
 from sb3_robust.robustness.scorer import Scorer, Scoring
 from sb3_robust.robustness.shifts import Shifts, over_ranges
 from sb3_robust.robustness.sources import EnvSource, env_maker
-from sb3_robust.robustness.summaries import (
-    by_point,
-    limits_in_words,
-    names_in_words,
-    point_in_words,
-    with_interval,
-    with_points,
-)
-from sb3_robust.robustness.worst_case import idle_ranges, lowest_points, measure_worst, most_episodes
+from sb3_robust.robustness.summaries import by_point, limits_in_words, point_in_words, with_interval, with_points
+from sb3_robust.robustness.worst_case import idle_names, lowest_points, measure_worst, most_episodes
 
 
 @dataclass(frozen=True)
@@ -67,9 +60,7 @@ class RobustnessGrid:
         ]
         if self.worst_return > self.mean_return and not math.isclose(self.worst_return, self.mean_return):
             lines.append("The worst lies above the mean by chance: the points differ less than episodes do. Play more.")
-        if self.idle:
-            lines.append(f"These ranges changed nothing in any episode: {names_in_words(self.idle)}.")
-        return "\n".join(lines + limits_in_words(self.n_capped, self.n_diverged))
+        return "\n".join(lines + limits_in_words(self.n_capped, self.n_diverged, self.idle))
 
     def plot(self, figure: Figure | None = None) -> Figure:
         """
@@ -102,7 +93,7 @@ def grid_of(scorer: Scorer) -> RobustnessGrid:
         (worst.low, worst.high),
         float(summary["mean"].mean(skipna=False)),
         *scorer.count_limits(),
-        idle_ranges(scorer, shifts.points + searched),
+        idle_names(scorer),
         len(searched),
         shifts,
     )

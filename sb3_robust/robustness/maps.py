@@ -35,7 +35,8 @@ def _layout(core: gym.Env, passenger: int, destination: int) -> _Layout:
             np.arange(letters.size).reshape(letters.shape), np.where(letters == "F", "", letters), "←↓→↑", []
         )
     if isinstance(core, CliffWalkingEnv):
-        marks = np.where(core._cliff, "C", "")
+        marks = np.full(core.shape, "")
+        marks[-1] = "C"
         marks[-1, 0], marks[-1, -1] = "S", "G"
         return _Layout(np.arange(marks.size).reshape(marks.shape), marks, "↑→↓←", [])
     if isinstance(core, TaxiEnv):

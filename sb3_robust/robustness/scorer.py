@@ -142,6 +142,10 @@ class Scorer:
         episodes, exact = self._play(point, range(self.scoring.n_episodes), False)
         return repr([(episode.total, episode.ending) for episode in episodes]) if exact is None else f"{exact:.12g}"
 
+    def played_points(self) -> list[Point]:
+        """Those of the shifts that have met the first episodes."""
+        return [point for point, numbers in self._played if numbers.start == 0 and point != NOMINAL_POINT]
+
     def _episodes(self) -> list[Episode]:
         return [episode for played in self._played.values() for episode in played.episodes]
 

@@ -80,17 +80,20 @@ def point_in_words(point: Point, ranges: list[Range], table: pd.DataFrame) -> st
     return f"{text} (and {len(ranges) - len(shown)} ranges that matter less)" if len(shown) < len(ranges) else text
 
 
-def names_in_words(names: list[str]) -> str:
-    more = f", and {len(names) - _MOST_IN_WORDS} more" if len(names) > _MOST_IN_WORDS else ""
-    return ", ".join(names[:_MOST_IN_WORDS]) + more
-
-
 def with_interval(mean: float, low: float, high: float) -> str:
     return f"{mean:.4g}" if np.isnan(low) or low == high else f"{mean:.4g} ({low:.4g} to {high:.4g})"
 
 
-def limits_in_words(n_capped: int, n_diverged: int) -> list[str]:
+def idle_in_all(runs: pd.DataFrame) -> list[str]:
+    """The names that every row has in its column ``idle``."""
+    return [name for name in runs["idle"].iloc[0] if all(name in idle for idle in runs["idle"])]
+
+
+def limits_in_words(n_capped: int, n_diverged: int, idle: list[str]) -> list[str]:
     lines = []
+    if idle:
+        more = f", and {len(idle) - _MOST_IN_WORDS} more" if len(idle) > _MOST_IN_WORDS else ""
+        lines.append(f"Shifts that changed nothing in any episode: {', '.join(idle[:_MOST_IN_WORDS])}{more}.")
     if n_capped:
         lines.append(f"{n_capped:,} episodes were cut short, and count as they stood. Set max_episode_steps.")
     if n_diverged:

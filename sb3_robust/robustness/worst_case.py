@@ -1,7 +1,6 @@
 """Finds a policy's worst point, and measures it there on episodes that chose nothing."""
 
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +37,7 @@ def most_episodes(shifts: Shifts, scoring: Scoring) -> int:
     """Of a grid with its worst point. Too many are refused."""
     n_points = len(shifts.points) + min(_N_FINALISTS, len(shifts.points)) + _N_FINALISTS
     n_points += _budget(shifts) + len(_SHARES) if scoring.search and shifts.ranges else 0
+    n_points += 2 * len(_varying(shifts))  # To see whether a range is idle.
     n_episodes = scoring.n_episodes
     if n_points * n_episodes > MAX_EPISODES:
         raise ValueError(
@@ -114,19 +114,26 @@ def measure_worst(scorer: Scorer, finalists: list[Point]) -> Worst:
     return Worst(point, float(mean), float(low), float(high))
 
 
-def idle_ranges(scorer: Scorer, played: Iterable[Point]) -> list[str]:
-    """The names of the ranges that changed no episode, wherever two points differ in nothing else."""
-    shifts, points = scorer.shifts, list(played)
-    idle: list[str] = []
+def _is_idle_range(scorer: Scorer, place: int, outcomes: dict[Point, object], best: Point) -> bool:
+    by_others: dict[Point, set[object]] = {}
+    for point, outcome in outcomes.items():
+        by_others.setdefault(point[:place] + point[place + 1 :], set()).add(outcome)
+    if any(len(found) > 1 for found in by_others.values()):
+        return False
+    return all(scorer.outcome(_moved(scorer.shifts, best, place, end)) == outcomes[best] for end in (0, 1))
+
+
+def idle_names(scorer: Scorer) -> list[str]:
+    """The ranges or perturbations that changed no episode, wherever two played points differ in nothing else."""
+    shifts, idle = scorer.shifts, []
+    outcomes = {point: scorer.outcome(point) for point in scorer.played_points()}
+    for name in shifts.perturbations:
+        found = [outcome for [(own_name, _)], outcome in outcomes.items() if own_name == name]
+        if len(found) > 1 and len(set(found)) == 1:
+            idle.append(name)
     # Episodes go furthest at the best point, so a range that matters only late shows there.
-    best = max(points, key=lambda point: _rank(scorer.mean(point)))
-    outcomes = {point: scorer.outcome(point) for point in points}
+    best = max(outcomes, key=lambda point: _rank(scorer.mean(point)))
     for place in _varying(shifts):
-        by_others: dict[Point, set[object]] = {}
-        for point in points:
-            by_others.setdefault(point[:place] + point[place + 1 :], set()).add(outcomes[point])
-        if all(len(found) == 1 for found in by_others.values()):
-            ends = [_moved(shifts, best, place, position) for position in (0, 1)]
-            if all(scorer.outcome(end) == outcomes[best] for end in ends):
-                idle.append(shifts.ranges[place].name)
+        if _is_idle_range(scorer, place, outcomes, best):
+            idle.append(shifts.ranges[place].name)
     return idle

@@ -4,6 +4,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from helpers import read_tensorboard
 from sb3_robust import RobustQLearning
 from sb3_robust.cli.main import main
 from sb3_robust.robustness import robustness_grid
@@ -62,3 +63,33 @@ def test_several_runs_are_compared_with_one_name_for_each_config(run):
     assert "has the highest worst return" in Path("results/comparison/report.txt").read_text()
     with pytest.raises(SystemExit, match="differ in their environment"):
         main(["report", runs[0], other])
+
+
+GROUPS = """
+CartPole-v1:
+  policy: MlpPolicy
+  n_timesteps: 4608
+  n_envs: 16
+  n_steps: 32
+  n_epochs: 1
+  batch_size: 512
+  env_wrapper:
+    - sb3_robust.robustness.DomainRandomization:
+        adversary: 0.5
+        ranges:
+          mass*: [0.5, 2, relative, shared]
+          length: [0.25, 2]
+"""
+
+
+def test_groups_work_in_a_config_and_in_flags_and_the_zoo_shares_the_adversary():
+    Path("groups.yml").write_text(GROUPS)
+    flags = "--algo ppo --env CartPole-v1 -conf groups.yml --seed 0 --eval-freq -1 -tb tb"
+    main(["train", *flags.split()])
+    logged = read_tensorboard("tb/CartPole-v1/PPO_1")
+    assert 0.5 <= logged.Scalars("adversary/aim/mass*")[-1].value <= 2
+    assert logged.Scalars("adversary/return")[-1].value < logged.Scalars("rollout/ep_rew_mean")[-1].value
+    flags = "--range mass*=0.5:2:relative --points 2 --eval-episodes 1 --no-search -o out"
+    main(f"report logs/ppo/CartPole-v1_1 {flags}".split())
+    points = pd.read_csv("out/grid.csv")[["masspole", "masscart"]]
+    assert points.to_numpy().tolist() == [[0.5, 0.5], [0.5, 2], [2, 0.5], [2, 2]]

@@ -162,3 +162,16 @@ def test_a_push_is_a_level_force_of_its_size_for_one_step():
 def test_a_simulation_that_diverges_scores_nan():
     grid = robustness_grid(lambda _: np.ones(6), Robot, {"actuator_kp.servo": (3, 1e9)}, 2, 1, max_episode_steps=20)
     assert np.isnan(grid.worst_return) and grid.worst_point == {"actuator_kp.servo": 1e9} and grid.table["mean"][0] > 1
+
+
+def test_a_divergence_does_not_spoil_later_episodes_where_reset_only_sets_the_state():
+    class SetsItsState(Robot):
+        def reset(self, *, seed=None, options=None):
+            data = self.sim.data
+            data.qpos[:], data.qvel[:], data.qacc_warmstart[:], data.time = self.sim.model.qpos0, 0, 0, 0
+            return data.qpos.copy(), {}
+
+    # The first level is too stiff for the time step, and the second is not.
+    ranges = {"dof_armature.hip": (0.01, 1000), "actuator_kp.servo": (1e7, 1e7)}
+    grid = robustness_grid(lambda _: np.ones(6), SetsItsState, ranges, 2, 1, max_episode_steps=20)
+    assert grid.table["mean"].isna().tolist() == [True, False]

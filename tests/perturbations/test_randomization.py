@@ -61,7 +61,10 @@ def test_a_parameter_of_the_environment_keeps_its_name():
     def step(state, action, parameters, rng):
         return parameters[0], True
 
-    env = Simulator(lambda *_: None, step, spaces.Discrete(1), spaces.Discrete(1), {"action_noise": 0})
+    def reset(state, parameters, rng):
+        state[0] = 0
+
+    env = Simulator(reset, step, spaces.Discrete(1), spaces.Discrete(1), {"action_noise": 0})
     env = DomainRandomization(env, {"action_noise": (7, 7)})
     env.reset()
     assert env.step(0)[1] == 7

@@ -161,6 +161,15 @@ def test_it_says_by_how_much_the_choice_beats_the_users_own_rule():
         assert re.search(f"Your baseline.*{words}", " ".join(choice.advice.split()))
 
 
+def test_a_range_that_changes_nothing_is_named():
+    def with_a_spare():
+        return Simulator(start, bet, spaces.Discrete(1), spaces.Discrete(3), {"strength": 1, "spare": 1})
+
+    ranges = {"strength": (0.5, 1), "spare": (0.5, 1)}
+    choice = choose(RobustQLearning, with_a_spare, ranges=ranges, points=2, trainings=["nominal"], **BETS)
+    assert "changed nothing in any episode: spare." in str(choice)
+
+
 def counted(gamma=0.5, stop_at=None, error=KeyboardInterrupt):
     """A builder whose models note each run in a file. One of the runs may be stopped."""
 

@@ -11,7 +11,7 @@ from sb3_robust.robustness import ActionSlip, compare
 
 
 def start(state, parameters, rng):
-    pass
+    state[0] = 0
 
 
 def throw(state, action, parameters, rng):

@@ -226,7 +226,7 @@ def test_a_randomized_slip_gives_way_to_the_grids_and_the_score_is_exact_again()
     ("options", "cause"),
     [
         ({"points": 101}, "10,201 points"),
-        ({"n_eval_episodes": 10**6}, "134,000,000 episodes"),
+        ({"n_eval_episodes": 10**6}, "138,000,000 episodes"),
         ({"points": 1}, "points"),
     ],
 )

@@ -54,12 +54,19 @@ class Simulation:
             mujoco.mj_setConst(self.model, self._scratch)
             self.is_stale = False
 
-    def has_diverged(self) -> bool:
-        """On a bad position, speed or acceleration, MuJoCo puts the state back to the start and goes on."""
+    def take_divergences(self) -> int:
+        """
+        On a bad position, speed or acceleration, MuJoCo puts the state back to the start, counts that, and goes on.
+
+        This reads the count and clears it, which a reset that only sets the state would not do.
+        """
         from mujoco import mjtWarning
 
-        kinds = (mjtWarning.mjWARN_BADQPOS, mjtWarning.mjWARN_BADQVEL, mjtWarning.mjWARN_BADQACC)
-        return any(self.data.warning[kind].number for kind in kinds)
+        count = 0
+        for kind in (mjtWarning.mjWARN_BADQPOS, mjtWarning.mjWARN_BADQVEL, mjtWarning.mjWARN_BADQACC):
+            count += self.data.warning[kind].number
+            self.data.warning[kind].number = 0
+        return count
 
 
 def simulation_of(core: gym.Env) -> Simulation | None:

@@ -8,7 +8,7 @@ import numpy as np
 from sb3_robust.robustness.scorer import Scorer, Scoring
 from sb3_robust.robustness.shifts import NOMINAL_POINT, Shifts
 from sb3_robust.robustness.summaries import by_point
-from sb3_robust.robustness.worst_case import lowest_points, measure_worst
+from sb3_robust.robustness.worst_case import idle_names, lowest_points, measure_worst
 
 
 def _worst(scorer: Scorer) -> float:
@@ -32,16 +32,16 @@ def point_columns(shifts: Shifts) -> list[str]:
     return [f"{name} {level!r}" for [(name, level)] in shifts.points]
 
 
-def score_policy(policy: Any, shifts: Shifts, scoring: Scoring) -> dict[str, float]:
+def score_policy(policy: Any, shifts: Shifts, scoring: Scoring) -> dict[str, Any]:
     """One row of the evidence."""
     with Scorer(policy, shifts, scoring) as scorer:
-        row = {name: criterion(scorer) for name, criterion in CRITERIA.items()}
+        row: dict[str, Any] = {name: criterion(scorer) for name, criterion in CRITERIA.items()}
         row["unshifted"] = scorer.mean(NOMINAL_POINT)
         row["n_capped"], row["n_diverged"] = scorer.count_limits()
-        for column, point in zip(
-            point_columns(shifts), by_point(scorer.score(shifts.points)).to_dict("records"), strict=True
-        ):
-            row[column] = point["mean"]
-            if point["n_capped"]:
-                row[f"n_capped at {column}"] = point["n_capped"]
+        row["idle"] = idle_names(scorer)
+        summary = by_point(scorer.score(shifts.points))
+    for column, mean, n_capped in zip(point_columns(shifts), summary["mean"], summary["n_capped"], strict=True):
+        row[column] = mean
+        if n_capped:
+            row[f"n_capped at {column}"] = n_capped
     return row

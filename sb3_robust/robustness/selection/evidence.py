@@ -10,7 +10,7 @@ from sb3_robust.robustness.grid_plots import draw_points
 from sb3_robust.robustness.selection.criteria import CRITERIA, point_columns
 from sb3_robust.robustness.selection.study import Study
 from sb3_robust.robustness.selection.verdict import Variants
-from sb3_robust.robustness.summaries import half_width, limits_in_words, with_points
+from sb3_robust.robustness.summaries import half_width, idle_in_all, limits_in_words, with_points
 
 
 def _over_seeds(evidence: pd.DataFrame, columns: list[str]) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -27,7 +27,7 @@ def table_in_words(study: Study, evidence: pd.DataFrame) -> str:
     means, margins = _over_seeds(evidence, _shown_columns(study))
     # One seed gives no interval.
     cells = means.map("{:.4g}".format) + margins.map(lambda each: "" if np.isnan(each) else f" +- {round(each, 9):.3g}")
-    limits = limits_in_words(int(evidence["n_capped"].sum()), int(evidence["n_diverged"].sum()))
+    limits = limits_in_words(int(evidence["n_capped"].sum()), int(evidence["n_diverged"].sum()), idle_in_all(evidence))
     return "\n".join([cells.rename_axis(None).to_string(col_space=16), *limits])
 
 

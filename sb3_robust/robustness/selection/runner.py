@@ -45,7 +45,7 @@ class Recipe:
 
 def _perform(
     build: Callable[..., Any], study: Study, variant: Variant, seed: int, kept: bytes | None
-) -> tuple[dict[str, bytes], dict[str, float]]:
+) -> tuple[dict[str, bytes], dict[str, Any]]:
     """A run's new files, and its scores. It may be on another machine, so it touches no file."""
     n_threads, files = th.get_num_threads(), {}
     th.set_num_threads(1)  # The last bits of a sum depend on the number of threads.
