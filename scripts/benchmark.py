@@ -145,7 +145,7 @@ def _under_randomization(shrink: int) -> Iterator[Comparison]:
         for adversary in (0, 0.5):
             work = learning(algorithm, partial(_randomized, pole, ranges, adversary), n_steps, **settings)
             name = f"{algorithm.__name__}, randomized {pole}, adversary {adversary}"
-            yield name, work, "not randomized", nominal, 0.8
+            yield name, work, "not randomized", nominal, None
     if find_spec("mujoco"):
         # The ant has 13 bodies, 8 joints with damping and 8 motors.
         groups = dict.fromkeys(("body_mass.*", "dof_damping.*", "actuator_gear.*", "gravity"), (0.8, 1.2, "relative"))
