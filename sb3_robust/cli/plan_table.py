@@ -1,6 +1,7 @@
 """The part of ``sb3-robust plan`` for one table: robust policies of one size or several, beside the ordinary one."""
 
 import argparse
+import itertools
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,16 +10,13 @@ import numpy as np
 import pandas as pd
 
 from sb3_robust.common.files import replacing
-from sb3_robust.mdp.readers.cells import in_order
+from sb3_robust.mdp.readers.cells import as_label
 from sb3_robust.mdp.readers.sheet import Sheet
-from sb3_robust.planning import FiniteMDP, Solution, evaluate, evaluate_average, solve, solve_average
-from sb3_robust.planning.solvers.settings import Settings, chosen_objective, chosen_set, limits_of
+from sb3_robust.planning import AverageSolution, FiniteMDP, Solution, evaluate, evaluate_average, solve, solve_average
+from sb3_robust.planning.solvers.settings import NO_ADVERSARY, notes_on
 from sb3_robust.planning.solvers.traps import UnsettledError
-from sb3_robust.planning.wording import N_SHOWN, Terms, listed, starting_from
-from sb3_robust.sets import make_set
+from sb3_robust.planning.wording import N_SHOWN, Terms, listed
 from sb3_robust.tables.layout import Label
-
-_PICTURES = (".png", ".svg", ".pdf")
 
 
 class Report(NamedTuple):
@@ -27,38 +25,15 @@ class Report(NamedTuple):
     """Of the policy's file."""
 
 
-class _Objective:
-    """Solves and scores under the objective that the flags name, and keeps the largest error."""
-
-    def __init__(self, mdp: FiniteMDP, arguments: argparse.Namespace, terms: Terms) -> None:
-        self.error_bound = 0.0
-        if arguments.average:
-            if arguments.horizon is not None or arguments.gamma is not None:
-                raise ValueError("--average has no discount and no last step. Leave out --gamma and --horizon.")
-            self.settings = Settings(None, None, {})
-            self.solve: Any = partial(solve_average, mdp)
-            self._evaluate: Any = partial(evaluate_average, mdp)
-            self.title, self._figure = f"{terms.reward.capitalize()} a step", "gain"
-        else:
-            gamma, horizon = chosen_objective(mdp, None, arguments.gamma, arguments.horizon)
-            self.settings = Settings(gamma, horizon, {})
-            self.solve = partial(solve, mdp, gamma=gamma, horizon=horizon)
-            self._evaluate = partial(evaluate, mdp, gamma=gamma, horizon=horizon)
-            self.title = f"{terms.value.capitalize()} from the start ({self.settings.objective_in_words()})"
-            self._figure = "start_value"
-
-    def score(self, policy: Solution, **settings: Any) -> float:
-        try:
-            found = self._evaluate(policy, **settings)
-        except UnsettledError:  # The ordinary policy may never end, once there is an adversary.
-            return np.nan
-        self.error_bound = max(self.error_bound, found.error_bound, policy.error_bound)
-        figure = getattr(found, self._figure)
-        return 0.0 if abs(figure) <= found.error_bound < 1e-9 else figure
-
-    @property
-    def precision(self) -> str:
-        return f"exact to within {self.error_bound:.2g}" if self.error_bound < np.inf else "with no proven error bound"
+def _score(mdp: FiniteMDP, policy: Solution, settings: dict[str, Any]) -> tuple[float, float]:
+    """A policy's value from the start, or its reward a step, under a set. Also a bound on the error."""
+    is_average = isinstance(policy, AverageSolution)
+    try:
+        found: Any = evaluate_average(mdp, policy, **settings) if is_average else evaluate(mdp, policy, **settings)
+    except UnsettledError:  # The ordinary policy may never end, once there is an adversary.
+        return np.nan, 0.0
+    figure = found.gain if is_average else found.start_value
+    return 0.0 if abs(figure) <= found.error_bound < 1e-9 else figure, max(found.error_bound, policy.error_bound)
 
 
 def _changed_states(mdp: FiniteMDP, ordinary: Solution, robust: Solution) -> np.ndarray:
@@ -73,22 +48,20 @@ def _differences(mdp: FiniteMDP, ordinary: Solution, robust: Solution) -> list[s
     when = "" if robust.actions_by_step is None else " at the first step"
     if not len(changed):
         return [f"The two policies agree in every state{when}."]
-    return [
-        f"They differ in {len(changed):,} of {np.count_nonzero(mdp.live):,} states{when}:",
-        *(
-            f"  state {labels.state(each)}: ordinary {labels.action(ordinary.actions[each])}, "
-            f"robust {labels.action(robust.actions[each])}"
-            for each in changed[:N_SHOWN]
-        ),
-        *([f"  and {len(changed) - N_SHOWN:,} more"] if len(changed) > N_SHOWN else []),
-    ]
+    lines = [f"They differ in {len(changed):,} of {np.count_nonzero(mdp.live):,} states{when}:"]
+    for state in changed[:N_SHOWN]:
+        usual, safe = labels.action(ordinary.actions[state]), labels.action(robust.actions[state])
+        lines.append(f"  state {labels.state(state)}: ordinary {usual}, robust {safe}")
+    return lines if len(changed) <= N_SHOWN else [*lines, "  ..."]
 
 
 def _read_distances(path: Path, states: list[Label]) -> np.ndarray:
     cells = pd.read_csv(path, header=None, dtype=str, na_filter=False, encoding="utf-8-sig").to_numpy()
-    grid = pd.DataFrame(cells[1:, 1:], cells[1:, 0], cells[0, 1:])
+    grid = pd.DataFrame(cells[1:, 1:], [*map(as_label, cells[1:, 0])], [*map(as_label, cells[0, 1:])])
     names = [str(state) if isinstance(state, tuple) else state for state in states]
-    return in_order(f"{path}, with commas between its cells,", grid, names, names).to_numpy()
+    if grid.shape != (len(names), len(names)) or not set(grid.index) == set(grid.columns) == set(names):
+        raise ValueError(f"{path} must have one row for each of {names!r:.200} and one column, with commas between.")
+    return grid.loc[names, names].to_numpy()
 
 
 def _cells(terms: Terms, *values: float) -> str:
@@ -110,70 +83,66 @@ def _draw(path: Path, sizes: list[float], figures: np.ndarray, x_label: str, y_l
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
 
 
-def _settings_by_size(mdp: FiniteMDP, arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    common: dict[str, Any] = {"uncertainty_set": arguments.set}
+def _solve_each_size(mdp: FiniteMDP, arguments: argparse.Namespace) -> tuple[list[Any], Solution]:
+    """The robust policies, and the ordinary one."""
+    solver: Any = partial(solve, gamma=arguments.gamma, horizon=arguments.horizon)
+    if arguments.average:
+        if arguments.horizon is not None or arguments.gamma is not None:
+            raise ValueError("--average has no discount and no last step. Leave out --gamma and --horizon.")
+        solver = solve_average
+    sizes = list(itertools.product(arguments.contamination or [None], arguments.radius or [None]))
+    if arguments.plot and (len(sizes) < 2 or arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf")):
+        raise ValueError("--plot needs several sizes, such as --radius 0,0.05,0.2, and a .png, .svg or .pdf file.")
+    options = {"uncertainty_set": arguments.set, "progress_bar": bool(arguments.progress)}
     if arguments.distance:
-        common["set_kwargs"] = {"distance": _read_distances(arguments.distance, mdp.state_labels)}
-    sizes = [(level, radius) for level in arguments.contamination or [None] for radius in arguments.radius or [None]]
-    if arguments.plot and (len(sizes) < 2 or arguments.plot.suffix.lower() not in _PICTURES):
-        raise ValueError(
-            f"--plot needs several sizes, such as --radius 0,0.05,0.2, and a {' or '.join(_PICTURES)} file."
-        )
-    return [chosen_set(mdp, None, **common, contamination=level, radius=radius) for level, radius in sizes]
+        options["set_kwargs"] = {"distance": _read_distances(arguments.distance, mdp.state_labels)}
+    policies = [solver(mdp, contamination=level, radius=radius, **options) for level, radius in sizes]
+    return policies, solver(mdp, contamination=0)
 
 
 def plan_table(sheet: Sheet, arguments: argparse.Namespace, terms: Terms) -> Report:
     mdp = FiniteMDP.from_rows(sheet, arguments.start)
-    objective, every_size = _Objective(mdp, arguments, terms), _settings_by_size(mdp, arguments)
-    sets = [make_set(**settings) for settings in every_size]
-    policies = [objective.solve(**settings, progress_bar=bool(arguments.progress)) for settings in every_size]
-    ordinary, name = objective.solve(contamination=0), sets[0].name
-    figures = np.zeros((len(sets), 3))
-    for row, policy, settings in zip(figures, policies, every_size, strict=True):
-        row[:] = (
-            objective.score(policy, contamination=0),
-            objective.score(policy),
-            objective.score(ordinary, **settings),
-        )
-    nominal, acting = objective.score(ordinary, contamination=0), ordinary.policy
-    terminal = [label for label in mdp.state_labels if label not in acting]
+    policies, ordinary = _solve_each_size(mdp, arguments)
+    settings, sets = policies[-1]._settings, [policy._settings.uncertainty() for policy in policies]
+    scores = []
+    for policy in policies:
+        own = policy._settings.set_settings
+        scores.append([_score(mdp, policy, NO_ADVERSARY), _score(mdp, policy, own), _score(mdp, ordinary, own)])
+    figures, errors = np.moveaxis(np.array(scores), -1, 0)
+    title = f"{terms.value.capitalize()} from the start ({settings.objective_in_words()})"
+    if arguments.average:
+        title = f"{terms.reward.capitalize()} a step"
+    precision = f"exact to within {errors.max():.2g}" if errors.max() < np.inf else "with no proven error bound"
     lines = [
         f"States ({mdp.n_states:,}): {listed(mdp.state_labels)}",
         f"Actions ({mdp.n_actions:,}): {listed(mdp.action_labels)}",
-        *([f"Terminal states: {listed(terminal)}"] if terminal else []),
-        starting_from(mdp._labels, mdp.start_distribution),
-        *limits_of(mdp, objective.settings._replace(set_settings=every_size[-1])),
+        *notes_on(mdp, settings),
         "",
     ]
     note = f"  The worst case holds mean {terms.reward}s fixed: a shift that also changes them can do worse."
-    notes, columns = [note] if sets[0].jumps else [], policies[0]._columns()
+    name, notes, columns = sets[0].name, [note] if sets[0].jumps else [], policies[0]._columns()
     if len(sets) == 1:
         lines += [
-            f"{objective.title}, {objective.precision}, under {name} with {sets[0].size_in_words}:",
+            f"{title}, {precision}, under {name} with {sets[0].size_in_words}:",
             f"{'':18}{'nominal':>16}{'worst case':>16}",
-            f"  ordinary policy {_cells(terms, nominal, figures[0, 2])}",
+            f"  ordinary policy {_cells(terms, _score(mdp, ordinary, NO_ADVERSARY)[0], figures[0, 2])}",
             f"  robust policy   {_cells(terms, *figures[0, :2])}",
         ]
         return Report([*lines, *notes, "", *_differences(mdp, ordinary, policies[0])], columns)
 
     size_name, columns = sets[0].size_name, {key: columns[key] for key in ("step", "state") if key in columns}
+    sizes = [each.size for each in sets]
     lines += [
-        f"{objective.title}, {objective.precision}, of the robust policy for each size of {name}:",
+        f"{title}, {precision}, of the robust policy for each size of {name}:",
         f"{size_name:>15}{'nominal':>16}{'worst case':>16}{'states changed':>16}{'ordinary policy, worst case':>30}",
     ]
-    for uncertainty, policy, row in zip(sets, policies, figures, strict=True):
+    for size, policy, row in zip(sizes, policies, figures, strict=True):
         n_changed = len(_changed_states(mdp, ordinary, policy))
-        lines.append(f"{uncertainty.size:15g}{_cells(terms, *row[:2])}{n_changed:16,}{_cells(terms, row[2]):>30}")
-        columns[f"action at {size_name} {uncertainty.size:.15g}"] = policy._columns()["action"]
-    when = " at the first step" if objective.settings.n_steps else ""
+        lines.append(f"{size:15g}{_cells(terms, *row[:2])}{n_changed:16,}{_cells(terms, row[2]):>30}")
+        columns[f"action at {size_name} {size:.15g}"] = policy._columns()["action"]
+    when = " at the first step" if settings.n_steps else ""
     lines += [f"  A state is changed if its action{when} is not the ordinary policy's.", *notes]
     if arguments.plot:
-        _draw(
-            arguments.plot,
-            [each.size for each in sets],
-            terms.sign * figures,
-            f"{size_name} of {name}",
-            objective.title,
-        )
+        _draw(arguments.plot, sizes, terms.sign * figures, f"{size_name} of {name}", title)
         lines += ["", f"The trade-off is drawn in {arguments.plot}."]
     return Report(lines, columns)

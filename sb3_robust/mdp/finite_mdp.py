@@ -12,13 +12,13 @@ from numpy.typing import ArrayLike
 from sb3_robust.common import validation
 from sb3_robust.envs.table_env import TableEnv
 from sb3_robust.mdp.chains import live_states
-from sb3_robust.mdp.readers.arrays import Layout, table_from_arrays, table_from_intervals
+from sb3_robust.mdp.readers.arrays import table_from_arrays
 from sb3_robust.mdp.readers.environments import table_from_env
 from sb3_robust.mdp.readers.rows import Rows, frame_of, has_scenarios, read_rows
 from sb3_robust.mdp.readers.sheet import Sheet, read_sheet
 from sb3_robust.sets.interface import Model, Problem, model_of
+from sb3_robust.tables.building import Bounds, build_table
 from sb3_robust.tables.checks import normalised
-from sb3_robust.tables.intervals import Bounds
 from sb3_robust.tables.layout import Label, Labels, TransitionTable
 from sb3_robust.tables.toy_text import parse_toy_text
 
@@ -113,8 +113,9 @@ class FiniteMDP:
             actions as states, it must be given as True or False.
         :return: The MDP.
         """
-        layout = Layout(rewards, start_distribution, terminal, action_mask, action_first)
-        return cls(table_from_arrays(transitions, layout), max_episode_steps)
+        given = {"transitions": transitions}
+        table, _ = table_from_arrays(given, rewards, start_distribution, terminal, action_mask, action_first)
+        return cls(table, max_episode_steps)
 
     @classmethod
     def from_intervals(
@@ -145,8 +146,8 @@ class FiniteMDP:
         :param action_first: As for :meth:`from_arrays`.
         :return: The MDP.
         """
-        layout = Layout(rewards, start_distribution, terminal, action_mask, action_first)
-        table, bounds = table_from_intervals(lower, upper, layout)
+        given = {"lower": lower, "upper": upper}
+        table, bounds = table_from_arrays(given, rewards, start_distribution, terminal, action_mask, action_first)
         return cls(table, max_episode_steps, _bounds=bounds)
 
     @classmethod
@@ -184,7 +185,7 @@ class FiniteMDP:
 
     @classmethod
     def _of_rows(cls, sheet: Sheet, rows: Rows, start: np.ndarray, max_episode_steps: int | None = None) -> "FiniteMDP":
-        table, bounds = rows.to_table(start)
+        table, bounds = build_table(rows.entries, rows.bounds, rows.is_terminal(), rows.shape[1], start, rows.labels)
         limit = rows.time_limit() if max_episode_steps is None else max_episode_steps
         mdp = cls(table, limit, _labels=rows.labels, _bounds=bounds)
         mdp._state_columns = sheet.state_columns

@@ -36,30 +36,25 @@ def _side_by_side(nominal: FiniteMDP, feared: FiniteMDP, pairs: np.ndarray, keys
 
 
 def _check_rewards(nominal: FiniteMDP, feared: FiniteMDP, pairs: np.ndarray) -> None:
-    """Refuse a shift in which an action earns less, and not only because it leads to other states more often."""
+    """Refuse a shift in which a move of these ``pairs`` pays less. A new move is held to its pair's mean."""
     by_move = {}
     for name, mdp in (("nominal", nominal), ("feared", feared)):
         rows = pd.DataFrame(merged(mdp._table, keep_rewards_apart=False).entries()._asdict())
         by_move[name] = rows.set_index(_OUTCOME).rewards
     moves = pd.DataFrame(by_move).dropna(subset="feared").reset_index()
-    owners, means = moves.pairs.to_numpy(), nominal._model.mean_rewards
-    before = np.where(moves.nominal.isna(), means[owners], moves.nominal)
-    is_lower = _is_below(moves.feared.to_numpy(), before) & _is_below(feared._model.mean_rewards, means)[owners]
-    is_lower &= pairs[owners]
-    if is_lower.any():
-        raise _other_rewards(nominal, owners[is_lower.argmax()])
+    owners = moves.pairs.to_numpy()
+    before = np.where(moves.nominal.isna(), nominal._model.mean_rewards[owners], moves.nominal)
+    lowered = owners[pairs[owners] & _is_below(moves.feared.to_numpy(), before)]
+    if len(lowered):
+        raise ValueError(
+            f"No size covers this shift: it lowers a reward of {nominal._labels.pair(lowered[0], nominal.n_actions)}, "
+            "and a set changes only probabilities. Plan with the lower rewards, or give both MDPs to solve_scenarios. "
+            "For the size that covers the transitions alone, pass ignore_rewards=True."
+        )
 
 
 def _is_below(rewards: np.ndarray, others: np.ndarray) -> np.ndarray:
     return (rewards < others) & ~np.isclose(rewards, others, rtol=1e-9, atol=1e-12)
-
-
-def _other_rewards(nominal: FiniteMDP, pair: int) -> ValueError:
-    return ValueError(
-        f"No size covers this shift: it lowers a reward of {nominal._labels.pair(pair, nominal.n_actions)}, and a set "
-        "changes only probabilities. Plan with the lower rewards, or give both MDPs to solve_scenarios. For the size "
-        "that covers the transitions alone, pass ignore_rewards=True."
-    )
 
 
 def smallest_contamination(nominal: FiniteMDP, shifted: FiniteMDP, *, ignore_rewards: bool = False) -> float:
@@ -81,7 +76,7 @@ def smallest_contamination(nominal: FiniteMDP, shifted: FiniteMDP, *, ignore_rew
         where = "ends episodes" if beyond[0] == nominal.n_states else f"leads to state {beyond[0]}"
         raise ValueError(f"No R covers this shift: it {where}, which the nominal MDP never does.")
     if not ignore_rewards:
-        _check_rewards(nominal, shifted, pairs)
+        _check_rewards(nominal, shifted, pairs & _is_below(shifted._model.mean_rewards, nominal._model.mean_rewards))
     return float((1 - moves.q / moves.p).clip(0.0, 1.0).max())
 
 
@@ -116,12 +111,9 @@ def smallest_radius(
             f"No radius covers this shift: {nominal._labels.pair(pair, nominal.n_actions)} gains an outcome, in state "
             f"{reached!r}, and a ball only reweighs those that the nominal MDP has. Try smallest_contamination."
         )
-    if (outcomes.p == 0).any():
-        # Once rewards differ, the radius covers only the moves. So none of those may pay less than it could before.
-        highest = outcomes.rewards.where(outcomes.p > 0).groupby([outcomes[key] for key in _OUTCOME]).transform("max")
-        lowered = outcomes.pairs[(outcomes.q > 0) & (outcomes.p != outcomes.q) & (outcomes.rewards < highest)]
-        if len(lowered) and not ignore_rewards:
-            raise _other_rewards(nominal, lowered.iloc[0])
+    if (outcomes.p == 0).any():  # Once rewards differ, the radius covers only the moves.
+        if not ignore_rewards:
+            _check_rewards(nominal, feared, pairs)
         outcomes = moves
     radii, radius_of = np.zeros(len(pairs)), ball.kind.radius_of
     assert radius_of is not None

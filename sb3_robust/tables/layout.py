@@ -66,7 +66,7 @@ class Entries(NamedTuple):
     terminated: Any
 
     def where(self, chosen: np.ndarray) -> "Entries":
-        return Entries(*(column[chosen] for column in self))
+        return Entries(*(None if column is None else column[chosen] for column in self))
 
     @staticmethod
     def joined(*groups: "Entries") -> "Entries":

@@ -67,7 +67,7 @@ def test_a_slip_is_refused_until_it_is_said_to_be_meant(meant, slip):
 def test_names_that_are_only_alike_are_two_states(state, other):
     best = solve(FiniteMDP.from_rows(leading_to(other, state)), 0.5, 0)
     assert best.start_value == pytest.approx(5)
-    assert f"where episodes end: {other}" in str(best)
+    assert f"Terminal states: {other} (they have no rows" in str(best)
     assert FiniteMDP.from_rows(with_unreached(other, state)).n_states == 3
 
 

@@ -176,6 +176,15 @@ def test_a_file_as_a_spreadsheet_saves_it_gives_the_same_mdp(saved):
     np.testing.assert_array_equal(q_values(mdp), q_values(clean))
 
 
+@pytest.mark.parametrize(
+    "cells", [("1,200.5", "-5,000", "0.5"), ("1.200,5", "-5.000", "0,5"), ("1\xa0200,5", "(5 000)", "0,5")]
+)
+def test_thousands_are_read_where_the_file_shows_what_marks_them(cells):
+    rows = [f"a;{action};end;1;{cell}" for action, cell in enumerate(cells)]
+    mdp = from_text("\n".join(["state;action;next_state;probability;reward", *rows]))
+    assert mdp.to_rows().reward.tolist() == [1200.5, -5000, 0.5]
+
+
 def test_a_dataframe_gives_the_same_mdp():
     frame = pd.read_csv(io.StringIO(CLEAN), keep_default_na=False)
     np.testing.assert_array_equal(q_values(FiniteMDP.from_rows(frame)), q_values(from_text(CLEAN)))

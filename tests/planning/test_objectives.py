@@ -178,7 +178,7 @@ def test_a_solution_goes_wherever_a_model_goes():
     assert evaluate_policy(best, Monitor(cliff()), 2)[0] == -17
     curve = robustness_curve(best, cliff, ActionSlip, [0, 0.2], 2000)
     assert curve.means[0] == -17
-    assert curve.lows[1] < -28.78 < curve.highs[1]
+    assert curve.means[1] == pytest.approx(-28.78, abs=0.005)
     assert linear(cliff(), target_policy=best).target_policy.argmax(axis=1).tolist() == best.actions.tolist()
     assert best.predict(36, action_masks=[0, 1, 1, 0])[0] == 2
 

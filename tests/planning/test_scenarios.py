@@ -205,6 +205,11 @@ def test_a_state_that_a_scenario_can_reach_and_leaves_out_is_refused_until_it_is
     assert solve_scenarios(marked, 0.5).by_scenario.value.tolist() == pytest.approx([0, 1])
 
 
+def test_a_state_that_has_no_rows_in_any_scenario_is_shown_as_an_ending():
+    rows = pd.DataFrame([("dry", "a", "go", "**a**", 1, 1), ("wet", "a", "go", "a", 1, 1)], columns=COLUMNS)
+    assert "Terminal states: **a** (they have no rows" in str(solve_scenarios(read_scenarios(rows), 0.5))
+
+
 def test_weights_ask_for_the_mean_and_may_stand_in_the_table():
     rows = [(name, "a", "safe", "end", 1, 1) for name in ("usual", "rare")]
     rows = pd.DataFrame(

@@ -1,14 +1,13 @@
 """Reads a table from arrays, in the layouts that people have."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from sb3_robust.common import validation
-from sb3_robust.tables.checks import check_table, checked_start, normalised, terminal_rows
-from sb3_robust.tables.intervals import Bounds, interval_table
+from sb3_robust.tables.building import Bounds, build_table
+from sb3_robust.tables.checks import checked_start
 from sb3_robust.tables.layout import Entries, Labels, TransitionTable
 
 
@@ -57,28 +56,26 @@ def _at(matrix: Any, pairs: np.ndarray, next_states: np.ndarray) -> np.ndarray:
     return np.asarray(matrix[pairs, next_states], dtype=np.float64).ravel() if len(pairs) else np.zeros(0)
 
 
-def _reward_reader(
-    rewards: Any, n_states: int, n_actions: int, action_first: bool | None
-) -> tuple[Callable[[np.ndarray, np.ndarray], np.ndarray], np.ndarray]:
-    """A function from pairs and next states to rewards, and the pairs whose every reward is -inf."""
+def _rewards_by_pair(rewards: Any, transitions: Any, n_states: int, n_actions: int, action_first: bool | None) -> Any:
+    """``[S * A, S]``, or ``[S * A, 1]`` if they do not depend on the next state."""
     if sparse.issparse(rewards) and rewards.shape in ((n_states, n_actions), (n_states,)):
         rewards = rewards.toarray()
     if not (sparse.issparse(rewards) or _is_sparse_list(rewards)):
         rewards = validation.float_array("rewards", rewards)
         if rewards.shape in ((n_states,), (n_states, n_actions)):
-            by_pair = np.broadcast_to(rewards.reshape(n_states, -1), (n_states, n_actions)).ravel()
-            return lambda pairs, _: by_pair[pairs], by_pair == -np.inf
+            return np.broadcast_to(rewards.reshape(n_states, -1), (n_states, n_actions)).reshape(-1, 1)
         if rewards.ndim != 3:
             raise ValueError(
                 f"For {n_states} states and {n_actions} actions, rewards must have shape ({n_states},), "
                 f"({n_states}, {n_actions}) or that of the transitions, not {rewards.shape}. Whatever action_first "
                 "is, rewards by state and action are (S, A)."
             )
+        if _is_sparse_list(transitions) and rewards.shape == (n_actions, n_states, n_states):
+            action_first = True
     matrix = _by_pair("rewards", rewards, action_first)
     if matrix.shape != (n_states * n_actions, n_states):
         raise ValueError(f"rewards by next state must have the shape of the transitions, for {n_states} states.")
-    all_illegal = np.zeros(matrix.shape[0], dtype=bool) if sparse.issparse(matrix) else (matrix == -np.inf).all(axis=1)
-    return lambda pairs, next_states: _at(matrix, pairs, next_states), all_illegal
+    return matrix
 
 
 def _flags(name: str, value: Any, shape: tuple[int, ...], default: bool, wanted: str) -> np.ndarray:
@@ -88,63 +85,40 @@ def _flags(name: str, value: Any, shape: tuple[int, ...], default: bool, wanted:
     return flags.astype(bool)
 
 
-class Layout(NamedTuple):
-    """The arguments that ``from_arrays`` and ``from_intervals`` share."""
+def table_from_arrays(
+    given: dict[str, Any], rewards: Any, start: Any, terminal: Any, action_mask: Any, action_first: bool | None
+) -> tuple[TransitionTable, Bounds | None]:
+    """
+    :param given: The transitions, or else the lower and the upper bounds, by the names of their arguments.
+    """
+    matrices = [_by_pair(name, value, action_first) for name, value in given.items()]
+    if matrices[0].shape != matrices[-1].shape:
+        raise ValueError("lower and upper must have the same shape.")
+    n_states = matrices[0].shape[1]
+    n_actions = matrices[0].shape[0] // n_states
+    terminal = _flags("terminal", terminal, (n_states,), False, f"of the {n_states} states")
+    legal = _flags("action_mask", action_mask, (n_states, n_actions), True, "state and action").ravel()
+    legal &= ~np.repeat(terminal, n_actions)
+    rewards = _rewards_by_pair(rewards, next(iter(given.values())), n_states, n_actions, action_first)
+    if not sparse.issparse(rewards):
+        legal &= ~(rewards == -np.inf).all(axis=1)
 
-    rewards: Any
-    start_distribution: Any
-    terminal: Any
-    action_mask: Any
-    action_first: bool | None
-
-
-def _for_list(given: Any, layout: Layout) -> Layout:
-    """Beside a list of one matrix an action, dense rewards by next state go by action too, if their shape allows."""
-    if _is_sparse_list(given) and not (sparse.issparse(layout.rewards) or _is_sparse_list(layout.rewards)):
-        shape = validation.float_array("rewards", layout.rewards).shape
-        return layout._replace(action_first=layout.action_first or shape == (len(given), *np.shape(given[0])))
-    return layout
-
-
-def _read(support: Any, layout: Layout) -> tuple[Entries, np.ndarray, np.ndarray]:
-    """The legal pairs' entries of a matrix by pair, the terminal states, and the start distribution."""
-    n_states, n_actions = support.shape[1], support.shape[0] // support.shape[1]
-    terminal = _flags("terminal", layout.terminal, (n_states,), False, f"of the {n_states} states")
-    legal = _flags("action_mask", layout.action_mask, (n_states, n_actions), True, "state and action").ravel()
-    rewards_at, never_pays = _reward_reader(layout.rewards, n_states, n_actions, layout.action_first)
-    legal &= ~never_pays & ~np.repeat(terminal, n_actions)
-
-    matrix = sparse.csr_array(support, copy=True)
-    matrix.sum_duplicates()
-    matrix.eliminate_zeros()
-    pairs, reached = np.repeat(np.arange(len(legal)), np.diff(matrix.indptr)), matrix.indices.astype(np.int64)
-    entries = Entries(pairs, matrix.data, reached, rewards_at(pairs, reached), terminal[reached])
-    legal[pairs[entries.rewards == -np.inf]] = False
-    empty = legal & (np.diff(matrix.indptr) == 0)
+    support = sparse.csr_array(matrices[0], copy=True)
+    if len(matrices) == 2:
+        support = abs(support) + abs(sparse.csr_array(matrices[1]))
+    support.sum_duplicates()
+    support.eliminate_zeros()
+    empty = legal & (np.diff(support.indptr) == 0)
     if empty.any():
         raise ValueError(
             f"The transition probabilities of {Labels().pair(int(empty.argmax()), n_actions)} sum to 0, not to 1. "
             "If the action is illegal there, say so with action_mask. If the state ends the episode, mark it terminal."
         )
-    start = layout.start_distribution
+    outcomes = support.tocoo()
+    is_read = legal[outcomes.row]
+    pairs, reached = outcomes.row[is_read].astype(np.int64), outcomes.col[is_read]
+    paid = _at(rewards, pairs, reached if rewards.shape[1] == n_states else np.zeros_like(reached))
+    bounds = Bounds(*(_at(each, pairs, reached) for each in matrices)) if len(matrices) == 2 else None
+    entries = Entries(pairs, None if bounds else outcomes.data[is_read], reached, paid, terminal[reached])
     start = ~terminal / max(np.count_nonzero(~terminal), 1) if start is None else start
-    return entries if legal.all() else entries.where(legal[pairs]), terminal, checked_start(start, n_states)
-
-
-def table_from_arrays(transitions: Any, layout: Layout) -> TransitionTable:
-    matrix = _by_pair("transitions", transitions, layout.action_first)
-    entries, terminal, start = _read(matrix, _for_list(transitions, layout))
-    n_actions = matrix.shape[0] // len(start)
-    if terminal.any():
-        entries = Entries.joined(entries, terminal_rows(terminal, n_actions))
-    return normalised(check_table(entries.to_table(n_actions, start), Labels()))
-
-
-def table_from_intervals(lower: Any, upper: Any, layout: Layout) -> tuple[TransitionTable, Bounds]:
-    lows, highs = _by_pair("lower", lower, layout.action_first), _by_pair("upper", upper, layout.action_first)
-    if lows.shape != highs.shape:
-        raise ValueError("lower and upper must have the same shape.")
-    support, n_actions = abs(sparse.csr_array(lows)) + abs(sparse.csr_array(highs)), lows.shape[0] // lows.shape[1]
-    entries, terminal, start = _read(support, _for_list(lower, layout))
-    bounds = Bounds(*(_at(each, entries.pairs, entries.next_states) for each in (lows, highs)))
-    return interval_table(entries._replace(probabilities=None), bounds, terminal, n_actions, start, Labels())
+    return build_table(entries, bounds, terminal, n_actions, checked_start(start, n_states), Labels())

@@ -24,6 +24,9 @@ _SAVED_BY_NUMPY = re.compile(r"-?\d\.\d{18}e[-+]\d+")
 _LARGEST_EXACT, _ROUNDED_TEXT = 2.0**53, re.compile(r"-?\d([.,]\d+)?[eE]\+(1[1-9]|[2-9]\d)")
 _DECIMAL_COMMA = r"[-+]?\d*,\d+([eE][-+]?\d+)?%?"
 _THOUSANDS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
+_SPACE_IN_A_NUMBER = re.compile(r"(?<=\d)\s(?=\d{3}(?!\d))")
+_NO_NUMBER = "is not a number like 0.25."
+_UNCLEAR = "is unclear, as the file may have decimal commas or thousands separators. Write numbers like 1234.5."
 
 
 def _column(sheet: Sheet, name: str, column: pd.Series | None = None) -> pd.Series:
@@ -42,34 +45,46 @@ def _distinct_texts(column: pd.Series) -> tuple[np.ndarray, pd.Series]:
     return codes, pd.Series(np.asarray(values, dtype=object)).astype(str).str.strip()
 
 
+def _as_plain_numbers(cells: pd.Series) -> pd.Series:
+    """Without what cannot be misread: an accountant's brackets for a minus, and thousands that are clearly marked."""
+    if not cells.str.contains("[(, \xa0\u202f]").any():
+        return cells
+    cells = cells.str.replace(r"^\((.*)\)$", r"-\1", regex=True).str.replace(_SPACE_IN_A_NUMBER, "", regex=True)
+    for mark, decimal in ((",", "."), (".", ",")):
+        grouped = rf"[-+]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"
+        if cells.str.fullmatch(rf"{grouped}[{decimal}]\d+").any():
+            cells = cells.mask(cells.str.fullmatch(rf"{grouped}([{decimal}]\d+)?"), cells.str.replace(mark, ""))
+    return cells
+
+
+def _unclear_mark(cells: pd.Series, separator: str | None) -> str:
+    """Which of the point and the comma is not the decimal mark of these cells."""
+    commas = cells[cells.str.contains(",")]
+    if len(commas) or separator in (None, ","):
+        return "." if (commas.str.fullmatch(_DECIMAL_COMMA) & ~commas.str.fullmatch(_THOUSANDS)).any() else ","
+    # Such a file may well come from where 1.200 is twelve hundred, unless one of its points cannot mean that.
+    return "." if cells[cells.str.contains(".", regex=False)].str.fullmatch(_THOUSANDS).all() else ","
+
+
 def read_numbers(sheet: Sheet, *names: str) -> list[np.ndarray]:
     """Columns of numbers. They are read together, since one may show what a comma means in the others."""
-    columns = {name: _column(sheet, name) for name in names}
-    texts = {name: _distinct_texts(each) for name, each in columns.items() if not pd.api.types.is_numeric_dtype(each)}
-    commas = pd.concat([pd.Series([], dtype=str), *(each[each.str.contains(",")] for _, each in texts.values())])
-    has_decimal_commas = (commas.str.fullmatch(_DECIMAL_COMMA) & ~commas.str.fullmatch(_THOUSANDS)).any()
-    if sheet.separator not in (None, ",") and not len(commas):
-        # Such a file may well come from where 1.200 is twelve hundred, unless one of its points cannot mean that.
-        has_decimal_commas = all(
-            cells[cells.str.contains(".", regex=False)].str.fullmatch(_THOUSANDS).all() for _, cells in texts.values()
-        )
-    results = {name: column.to_numpy(np.float64) for name, column in columns.items() if name not in texts}
-    for name, (codes, cells) in texts.items():
-        if len(commas) or has_decimal_commas:
-            unclear = cells.str.contains(".", regex=False) if has_decimal_commas else cells.str.contains(",")
-            rows = unclear.to_numpy()[codes]
-            if rows.any():
-                raise sheet.fault(
-                    rows.argmax(),
-                    f"the {sheet.word_for(name)} {cells[codes[rows.argmax()]]!r} is unclear, as the file may have "
-                    "decimal commas or thousands separators. Write numbers like 1234.5, with commas only between the "
-                    "cells.",
-                )
-        results[name] = _parse_numbers(cells)[codes]
-        wrong = np.isnan(results[name])
-        if wrong.any():
-            cell = cells[codes[wrong.argmax()]]
-            raise sheet.fault(wrong.argmax(), f"the {sheet.word_for(name)} {cell!r} is not a number like 0.25.")
+    results, codes, texts = {}, {}, {}
+    for name in names:
+        column = _column(sheet, name)
+        if pd.api.types.is_numeric_dtype(column):
+            results[name] = column.to_numpy(np.float64)
+        else:
+            codes[name], texts[name] = _distinct_texts(column)
+    if texts:
+        plain = _as_plain_numbers(pd.concat(texts))
+        is_unclear = plain.str.contains(_unclear_mark(plain, sheet.separator), regex=False)
+    for name, cells in texts.items():
+        results[name] = np.array([*map(_parse_number, plain[name].tolist())])[codes[name]]
+        faults = {_UNCLEAR: is_unclear[name].to_numpy()[codes[name]], _NO_NUMBER: np.isnan(results[name])}
+        for problem, wrong in faults.items():
+            if wrong.any():
+                row = wrong.argmax()
+                raise sheet.fault(row, f"the {sheet.word_for(name)} {cells[codes[name][row]]!r} {problem}")
     if sheet.has_costs and "reward" in results:
         results["reward"] = 0.0 - results["reward"]
     return [results[name] for name in names]
@@ -78,7 +93,7 @@ def read_numbers(sheet: Sheet, *names: str) -> list[np.ndarray]:
 def read_optional_numbers(sheet: Sheet, name: str) -> np.ndarray:
     """NaN for a blank cell, and for all if the column is absent."""
     numbers = np.full(len(sheet.row_names), np.nan)
-    if name in sheet.columns:
+    if name in sheet.columns and not is_blank(sheet.columns[name]).all():
         given = ~is_blank(sheet.columns[name])
         part = sheet._replace(columns={name: sheet.columns[name][given]}, row_names=pd.Index(sheet.row_names)[given])
         [numbers[given]] = read_numbers(part, name)
@@ -91,10 +106,6 @@ def _parse_number(text: str) -> float:
         return float(text[:-1]) / 100 if text.endswith("%") else float(text)
     except ValueError:
         return np.nan
-
-
-def _parse_numbers(cells: pd.Series) -> np.ndarray:
-    return np.fromiter(map(_parse_number, cells.tolist()), np.float64, len(cells))
 
 
 def _parse_flags(cells: pd.Series) -> pd.Series:
@@ -188,14 +199,3 @@ def read_labels(sheet: Sheet, *names: str) -> tuple[list[Label], list[np.ndarray
         order = pd.unique(np.column_stack(columns).ravel())
     places = np.argsort(order)
     return [labels[index] for index in order], [places[column] for column in columns]
-
-
-def in_order(name: str, frame: pd.DataFrame, rows: list[Label], columns: list[Label]) -> pd.DataFrame:
-    """A labelled grid, in the order of an MDP's labels."""
-    frame = frame.rename(index=as_label, columns=as_label)
-    for side, found, wanted in (("row", frame.index, rows), ("column", frame.columns, columns)):
-        if len(found) != len(wanted) or set(found) != set(wanted):
-            raise ValueError(
-                f"{name} must have one {side} for each of {wanted!r:.200}, labelled so, but has {list(found)!r:.200}."
-            )
-    return frame.loc[rows, columns]

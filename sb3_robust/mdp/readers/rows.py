@@ -12,14 +12,9 @@ from sb3_robust.mdp.readers.cells import as_label, read_labels, read_numbers, re
 from sb3_robust.mdp.readers.endings import table_endings
 from sb3_robust.mdp.readers.headers import plain_name
 from sb3_robust.mdp.readers.sheet import Sheet
-from sb3_robust.mdp.readers.spelling import (
-    check_look_alikes,
-    check_marked_endings,
-    check_states,
-    check_unreached_states,
-)
-from sb3_robust.tables.checks import check_table, checked_start, normalised, terminal_rows
-from sb3_robust.tables.intervals import Bounds, interval_table
+from sb3_robust.mdp.readers.spelling import check_labels, check_marked_endings, check_unreached_states
+from sb3_robust.tables.building import Bounds
+from sb3_robust.tables.checks import checked_start
 from sb3_robust.tables.layout import Entries, Label, Labels, TransitionTable, merged
 
 SCENARIO_COLUMNS = ("scenario", "scenarios", "idoutcome")
@@ -64,8 +59,8 @@ class Rows(NamedTuple):
     time_limits: np.ndarray
 
     def where(self, chosen: np.ndarray) -> "Rows":
-        entries = Entries(*(None if column is None else column[chosen] for column in self.entries))
         bounds = self.bounds and Bounds(*(each[chosen] for each in self.bounds))
+        entries = self.entries.where(chosen)
         return Rows(self.labels, entries, bounds, self.start_shares[chosen], self.time_limits[chosen])
 
     @property
@@ -100,9 +95,10 @@ class Rows(NamedTuple):
         return limits.item() if len(limits) else None
 
     def check_spelling(self, sheet: Sheet, named_start: np.ndarray | None) -> None:
+        if not sheet.check_spelling:
+            return
         states, has_rows, is_entered = self.labels.states or (), ~self.is_terminal(), self.is_entered()
-        check_look_alikes(sheet, "actions", self.labels.actions or ())
-        check_states(sheet, states, has_rows, is_entered)
+        check_labels(sheet, self.labels, has_rows, is_entered)
         check_marked_endings(sheet, states, is_entered & ~has_rows)
         pairs, next_states = self.entries.pairs, self.entries.next_states
         is_reached = np.zeros(len(states), dtype=bool) if named_start is None else named_start > 0
@@ -112,18 +108,6 @@ class Rows(NamedTuple):
         if named_start is None:  # The first state is often unreached, and its name may well be near an ending's.
             is_reached &= has_rows
         check_unreached_states(sheet, states, legal, is_reached)
-
-    def to_table(self, start: np.ndarray) -> tuple[TransitionTable, Bounds | None]:
-        entries, terminal, n_actions = self.entries, self.is_terminal(), self.shape[1]
-        is_ruled_out = entries.rewards == -np.inf
-        illegal = entries.pairs[is_ruled_out & ((self.bounds.upper if self.bounds else entries.probabilities) > 0)]
-        rewards, ends = np.where(is_ruled_out, 0.0, entries.rewards), entries.terminated | terminal[entries.next_states]
-        rows = self._replace(entries=entries._replace(rewards=rewards, terminated=ends))
-        labels, entries, bounds, *_ = rows.where(~np.isin(entries.pairs, illegal))
-        if bounds:
-            return interval_table(entries, bounds, terminal, n_actions, start, labels)
-        table = Entries.joined(entries, terminal_rows(terminal, n_actions)).to_table(n_actions, start)
-        return normalised(check_table(table, labels)), None
 
 
 def read_rows(sheet: Sheet) -> Rows:

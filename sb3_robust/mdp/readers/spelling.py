@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from sb3_robust.mdp.readers.sheet import Sheet
-from sb3_robust.tables.layout import Label
+from sb3_robust.tables.layout import Label, Labels
 
 IF_MEANT = "If both are meant, pass check_spelling=False (--no-check-spelling)."
 _WORD = re.compile(r"[^\W\d_]+")
@@ -84,8 +84,6 @@ def find_slips(suspects: Iterable[Label], trusted: Iterable[Label]) -> Iterator[
 
 def check_look_alikes(sheet: Sheet, kind: str, labels: Sequence[Label]) -> None:
     """Refuse two labels, or parts of labels, that differ only in case or spaces."""
-    if not sheet.check_spelling:
-        return
     if all(isinstance(each, tuple) for each in labels):
         for part in zip(*labels, strict=False):
             check_look_alikes(sheet, kind, list(dict.fromkeys(part)))
@@ -104,14 +102,14 @@ def _chosen(states: Sequence[Label], flags: np.ndarray) -> Iterator[Label]:
     return (states[state] for state in np.flatnonzero(flags).tolist())
 
 
-def check_states(sheet: Sheet, states: Sequence[Label], has_rows: np.ndarray, is_entered: np.ndarray) -> None:
+def check_labels(sheet: Sheet, labels: Labels, has_rows: np.ndarray, is_entered: np.ndarray) -> None:
     """
-    Refuse states that look alike, and a misspelt next state, which has no rows.
+    Refuse states or actions that look alike, and a misspelt next state, which has no rows.
 
     :param is_entered: ``[S]``: whether a row that is not marked as terminated leads there.
     """
-    if not sheet.check_spelling:
-        return
+    states = labels.states or ()
+    check_look_alikes(sheet, "actions", labels.actions or ())
     check_look_alikes(sheet, "states", list(_chosen(states, has_rows)))
     for slip, meant in find_slips(_chosen(states, is_entered & ~has_rows), _chosen(states, has_rows)):
         raise ValueError(
@@ -122,7 +120,7 @@ def check_states(sheet: Sheet, states: Sequence[Label], has_rows: np.ndarray, is
 
 def check_marked_endings(sheet: Sheet, states: Sequence[Label], is_unmarked_ending: np.ndarray) -> None:
     """In a table with a column terminated, a row that says that the episode goes on must lead to a state with rows."""
-    if "terminated" not in sheet.columns or not sheet.check_spelling:
+    if "terminated" not in sheet.columns:
         return
     for state in _chosen(states, is_unmarked_ending):
         if not _ENDINGS.fullmatch(str(state).casefold()):
@@ -139,8 +137,6 @@ def check_unreached_states(sheet: Sheet, states: Sequence[Label], legal: np.ndar
     :param legal: ``[S, A]``: the pairs that have rows.
     :param is_reached: ``[S]``: whether it is named as a start, or another state leads there.
     """
-    if not sheet.check_spelling:
-        return
     for slip, meant in find_slips(_chosen(states, legal.any(axis=1) & ~is_reached), _chosen(states, is_reached)):
         if (legal[states.index(slip)] & ~legal[states.index(meant)]).any():
             raise ValueError(

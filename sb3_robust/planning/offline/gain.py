@@ -27,11 +27,6 @@ _FEWEST_EPISODES = 30
 _FEWEST_ROWS = 5
 
 
-class HeldOutValue(NamedTuple):
-    value: float
-    error: float
-
-
 class Candidate(NamedTuple):
     """A plan, and what the rows that did not choose it say of it."""
 
@@ -40,8 +35,9 @@ class Candidate(NamedTuple):
     caution: float
     gain: float
     gain_lower_bound: float
-    planned: HeldOutValue
-    logged: HeldOutValue
+    value: float
+    value_error: float
+    logged_value: float
 
 
 class _Evaluation(NamedTuple):
@@ -62,10 +58,6 @@ def _halves(counts: Counts) -> tuple[Counts, Counts]:
     return counts.of_rows(in_first), counts.of_rows(~in_first)
 
 
-def _solve(system: sparse.csr_array, b: np.ndarray) -> np.ndarray:
-    return LinearSolver().solve(system, b, 1e-12)
-
-
 def _evaluate(counts: Counts, gamma: float, actions: np.ndarray, elsewhere: np.ndarray) -> _Evaluation:
     """
     A policy on the frequencies.
@@ -81,8 +73,9 @@ def _evaluate(counts: Counts, gamma: float, actions: np.ndarray, elsewhere: np.n
     shares, discounts = weights * seen.probabilities, np.where(seen.terminated, 0.0, gamma)
     moves = sparse.csr_array((shares * discounts, (states, seen.next_states)), shape=(n_states, n_states))
     system = sparse.csr_array(sparse.eye_array(n_states) - moves)
-    values = _solve(system, np.where(n_rows > 0, np.bincount(states, shares * seen.rewards, n_states), elsewhere))
-    visits = _solve(sparse.csr_array(system.T), counts.start)
+    rewards = np.where(n_rows > 0, np.bincount(states, shares * seen.rewards, n_states), elsewhere)
+    values = LinearSolver().solve(system, rewards, 1e-12)
+    visits = LinearSolver().solve(sparse.csr_array(system.T), counts.start, 1e-12)
     advantages = seen.rewards + discounts * values[seen.next_states] - values[states]
     leverages = visits[states] * weights
     return _Evaluation(values, leverages, leverages * advantages)
@@ -93,10 +86,6 @@ def _standard_error(counts: Counts, values: np.ndarray, influences: np.ndarray) 
     by_episode = np.bincount(counts.row_episodes, influences[counts.row_outcomes])
     spread_of_starts = counts.start @ (values - counts.start @ values) ** 2
     return math.sqrt(by_episode @ by_episode + spread_of_starts / counts.n_starts)
-
-
-def _held_out_value(counts: Counts, found: _Evaluation) -> HeldOutValue:
-    return HeldOutValue(float(counts.start @ found.values), _standard_error(counts, found.values, found.influences))
 
 
 class _Comparison:
@@ -138,10 +127,11 @@ class _Comparison:
         quantile = max(NormalDist().inv_cdf(confidence), 0.0)
         margin = math.hypot(quantile * error, n_missed * self._one_more_disaster(planned, logged))
         rounding = 1e-9 * float(judging.start @ np.abs(planned.values))
-        values = _held_out_value(judging, planned), _held_out_value(judging, logged)
+        value, logged_value = float(judging.start @ planned.values), float(judging.start @ logged.values)
+        value_error = _standard_error(judging, planned.values, planned.influences)
         # Rows that show no difference and no noise, as when no reward was ever seen, tell nothing.
         lower_bound = gain - margin - rounding if max(abs(gain), margin) > rounding else -math.inf
-        return Candidate(actions, caution, gain, lower_bound, *values)
+        return Candidate(actions, caution, gain, lower_bound, value, value_error, logged_value)
 
     def best_caution(self, counts: Counts, cautions: tuple[float, ...], confidence: float) -> float:
         """The one whose plans from each half of these rows gain the most on the other half."""

@@ -10,7 +10,7 @@ from sb3_robust.planning.offline.counts import Counts, count_log
 from sb3_robust.planning.offline.gain import CAUTIONS, DEFAULT_CAUTION, KEEPS_TO_LOG, find_candidate
 from sb3_robust.planning.offline.games import LogGames
 from sb3_robust.planning.offline.given_policy import among_tried_actions, policy_on_log
-from sb3_robust.planning.offline.results import LogEvaluation, LogPlan, PlanRow
+from sb3_robust.planning.offline.results import LogEvaluation, LogPlan
 from sb3_robust.planning.offline.steps import read_log
 from sb3_robust.planning.solvers.settings import required_gamma
 from sb3_robust.tables.layout import Label, Labels
@@ -83,22 +83,20 @@ def plan_from_log(
     candidate = find_candidate(games, cautions, confidence)
     is_taken = candidate.gain_lower_bound > 0 or caution not in (None, "auto")
     actions = candidate.actions if is_taken else np.full_like(candidate.actions, KEEPS_TO_LOG)
-    held_out = candidate.planned if is_taken else candidate.logged
+    held_out = candidate.value if is_taken else candidate.logged_value
     probabilities = _probabilities(counts, actions)
     evaluation, estimates, bounds = games.assess(among_tried_actions(probabilities), confidence)
-    rows = [
-        PlanRow(
-            state=labels.state(state),
-            action=labels.action(action),
-            probability=probabilities[state, action],
-            estimate=estimates[state],
-            lower_bound=bounds[state],
-            n_rows=counts.by_pair[state, action],
-            keeps_to_log=bool(actions[state] == KEEPS_TO_LOG),
-        )
-        for state, action in np.argwhere(probabilities)
-    ]
-    excess = evaluation.estimate - held_out.value
+    states, taken = np.nonzero(probabilities)
+    columns = {
+        "state": [*map(labels.state, states)],
+        "action": [*map(labels.action, taken)],
+        "probability": probabilities[states, taken].tolist(),
+        "estimate": estimates[states].tolist(),
+        "lower_bound": bounds[states].tolist(),
+        "n_rows": counts.by_pair[states, taken].tolist(),
+        "keeps_to_log": (actions[states] == KEEPS_TO_LOG).tolist(),
+    }
+    excess = evaluation.estimate - held_out
     return LogPlan(
         **vars(evaluation),
         policy=_by_label(probabilities, labels),
@@ -110,9 +108,9 @@ def plan_from_log(
         gain=candidate.gain if is_taken else 0.0,
         candidate_gain=candidate.gain,
         gain_lower_bound=candidate.gain_lower_bound,
-        held_out_value=held_out.value,
-        estimate_is_inflated=is_taken and bool(excess > max(3 * held_out.error, 0.02 * abs(held_out.value))),
-        _rows=rows,
+        held_out_value=held_out,
+        estimate_is_inflated=is_taken and bool(excess > max(3 * candidate.value_error, 0.02 * abs(held_out))),
+        _columns=columns,
         _state_columns=counts.state_columns,
     )
 

@@ -1,9 +1,10 @@
 """What a log says of a policy."""
 
+import itertools
 import os
 import textwrap
 import warnings
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,18 +35,6 @@ class ThinState(NamedTuple):
     cost: float
 
 
-class PlanRow(NamedTuple):
-    """A row of a plan's file."""
-
-    state: Label
-    action: Label
-    probability: float
-    estimate: float
-    lower_bound: float
-    n_rows: int
-    keeps_to_log: bool
-
-
 @dataclass(frozen=True)
 class LogEvaluation:
     """
@@ -72,10 +61,9 @@ class LogEvaluation:
     thin_states: list[ThinState]
     bound_is_useful: bool
     start: dict[Label, float] = field(repr=False)
-    _: KW_ONLY
-    gamma: float = np.nan
-    _untried: dict[Label, Label] = field(default_factory=dict, repr=False)
-    _has_endings: bool = field(default=True, repr=False)
+    gamma: float
+    _untried: dict[Label, Label] = field(repr=False)
+    _has_endings: bool = field(repr=False)
 
     def _notes(self, terms: Terms) -> list[str]:
         notes = []
@@ -148,17 +136,16 @@ class LogPlan(LogEvaluation):
     policy: dict[Label, Any] = field(repr=False)
     fallback_actions: list[Label] = field(repr=False)
     labels: Labels = field(repr=False)
-    _rows: list[PlanRow] = field(repr=False)
-    _: KW_ONLY
-    is_logged_policy: bool = False
-    candidate: dict[Label, Any] = field(default_factory=dict, repr=False)
-    gain: float = np.nan
-    candidate_gain: float = np.nan
-    gain_lower_bound: float = np.nan
-    held_out_value: float = np.nan
-    estimate_is_inflated: bool = False
-    caution: float = np.nan
-    _state_columns: tuple[str, ...] | None = field(default=None, repr=False)
+    is_logged_policy: bool
+    candidate: dict[Label, Any] = field(repr=False)
+    gain: float
+    candidate_gain: float
+    gain_lower_bound: float
+    held_out_value: float
+    estimate_is_inflated: bool
+    caution: float
+    _columns: dict[str, list[Any]] = field(repr=False)
+    _state_columns: tuple[str, ...] | None = field(repr=False)
 
     def _verdict(self, terms: Terms) -> list[str]:
         at_least = f"at least {self.gain_lower_bound:.4g} at {100 * self.confidence:g}% confidence"
@@ -171,7 +158,7 @@ class LogPlan(LogEvaluation):
                 f"The candidate's {terms.gain}, at caution {self.caution:g}: {gain}.",
             ]
         verdict = "better" if self.gain_lower_bound > 0 else "not shown to be better"
-        n_kept = len({row.state for row in self._rows if row.keeps_to_log})
+        n_kept = len({*itertools.compress(self._columns["state"], self._columns["keeps_to_log"])})
         return [
             f"{terms.gain.capitalize()} over the logged policy: {gain}.",
             f"The plan is {verdict} than the logged policy. Its caution is {self.caution:g}.",
@@ -204,21 +191,16 @@ class LogPlan(LogEvaluation):
         batched = np.ndim(observation) > isinstance(example, tuple)
         return [as_label(each) for each in (observation if batched else [observation])], batched
 
-    def _mix(self, state: Label) -> dict[Label, float]:
+    def _action(self, state: Label, mask: np.ndarray | None, deterministic: bool) -> Label:
         choice = self.policy.get(state, self.fallback_actions[0])
-        return choice if isinstance(choice, dict) else {choice: 1.0}
-
-    def _allowed(self, mixes: list[dict[Label, float]], action_masks: Any) -> list[dict[Label, float]]:
-        width = np.shape(action_masks)[-1]
-        if not all(isinstance(action, int) and 0 <= action < width for action in self.fallback_actions):
-            raise ValueError("action_masks needs a log whose actions are numbered from 0, as the masks are.")
-        allowed = []
-        for mix, mask in zip(
-            mixes, parse_masks(action_masks, Actions(spaces.Discrete(width)), len(mixes)), strict=True
-        ):
+        mix = choice if isinstance(choice, dict) else {choice: 1.0}
+        if mask is not None:
             fallback = next((action for action in self.fallback_actions if mask[action]), int(mask.argmax()))
-            allowed.append({action: share for action, share in mix.items() if mask[action]} or {fallback: 1.0})
-        return allowed
+            mix = {action: share for action, share in mix.items() if mask[action]} or {fallback: 1.0}
+        actions, shares = list(mix), np.array(list(mix.values()))
+        if deterministic or len(actions) == 1:
+            return actions[shares.argmax()]
+        return actions[np.random.choice(len(actions), p=shares / shares.sum())]
 
     def predict(
         self,
@@ -244,10 +226,13 @@ class LogPlan(LogEvaluation):
             warnings.warn(
                 "The log never acts from this state, so the policy takes its most frequent action.", stacklevel=2
             )
-        mixes = [*map(self._mix, states)]
+        masks: Any = [None] * len(states)
         if action_masks is not None:
-            mixes = self._allowed(mixes, action_masks)
-        actions = [_choose(mix, deterministic) for mix in mixes]
+            width = np.shape(action_masks)[-1]
+            if not all(action in range(width) for action in self.fallback_actions):
+                raise ValueError("action_masks needs a log whose actions are numbered from 0, as the masks are.")
+            masks = parse_masks(action_masks, Actions(spaces.Discrete(width)), len(states))
+        actions = [self._action(each, mask, deterministic) for each, mask in zip(states, masks, strict=True)]
         kind = object if any(isinstance(action, str) for action in actions) else None
         return (np.array(actions, dtype=kind) if batched else actions[0]), None
 
@@ -259,14 +244,4 @@ class LogPlan(LogEvaluation):
 
         :param path: The file to write.
         """
-        write_policy(path, self._columns(), self._state_columns)
-
-    def _columns(self) -> dict[str, list[Any]]:
-        return {name: [getattr(row, name) for row in self._rows] for name in PlanRow._fields}
-
-
-def _choose(mix: dict[Label, float], deterministic: bool) -> Label:
-    actions, shares = list(mix), np.array(list(mix.values()))
-    if deterministic or len(actions) == 1:
-        return actions[shares.argmax()]
-    return actions[np.random.choice(len(actions), p=shares / shares.sum())]
+        write_policy(path, self._columns, self._state_columns)

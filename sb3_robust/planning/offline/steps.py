@@ -10,7 +10,7 @@ from sb3_robust.mdp.readers.cells import read_labels, read_numbers
 from sb3_robust.mdp.readers.endings import log_endings
 from sb3_robust.mdp.readers.rows import check_rewards, is_table
 from sb3_robust.mdp.readers.sheet import Sheet, blank_rows, flattened, read_sheet
-from sb3_robust.mdp.readers.spelling import check_look_alikes, check_states
+from sb3_robust.mdp.readers.spelling import check_labels
 from sb3_robust.tables.layout import Label, Labels
 
 
@@ -92,7 +92,8 @@ def read_steps(sheet: Sheet) -> tuple[Steps, Labels]:
     [rewards] = read_numbers(sheet, "reward")
     check_rewards(sheet, rewards)
     histories = read_labels(sheet, "episode")[1][0] if "episode" in sheet.columns else np.zeros_like(origins)
-    has_rows = np.bincount(origins, minlength=len(states)) > 0
-    check_states(sheet, states, has_rows, np.bincount(next_states[~terminated], minlength=len(states)) > 0)
-    check_look_alikes(sheet, "actions", actions)
-    return Steps(origins, taken, rewards, next_states, terminated, ends, histories), Labels(states, actions)
+    labels = Labels(states, actions)
+    if sheet.check_spelling:
+        has_rows = np.bincount(origins, minlength=len(states)) > 0
+        check_labels(sheet, labels, has_rows, np.bincount(next_states[~terminated], minlength=len(states)) > 0)
+    return Steps(origins, taken, rewards, next_states, terminated, ends, histories), labels

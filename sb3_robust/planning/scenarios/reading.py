@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from sb3_robust.mdp.finite_mdp import FiniteMDP
 from sb3_robust.mdp.readers.cells import read_labels, read_optional_numbers
@@ -25,13 +24,11 @@ def with_scenario_columns(sheet: Sheet) -> Sheet:
     weighted = sheet.take(*_WEIGHT_COLUMNS)
     if "weight" not in weighted.columns:
         return sheet
-    by_scenario = _given_weights(weighted).groupby(np.asarray(sheet.columns["scenario"]))
-    return weighted if (by_scenario.nunique() == 1).all() else sheet
-
-
-def _given_weights(sheet: Sheet) -> pd.Series:
-    column = sheet.columns["weight"].reset_index(drop=True).astype(object)
-    return column.mask(is_blank(column))
+    column = weighted.columns["weight"]
+    given = ~is_blank(column)
+    scenarios = np.asarray(sheet.columns["scenario"])
+    n_weights = column.astype(object).where(given).groupby(scenarios).nunique()
+    return weighted if (n_weights == 1).all() else sheet
 
 
 def _check_spelling(sheet: Sheet, names: list[Label], parts: list[Rows]) -> None:

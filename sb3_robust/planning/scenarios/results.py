@@ -7,14 +7,16 @@ from typing import NoReturn
 import numpy as np
 import pandas as pd
 
-from sb3_robust.planning.solvers.settings import Settings, limits_of
+from sb3_robust.planning.solvers.settings import Settings, notes_on
 from sb3_robust.planning.solvers.solution import Solution
-from sb3_robust.planning.wording import N_SHOWN, REWARDS, Terms, starting_from
+from sb3_robust.planning.wording import N_SHOWN, REWARDS, Terms, listed
 from sb3_robust.tables.layout import Label
 
 
 def scenario_table(names: list[Label], values: np.ndarray, best_values: np.ndarray, settings: Settings) -> pd.DataFrame:
-    columns = {"value": values, "best_value": best_values, "regret": np.maximum(best_values - values, 0.0)}
+    regrets = best_values - values
+    regrets[regrets <= 1e-9 * np.abs(best_values)] = 0.0  # Rounding would read like a real regret.
+    columns = {"value": values, "best_value": best_values, "regret": regrets}
     table = pd.DataFrame(columns, pd.Index(names, name="scenario", tupleize_cols=False))
     return table.rename_axis(columns=settings.objective_in_words())
 
@@ -60,8 +62,7 @@ class ScenarioSolution(Solution):
         worst = f"{'lowest' if terms is REWARDS else 'highest'} {terms.value}"
         name = {"worst": worst, "regret": "largest regret", "mean": f"mean {terms.value}"}[self.criterion]
         number = (REWARDS if self.criterion == "regret" else terms).number
-        is_rounding = self.criterion == "regret" and self.objective <= 1e-9 * self.by_scenario.best_value.abs().max()
-        objective = number(0.0 if is_rounding else self.objective)
+        objective = number(self.by_scenario.regret.max() if self.criterion == "regret" else self.objective)
         if self.is_optimal:
             proof = "It is optimal: no deterministic policy does better."
         else:
@@ -71,56 +72,30 @@ class ScenarioSolution(Solution):
             )
         return textwrap.fill(f"The policy's {name} over the scenarios is {objective}. {proof}", 100)
 
-    def _footnotes(self) -> list[str]:
-        assert self._mdp is not None and self._settings is not None
-        weighted = ", with weights" if np.ptp(self._weights) else ""
-        lines = [
-            f"Settings: {self._settings.objective_in_words()}, the criterion {self.criterion}{weighted}.",
-            starting_from(self.labels, self._mdp.start_distribution),
-            *limits_of(self._mdp, self._settings),
-        ]
-        if self._left_out:
-            more = f", and {len(self._left_out) - 3:,} more" if len(self._left_out) > 3 else ""
-            lines.append(f"Left out, as some scenario has no rows for it: {'; '.join(self._left_out[:3])}{more}.")
-        return lines
+    def _table(self, terms: Terms) -> str:
+        """The scenarios in which the policy does worst, and then the worst and the mean over all."""
+        own, other = self.by_scenario, self.mean_model_by_scenario
+        harm = -own.regret if self.criterion == "regret" else own.value
+        shown = np.sort(np.argsort(harm.to_numpy(), kind="stable")[:N_SHOWN])
+        columns = {("", f"best {terms.value}"): own.best_value}
+        for policy, scores in (("this policy", own), ("planned for the mean", other)):
+            columns |= {(policy, terms.value): scores.value, (policy, "regret"): scores.regret}
+        cells = {}
+        for header, column in columns.items():
+            worst, number = (column.max(), REWARDS.number) if header[1] == "regret" else (column.min(), terms.number)
+            cells[header] = [*map(number, [*column.iloc[shown], worst, self._weights @ column])]
+        names = [*map(str, own.index[shown]), f"worst of {len(own):,}", f"mean of {len(own):,}"]
+        return pd.DataFrame(cells, names).to_string(col_space=12)
 
     def _text(self, terms: Terms) -> str:
-        own, other = self.by_scenario, self.mean_model_by_scenario
-        figures = np.column_stack([own.best_value, own.value, own.regret, other.value, other.regret])
-        harm = -own.regret.to_numpy() if self.criterion == "regret" else own.value.to_numpy()
-        shown = np.sort(np.argsort(harm, kind="stable")[:N_SHOWN])
-        is_regret = np.array([False, False, True, False, True])
-        rows = [(str(own.index[each]), figures[each]) for each in shown]
-        totals = [
-            ("worst", np.where(is_regret, figures.max(axis=0), figures.min(axis=0))),
-            ("mean", self._weights @ figures),
-        ]
-        width = max(len("scenario"), *(len(name) for name, _ in rows))
-
-        def line(name: str, numbers: np.ndarray) -> str:
-            # A regret that is only rounding would read like a real one.
-            numbers = np.where(is_regret & (numbers <= 1e-9 * np.abs(numbers).max()), 0.0, numbers)
-            cells = (
-                (REWARDS if regret else terms).number(each) for each, regret in zip(numbers, is_regret, strict=True)
-            )
-            return f"{name:{width}}" + "".join(f"{cell:>13}" for cell in cells)
-
-        headers = (f"best {terms.value}", terms.value, "regret", terms.value, "regret")
-        left_out = [f"and {len(own) - len(shown):,} more, where it does better"] if len(own) > len(shown) else []
-        return "\n".join(
-            [
-                self._verdict(terms),
-                "",
-                f"{'':{width + 13}}{'this policy':>26}{'planned for the mean':>26}",
-                f"{'scenario':{width}}" + "".join(f"{header:>13}" for header in headers),
-                *(line(*row) for row in rows),
-                *left_out,
-                "-" * (width + 65),
-                *(line(*row) for row in totals),
-                "",
-                *self._footnotes(),
-            ]
-        )
+        assert self._mdp is not None and self._settings is not None
+        weighted = ", with weights" if np.ptp(self._weights) else ""
+        lines = [self._verdict(terms), "", self._table(terms), ""]
+        lines.append(f"Settings: {self._settings.objective_in_words()}, the criterion {self.criterion}{weighted}.")
+        lines += notes_on(self._mdp, self._settings)
+        if self._left_out:
+            lines.append(f"Left out, as some scenario has no rows for it: {listed(self._left_out)}.")
+        return "\n".join(lines)
 
     def __repr__(self) -> str:
         return self._text(REWARDS)

@@ -99,14 +99,13 @@ def solve_scenarios(
     horizon = None if horizon is None else checked_horizon(horizon, matched.legal.size * len(names))
     best_values, best_error = _best_values(scenarios, gamma, horizon)
     scale = float(np.abs(best_values).max())
-    goal, problem = (
-        Criterion(criterion, shares, best_values),
-        JointProblem(matched, gamma, horizon, 1e-10 * max(scale, 1)),
-    )
+    goal = Criterion(criterion, shares, best_values)
+    problem = JointProblem(matched, gamma, horizon, 1e-10 * max(scale, 1))
 
     mean_mdp = matched.mean_mdp(shares)
     mean_mdp._state_columns = next(iter(scenarios.values()))._state_columns
     mean_mdp.max_episode_steps = min(filter(None, (mdp.max_episode_steps for mdp in scenarios.values())), default=None)
+    mean_mdp._implied_endings = list(dict.fromkeys(each for mdp in scenarios.values() for each in mdp._implied_endings))
     for_mean = solve(mean_mdp, gamma, 0, horizon=horizon)
     first = for_mean.actions[np.newaxis] if for_mean.actions_by_step is None else for_mean.actions_by_step
     with tqdm(unit=" nodes", disable=not progress_bar, miniters=0) as bar:
@@ -120,9 +119,8 @@ def solve_scenarios(
     policy, values, score = search.local.best
     error_bound = values.error_bound + best_error
     bound, size = search.bound + error_bound, max(scale, np.abs(values.start_values).max())
-    q_values = np.where(
-        matched.legal, np.tensordot(shares, np.where(matched.legal, values.q_values[0], 0.0), 1), -np.inf
-    )
+    q_values = np.tensordot(shares, np.where(matched.legal, values.q_values[0], 0.0), 1)
+    q_values[~matched.legal] = -np.inf
     settings = Settings(gamma, horizon, NO_ADVERSARY)
     return ScenarioSolution(
         q_values,

@@ -1,7 +1,5 @@
 """Discounted values, with no last step."""
 
-import warnings
-
 import numpy as np
 
 from sb3_robust.planning.solvers.game import Game
@@ -26,23 +24,13 @@ def discounted_values(game: Game, tolerance: float, values: np.ndarray | None = 
     def own_goals(rounding: np.ndarray) -> np.ndarray:
         return np.maximum((1 - gamma) * tolerance * np.minimum(game.scales(), 1) - rounding, rounding / 2)
 
-    def is_within(goals: np.ndarray) -> bool:
-        return bool((np.abs(game.updated - values) <= goals)[: game.n_states].all())
-
     # One goal for all states is cheaper, and is usually enough.
     is_done, rounding = newton(game, values, common_goal, _MAX_STEPS), game.local_rounding(values)
-    if is_done and not is_within(own_goals(rounding)):
+    if is_done and (np.abs(game.updated - values) > own_goals(rounding))[: game.n_states].any():
         newton(game, values, lambda present: own_goals(game.local_rounding(present)), _MAX_STEPS)
         rounding = game.local_rounding(values)
     # T is a gamma-contraction, so the values before the last sweep were within the true residual / (1 - gamma).
-    error_bound = float(gamma * np.abs(game.updated - values)[: game.n_states].max() + rounding.max()) / (1 - gamma)
-    if not is_within(2 * own_goals(rounding)):
-        warnings.warn(
-            f"The solver stopped after {_MAX_STEPS} steps, with an error_bound of {error_bound:.3g}. "
-            "A lower gamma makes the problem easier.",
-            stacklevel=5,
-        )
-    return error_bound
+    return float(gamma * np.abs(game.updated - values)[: game.n_states].max() + rounding.max()) / (1 - gamma)
 
 
 def best_actions(game: Game, error_bound: float) -> np.ndarray:

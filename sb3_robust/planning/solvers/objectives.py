@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from tqdm.auto import tqdm
 
 from sb3_robust.common import validation
-from sb3_robust.mdp.finite_mdp import FiniteMDP, checked_mdp
+from sb3_robust.mdp.finite_mdp import FiniteMDP
 from sb3_robust.mdp.policies import probabilities_of, steps_of
 from sb3_robust.mdp.policy_files import loaded
 from sb3_robust.planning.solvers.average import average_gain
@@ -58,14 +58,7 @@ def solve(
     :param progress_bar: Whether to count the sweeps on the screen.
     :return: The values and the policy.
     """
-    set_settings = chosen_set(
-        checked_mdp(mdp),
-        None,
-        uncertainty_set=uncertainty_set,
-        contamination=contamination,
-        radius=radius,
-        set_kwargs=set_kwargs,
-    )
+    set_settings = chosen_set(mdp, None, uncertainty_set, contamination, radius, set_kwargs)
     return _solution(mdp, Settings(*chosen_objective(mdp, None, gamma, horizon), set_settings), tolerance, progress_bar)
 
 
@@ -105,14 +98,7 @@ def evaluate(
     :param progress_bar: Whether to count the sweeps on the screen.
     :return: The policy's values. :class:`Solution` says what they certify.
     """
-    set_settings = chosen_set(
-        checked_mdp(mdp),
-        policy,
-        uncertainty_set=uncertainty_set,
-        contamination=contamination,
-        radius=radius,
-        set_kwargs=set_kwargs,
-    )
+    set_settings = chosen_set(mdp, policy, uncertainty_set, contamination, radius, set_kwargs)
     policy = loaded(policy, mdp._state_columns)
     steps = steps_of(policy, mdp)
     if steps is not None:
@@ -147,14 +133,7 @@ def solve_average(
     :param progress_bar: Whether to count the sweeps on the screen.
     :return: The gain, the relative values and the policy.
     """
-    set_settings = chosen_set(
-        checked_mdp(mdp),
-        None,
-        uncertainty_set=uncertainty_set,
-        contamination=contamination,
-        radius=radius,
-        set_kwargs=set_kwargs,
-    )
+    set_settings = chosen_set(mdp, None, uncertainty_set, contamination, radius, set_kwargs)
     return _average_solution(mdp, set_settings, tolerance, progress_bar, None)
 
 
@@ -182,14 +161,7 @@ def evaluate_average(
     :param progress_bar: Whether to count the sweeps on the screen.
     :return: The policy's gain and relative values.
     """
-    set_settings = chosen_set(
-        checked_mdp(mdp),
-        policy,
-        uncertainty_set=uncertainty_set,
-        contamination=contamination,
-        radius=radius,
-        set_kwargs=set_kwargs,
-    )
+    set_settings = chosen_set(mdp, policy, uncertainty_set, contamination, radius, set_kwargs)
     return _average_solution(mdp, set_settings, tolerance, progress_bar, probabilities_of(policy, mdp))
 
 

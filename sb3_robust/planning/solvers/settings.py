@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_robust.common import validation
-from sb3_robust.mdp.finite_mdp import FiniteMDP
+from sb3_robust.mdp.finite_mdp import FiniteMDP, checked_mdp
 from sb3_robust.planning.solvers.horizon import checked_horizon
+from sb3_robust.planning.wording import listed, starting_from
 from sb3_robust.sets import Ball, GlobalSet, class_of, make_set, name_of, overridden
 from sb3_robust.sets.balls import interval
 from sb3_robust.sets.interface import UncertaintySet
 
 DEFAULT_GAMMA = 0.99
-NO_ADVERSARY = {"uncertainty_set": GlobalSet.name, "contamination": 0.0}
+NO_ADVERSARY: dict[str, Any] = {"uncertainty_set": GlobalSet.name, "contamination": 0.0}
 
 
 class Settings(NamedTuple):
@@ -57,31 +58,28 @@ def required_gamma(policy: object, gamma: float | None) -> float:
     return validation.fraction("gamma", gamma)
 
 
-def _own_set(policy: object, mdp: FiniteMDP) -> dict[str, Any]:
-    own = getattr(getattr(policy, "_settings", policy), "set_settings", None)
-    if own is not None:
-        return dict(own)
-    is_ordinary_model = gamma_of(policy) is not None
-    return dict(NO_ADVERSARY) if is_ordinary_model and mdp._bounds is None else {}
-
-
-def _carries_over(own: dict[str, Any], given: dict[str, Any], mdp: FiniteMDP) -> bool:
+def _inherited_set(mdp: FiniteMDP, policy: object, given: dict[str, Any]) -> dict[str, Any]:
+    """The set that the policy was made with, unless what is ``given`` asks for another kind of problem."""
+    own: Any = getattr(getattr(policy, "_settings", policy), "set_settings", None)
+    if own is None:
+        is_ordinary_model = gamma_of(policy) is not None
+        own = NO_ADVERSARY if is_ordinary_model and mdp._bounds is None else {}
     own_set, asked = own.get("uncertainty_set", GlobalSet.name), given.get("uncertainty_set")
     if asked is None:
-        return "contamination" not in given or class_of(own_set) is not Ball
+        return {} if "contamination" in given and class_of(own_set) is Ball else own
     if asked == interval.BALL.name and mdp._bounds is not None:
-        return False  # The bounds leave no room for a radius.
+        return {}  # The bounds leave no room for a radius.
     # Whoever names another set wants an adversary.
-    return name_of(asked) == name_of(own_set) or own.get("contamination") != 0
+    return {} if name_of(asked) != name_of(own_set) and own.get("contamination") == 0 else own
 
 
-def chosen_set(mdp: FiniteMDP, policy: object, **given: Any) -> dict[str, Any]:
-    """The keywords that are ``given``. The rest come from the policy, or else the MDP's bounds or the defaults."""
-    given = {name: value for name, value in given.items() if value is not None}
-    own = _own_set(policy, mdp)
-    if not _carries_over(own, given, mdp):
-        own = {}
-    chosen = overridden(own, given)
+def chosen_set(
+    mdp: FiniteMDP, policy: object, uncertainty_set: Any, contamination: float | None, radius: Any, set_kwargs: Any
+) -> dict[str, Any]:
+    """The keywords of ``make_set``. Those that are None come from the policy, the MDP's bounds or the defaults."""
+    given = {"uncertainty_set": uncertainty_set, "contamination": contamination, "radius": radius}
+    given = {name: value for name, value in (given | {"set_kwargs": set_kwargs}).items() if value is not None}
+    chosen = overridden(_inherited_set(checked_mdp(mdp), policy, given), given)
     uses_bounds = mdp._bounds is not None and "contamination" not in chosen
     chosen.setdefault("uncertainty_set", interval.BALL.name if uses_bounds else GlobalSet.name)
     uncertainty = make_set(**chosen)
@@ -104,13 +102,16 @@ def chosen_objective(
     return gamma, horizon if horizon in (None, math.inf) else checked_horizon(horizon, mdp.n_states)
 
 
-def limits_of(mdp: FiniteMDP, settings: Settings) -> list[str]:
-    """A sentence for each part of the problem, or of the settings, that played no part in a result."""
-    uncertainty, limit, limits = settings.uncertainty(), mdp.max_episode_steps, []
+def notes_on(mdp: FiniteMDP, settings: Settings) -> list[str]:
+    """What every printed result says: its start, the endings that were implied, and what played no part in it."""
+    notes = [starting_from(mdp._labels, mdp.start_distribution)]
+    if mdp._implied_endings:
+        notes.append(f"Terminal states: {listed(mdp._implied_endings)} (they have no rows, so episodes end there)")
+    uncertainty, limit = settings.uncertainty(), mdp.max_episode_steps
     if limit is not None and (settings.n_steps or math.inf) > limit:
-        limits.append(f"The time limit of {limit:,} steps is not counted. A horizon of {limit} would count it.")
+        notes.append(f"The time limit of {limit:,} steps is not counted. A horizon of {limit} would count it.")
     if mdp._bounds is not None and uncertainty.size is not None:
-        limits.append("The bounds on the probabilities are not used. The set 'interval' plans for the worst of them.")
+        notes.append("The bounds on the probabilities are not used. The set 'interval' plans for the worst of them.")
     elif isinstance(uncertainty, Ball) and mdp._model.most_outcomes == 1 and np.any(uncertainty.size):
-        limits.append("Every move is certain, so this set changes nothing. The sets 'adjacent' and 'action' would.")
-    return limits
+        notes.append("Every move is certain, so this set changes nothing. The sets 'adjacent' and 'action' would.")
+    return notes

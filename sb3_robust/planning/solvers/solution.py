@@ -13,9 +13,8 @@ from sb3_robust.common.scaling import Grid
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.mdp.finite_mdp import FiniteMDP, with_table
 from sb3_robust.mdp.policy_files import write_policy
-from sb3_robust.planning.solvers.settings import Settings, limits_of
+from sb3_robust.planning.solvers.settings import Settings, notes_on
 from sb3_robust.planning.solvers.worst_case import Adversary
-from sb3_robust.planning.wording import listed, starting_from
 from sb3_robust.tables.layout import Label, Labels
 
 
@@ -90,10 +89,7 @@ class Solution:
     def __repr__(self) -> str:
         lines = [f"{self._headline()}, with an error of at most {self.error_bound:.2g}."]
         if self._mdp is not None and self._settings is not None:
-            endings = self._mdp._implied_endings
-            lines += [f"Settings: {self._settings}.", starting_from(self.labels, self._mdp.start_distribution)]
-            lines += [f"States with no rows, where episodes end: {listed(endings)}"] if endings else []
-            lines += limits_of(self._mdp, self._settings)
+            lines += [f"Settings: {self._settings}.", *notes_on(self._mdp, self._settings)]
         return "\n".join(lines)
 
     def predict(
