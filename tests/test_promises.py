@@ -32,7 +32,9 @@ def test_a_released_name_keeps_its_arguments_in_their_places(path):
     found = import_module(module)
     assert names.partition(".")[0] in found.__all__
     for name in names.split("."):
-        found = getattr(found, name)
+        # A dataclass has no attribute for a field without a default.
+        fields = getattr(found, "__dataclass_fields__", {})
+        found = fields[name] if name in fields else getattr(found, name)
     if RELEASED[path] is not None:
         positional, keywords, required = RELEASED[path]
         parameters = inspect.signature(found).parameters

@@ -284,6 +284,16 @@ def test_the_command_says_which_start_it_assumes(capsys):
     assert "The start is uniform" in capsys.readouterr().out
 
 
+def test_the_command_gives_the_reward_a_step(capsys):
+    ring("ab", "xy").assign(reward=[1, 0, 5, 0]).to_csv("table.csv")
+    main(["plan", "table.csv", "--average", "--set", "action", "--contamination", "0.5"])
+    printed = " ".join(capsys.readouterr().out.split())
+    # Half of the time the adversary stays put, which earns nothing.
+    assert printed.count("policy 3 1.5") == 2 and "Reward a step" in printed
+    with pytest.raises(SystemExit, match="no discount"):
+        main(["plan", "table.csv", "--average", "--gamma", "0.9"])
+
+
 def test_the_command_compares_sizes_in_costs_and_draws_them(capsys):
     shop().to_csv("shop.csv", index=False)
     flags = "plan shop.csv --state stock,season --start 1,winter --gamma 0.9 --set total_variation -o policy.csv"
