@@ -86,7 +86,8 @@ def _parse(path: str, content: bytes, count_known: Callable[[Sequence[str]], int
         _check_quotes(path, cells, separator, count_known(headers))
     cells = cells.iloc[1:]
     for spare in cells.columns[len(headers) :]:
-        if not (blank := is_blank(cells[spare])).all():
+        blank = is_blank(cells[spare])
+        if not blank.all():
             row = cells.index[blank.argmin()]
             raise ValueError(f"{path}, row {row}: there are more cells than the header has. {_TOO_MANY_CELLS}")
     return CsvFile(headers, cells.iloc[:, : len(headers)], separator)

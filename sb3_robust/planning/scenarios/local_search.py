@@ -54,8 +54,10 @@ class LocalSearch:
         level, alone = score(values, softness), score(values + effects, softness)
         actions, gains, changes = alone.argmax(axis=1), alone.max(axis=1) - level, []
         for decision in np.argsort(-gains, kind="stable")[: min(np.count_nonzero(gains > 0), _MOST_CHANGES)]:
-            if (raised := score(values + effects[decision, actions[decision]], softness)) > level:
-                level, values = raised, values + effects[decision, actions[decision]]
+            changed = values + effects[decision, actions[decision]]
+            raised = score(changed, softness)
+            if raised > level:
+                level, values = raised, changed
                 changes.append((decision, actions[decision]))
         return changes
 
@@ -67,14 +69,12 @@ class LocalSearch:
         """A better neighbour, if one is found. Where the effects do not add up, fewer changes are tried."""
         values, score = current.values, self._criterion.score
         changes = self._changes(values.start_values, self._effects(values), softness)
+        to_beat = score(values.start_values, softness) + 2 * values.error_bound
         while changes and self.n_evaluations < limit:
             policy, (decisions, actions) = current.policy.copy(), np.transpose(changes)
             policy.put(decisions, actions)
             found = self.evaluate(policy)
-            if (
-                score(found.values.start_values, softness)
-                > score(values.start_values, softness) + 2 * values.error_bound
-            ):
+            if score(found.values.start_values, softness) > to_beat:
                 return found
             changes = changes[: len(changes) // 2]
         return None

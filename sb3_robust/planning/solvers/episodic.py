@@ -50,7 +50,10 @@ def _unsettled(residual: np.ndarray, n_sweeps: int, labels: Labels, is_steady: b
 
 def _iterate_to_limit(game: Game, values: np.ndarray, active: np.ndarray, labels: Labels) -> None:
     residual, n_sweeps, before = game.residual(values) * active, _FIRST_SWEEPS, np.inf
-    while (change := np.abs(residual).max(where=np.abs(residual) > game.local_rounding(values), initial=0)) > 0:
+    while True:
+        change = np.abs(residual).max(where=np.abs(residual) > game.local_rounding(values), initial=0)
+        if change == 0:
+            return
         check_for_traps(game, values, active)
         work = n_sweeps * game.sweep_cost
         is_steady = change > (1 - 1e-6) * before
@@ -65,12 +68,14 @@ def _limit(game: Game, active: np.ndarray, labels: Labels) -> float:
     values = game.zeros()
     game.iterate(values, _FIRST_SWEEPS)
     guess = values.copy()
-    if not newton(game, guess, game.local_rounding, _NEWTON_STEPS, active=active):
+    if newton(game, guess, game.local_rounding, _NEWTON_STEPS, active=active):
+        # Where loops earn nothing there are many fixed points, and only a proof shows that this one is the limit.
+        bound = _proven_bound(game, guess, active)
+        if bound < np.inf:
+            game.residual(guess)
+            return bound
+    else:
         check_for_traps(game, guess, active)
-    # Where loops earn nothing there are many fixed points, and only a proof shows that this one is the limit.
-    elif (bound := _proven_bound(game, guess, active)) < np.inf:
-        game.residual(guess)
-        return bound
     _iterate_to_limit(game, values, active, labels)
     return np.inf
 
@@ -125,7 +130,8 @@ def _ending_actions(game: Game, active: np.ndarray, is_proven: bool, labels: Lab
     if is_proven:
         return actions
     # Where loops earn nothing, a horizon's value may be one that no policy without a last step has. So try this one.
-    if (is_short := active & (values - _values_of(game, actions, active, labels) > 1e8 * rounding)).any():
+    is_short = active & (values - _values_of(game, actions, active, labels) > 1e8 * rounding)
+    if is_short.any():
         raise UnsettledError(
             f"At gamma 1 no policy was found that earns the value of state {labels.state(is_short.argmax())!r}: it "
             "rests on loops that earn nothing, or on putting off the end. Use gamma below 1, or a horizon."
@@ -166,6 +172,7 @@ def episodic_values(game: Game, active: np.ndarray, labels: Labels) -> tuple[flo
         error_bound = _limit(game, active, labels)
         return error_bound, _ending_actions(game, active, error_bound < np.inf, labels)
     except UnsettledError as error:
-        if isinstance(error, TrapError) or (actions := _from_below(game, active, labels)) is None:
+        actions = None if isinstance(error, TrapError) else _from_below(game, active, labels)
+        if actions is None:
             raise
         return np.inf, actions

@@ -41,7 +41,8 @@ def newton(
     least, since_least, reduction, before, is_careful = np.inf, 0, _LOOSE, np.inf, False
     for count in range(max_steps + 1):
         residual = (game.residual(values) + bonus) * active
-        if isinstance(wanted := goal(values), np.ndarray):
+        wanted = goal(values)
+        if isinstance(wanted, np.ndarray):
             # The rounding of huge values must not drown the residuals of small ones.
             is_open = np.abs(residual) > wanted
             residual, wanted = residual * is_open, float(wanted.min(where=is_open, initial=np.inf))
