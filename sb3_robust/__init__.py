@@ -9,6 +9,7 @@ import gymnasium
 if TYPE_CHECKING:
     from sb3_robust.dqn import RobustDQN
     from sb3_robust.export import export_onnx
+    from sb3_robust.ppo import RobustPPO
     from sb3_robust.q_learning import RobustQLearning, TabularPolicy
     from sb3_robust.sac import RobustSAC
     from sb3_robust.tdc import LinearPolicy, RobustTDC
@@ -17,6 +18,7 @@ __version__ = "0.4.0"
 __all__ = [
     "LinearPolicy",
     "RobustDQN",
+    "RobustPPO",
     "RobustQLearning",
     "RobustSAC",
     "RobustTDC",
@@ -29,6 +31,7 @@ __all__ = [
 _FOLDERS = {
     "LinearPolicy": "tdc",
     "RobustDQN": "dqn",
+    "RobustPPO": "ppo",
     "RobustQLearning": "q_learning",
     "RobustSAC": "sac",
     "RobustTDC": "tdc",
@@ -36,6 +39,7 @@ _FOLDERS = {
     "export_onnx": "export",
 }
 
+gymnasium.register("sb3_robust/Drone-v0", "sb3_robust.envs.examples:drone")
 gymnasium.register("sb3_robust/Inventory-v0", "sb3_robust.envs.examples:inventory")
 gymnasium.register("sb3_robust/Reservoir-v0", "sb3_robust.envs.examples:reservoir")
 

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from commands import Command
-from sb3_robust import RobustDQN, RobustQLearning, RobustSAC, RobustTDC, sets
+from sb3_robust import RobustDQN, RobustPPO, RobustQLearning, RobustSAC, RobustTDC, sets
 from sb3_robust.planning import FiniteMDP
 from sb3_robust.rollout.compiled import CompiledRollout
 
@@ -23,7 +23,7 @@ EVERY_SET = [sets.sized(name, 0.15) for name in sets.SETS]
 ALGORITHMS = (RobustQLearning, RobustTDC)
 """Those that learn from each transition as it happens."""
 OFF_POLICY = (RobustDQN, RobustSAC)
-EVERY_ALGORITHM = (*ALGORITHMS, *OFF_POLICY)
+EVERY_ALGORITHM = (*ALGORITHMS, *OFF_POLICY, RobustPPO)
 TINY = {"buffer_size": 500, "learning_starts": 10, "batch_size": 8, "train_freq": 10, "learning_rate": 0.01}
 UNIFORM = {"exploration_initial_eps": 1.0, "exploration_final_eps": 1.0}
 
@@ -40,6 +40,14 @@ def short_env(algorithm):
 def tiny(algorithm, env=None, **settings):
     """A model of any algorithm that learns a hundred steps in no time."""
     own = {**TINY, "policy_kwargs": {"net_arch": [8]}} if algorithm in OFF_POLICY else {}
+    if algorithm is RobustPPO:
+        own = {
+            "n_steps": 10,
+            "batch_size": 10,
+            "n_epochs": 2,
+            "learning_rate": 0.01,
+            "policy_kwargs": {"net_arch": [8]},
+        }
     return make(algorithm, short_env(algorithm) if env is None else env, **own | settings)
 
 

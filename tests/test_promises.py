@@ -92,7 +92,7 @@ FOLDERS = (
     "compiled",
     "base",
     "rollout",
-    "q_learning tdc dqn sac",
+    "q_learning tdc dqn sac ppo",
     "robustness",
     "export",
     "zoo",

@@ -4,17 +4,19 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_robust.kernels.pointers import generator_address
 from sb3_robust.kernels.streams import spawn_generator
 from sb3_robust.perturbations.adversary import N_AIMS, N_NEIGHBOURS, find_aims_once
+from sb3_robust.perturbations.draws import Draws
 from sb3_robust.perturbations.ranges import Range
 
 _FIRST_EPISODES, _REMEMBERED = 100, 1000
 _ADVERSARY_STREAM = 3
 # Taking aim costs about two milliseconds, which the learners that need no network would feel if it were as frequent.
-_STEPS_BETWEEN_AIMS, _STEPS_FOR_QUICK_LEARNERS = 4096, 32_768
+STEPS_BETWEEN_AIMS, _STEPS_FOR_QUICK_LEARNERS = 4096, 32_768
 
 
 def adversaries_in(env: VecEnv) -> dict[int, list[Range]]:
@@ -23,49 +25,66 @@ def adversaries_in(env: VecEnv) -> dict[int, list[Range]]:
     return {index: ranges for index, ranges in enumerate(found) if ranges}
 
 
-class SharedAdversaryCallback(BaseCallback):
-    """
-    Lets all the :class:`DomainRandomization` wrappers that have an ``adversary`` learn from one history of episodes.
+class SharedAdversary:
+    """The history that the environments share, and the aim that it gives them."""
 
-    It works with any algorithm and VecEnv, and the model's seed repeats it. It logs under ``adversary/``.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.eval_freq = 1
-        self._history: np.ndarray | None = None
-
-    def _on_training_start(self) -> None:
-        adversaries = adversaries_in(self.training_env)
-        names = {tuple(each.name for each in ranges) for ranges in adversaries.values()}
-        if len(names) != 1:
-            raise ValueError(
-                "SharedAdversaryCallback needs every environment wrapped in DomainRandomization, with the same ranges "
-                "and an adversary above 0."
-            )
+    def __init__(self, adversaries: dict[int, list[Range]], seed: int | None) -> None:
         self._indices, self._ranges = list(adversaries), next(iter(adversaries.values()))
-        is_quick = getattr(self.model.policy, "optimizer", None) is None and not hasattr(self.model, "replay_buffer")
-        n_steps = _STEPS_FOR_QUICK_LEARNERS if is_quick else _STEPS_BETWEEN_AIMS
-        self.eval_freq = max(n_steps // self.training_env.num_envs, 1)
-        if self._history is None or self.model.num_timesteps == 0:
-            self._history = np.zeros((0, len(self._ranges) + 1))
-            self._generator = spawn_generator(self.model.seed, _ADVERSARY_STREAM)
+        self._history = np.zeros((0, len(self._ranges) + 1))
+        self._generator = spawn_generator(seed, _ADVERSARY_STREAM)
 
-    def _on_step(self) -> bool:
-        if self.n_calls % self.eval_freq == 0:
-            self._take_aim()
-        return True
+    @staticmethod
+    def of(env: VecEnv, seed: int | None) -> "SharedAdversary | None":
+        """None unless some environments have a parameter adversary, and all of those have the same ranges."""
+        adversaries = adversaries_in(env)
+        names = {tuple(each.name for each in ranges) for ranges in adversaries.values()}
+        return SharedAdversary(adversaries, seed) if len(names) == 1 else None
 
-    def _take_aim(self) -> None:
-        env = self.training_env
-        new: Any = env.env_method("_take_episodes", indices=self._indices)
+    def take_aim(self, env: VecEnv, logger: Logger, loaded: Draws | None = None) -> None:
+        """:param loaded: The draws of all the environments, while compiled code holds them."""
+        new: Any = [loaded.take_episodes()] if loaded else env.env_method("_take_episodes", indices=self._indices)
         self._history = np.concatenate([self._history, *new])[-_REMEMBERED:]
         if len(self._history) < _FIRST_EPISODES:
             return
         aims = np.zeros((N_AIMS + 1, len(self._ranges) + 1))
         find_aims_once(self._history, aims, np.zeros((N_NEIGHBOURS, 2)), generator_address(self._generator))
-        env.env_method("_aim_at", aims, indices=self._indices)
+        if loaded:
+            loaded.aim_at(aims)
+        else:
+            env.env_method("_aim_at", aims, indices=self._indices)
         *positions, worst_return = aims[:N_AIMS].mean(axis=0).tolist()
-        self.logger.record("adversary/return", worst_return)
+        logger.record("adversary/return", worst_return)
         for each, position in zip(self._ranges, positions, strict=True):
-            self.logger.record(f"adversary/aim/{each.name}", each.at(position), exclude=("stdout", "log"))
+            logger.record(f"adversary/aim/{each.name}", each.at(position), exclude=("stdout", "log"))
+
+
+class SharedAdversaryCallback(BaseCallback):
+    """
+    Lets all the :class:`DomainRandomization` wrappers that have an ``adversary`` learn from one history of episodes.
+
+    It works with any algorithm and VecEnv, and the model's seed repeats it. It logs under ``adversary/``.
+    ``RobustPPO`` does this by itself.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.eval_freq = 1
+        self._adversary: SharedAdversary | None = None
+
+    def _on_training_start(self) -> None:
+        if self._adversary is None or self.model.num_timesteps == 0:
+            self._adversary = SharedAdversary.of(self.training_env, self.model.seed)
+        if self._adversary is None:
+            raise ValueError(
+                "SharedAdversaryCallback needs every environment wrapped in DomainRandomization, with the same ranges "
+                "and an adversary above 0."
+            )
+        is_quick = getattr(self.model.policy, "optimizer", None) is None and not hasattr(self.model, "replay_buffer")
+        n_steps = _STEPS_FOR_QUICK_LEARNERS if is_quick else STEPS_BETWEEN_AIMS
+        aims_itself = hasattr(self.model, "_parameter_adversary")
+        self.eval_freq = 0 if aims_itself else max(n_steps // self.training_env.num_envs, 1)
+
+    def _on_step(self) -> bool:
+        if self._adversary and self.eval_freq and self.n_calls % self.eval_freq == 0:
+            self._adversary.take_aim(self.training_env, self.logger)
+        return True

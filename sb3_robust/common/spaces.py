@@ -159,8 +159,8 @@ class Actions:
         if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             refuse_old_gym(space)
             raise ValueError(
-                f"Actions must be Discrete or MultiDiscrete, not {space}. For a Box of actions, use RobustSAC. "
-                "Or cut it into steps with gymnasium.wrappers.DiscretizeAction."
+                f"Actions must be Discrete or MultiDiscrete, not {space}. For a Box of actions, use RobustSAC or "
+                "RobustPPO. Or cut it into steps with gymnasium.wrappers.DiscretizeAction."
             )
         self.space: Any = space
         low, high = _bounds(space)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_robust.compiled.faults import Faults, set_level
 from sb3_robust.compiled.physics.copies import SET_PARAMETER, Physics
 from sb3_robust.compiled.stacks import Stack, StepwiseOnlyError
 from sb3_robust.kernels.jit import inline
@@ -12,7 +13,7 @@ from sb3_robust.perturbations.draws import Draws, draw_next
 from sb3_robust.perturbations.parameters.base import Parameter
 from sb3_robust.perturbations.setting import Target
 
-_PARAMETER, _SLIP, _NOISE = range(3)
+_PARAMETER, _SLIP, _ACTUATOR, _SENSOR = range(4)
 _call_set_parameter = caller(SET_PARAMETER)
 
 
@@ -35,7 +36,9 @@ def _row_of(target: Target, stack: Stack, physics: Physics | None) -> tuple[int,
         return _PARAMETER, (physics.names if physics else stack.core._names).index(target.name), target.place
     if target.thing in stack.slips:
         return _SLIP, stack.slips.index(target.thing), target.place
-    return _NOISE, stack.noises.index(target.thing), target.place
+    if target.thing in stack.actuators:
+        return _ACTUATOR, stack.actuators.index(target.thing), target.place
+    return _SENSOR, stack.sensors.index(target.thing), target.place
 
 
 def compile_randomization(stacks: list[Stack], physics: Physics | None, slips: np.ndarray) -> Randomization:
@@ -76,7 +79,7 @@ def store_draws(compiled: Randomization, env: int, wrapper: Any) -> None:
 
 
 @inline
-def randomize(compiled: Randomization, env: int, parameters: np.ndarray, noise_scales: np.ndarray) -> None:
+def randomize(compiled: Randomization, env: int, parameters: np.ndarray, actuators: Faults, sensors: Faults) -> None:
     """What the wrapper's reset does before the environment's."""
     draw_next(compiled.draws, env, generator_at(compiled.generators[env]))
     for target in range(compiled.factors.shape[1]):
@@ -84,9 +87,10 @@ def randomize(compiled: Randomization, env: int, parameters: np.ndarray, noise_s
         value = compiled.draws.values[env, compiled.targets[env, target, 2]] * compiled.factors[env, target]
         if kind == _SLIP:
             compiled.slip_probabilities[env, index] = value
-        elif kind == _NOISE:
-            for entry in range(noise_scales.shape[1]):
-                noise_scales[index, entry] = value
+        elif kind == _ACTUATOR:
+            set_level(actuators, env, index, value)
+        elif kind == _SENSOR:
+            set_level(sensors, env, index, value)
         elif compiled.set_parameter:
             _call_set_parameter(compiled.set_parameter, (parameters, index, value))
         else:

@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.compiled import interface
+from sb3_robust.compiled.faults import CompiledFaults, Faults, apply_faults, forget_queues
 from sb3_robust.compiled.physics import PHYSICS
 from sb3_robust.compiled.randomization import (
     Randomization,
@@ -17,14 +18,15 @@ from sb3_robust.compiled.randomization import (
 )
 from sb3_robust.compiled.stacks import Stack, StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource
-from sb3_robust.envs.program import Program, run_legal, run_reset, run_step
+from sb3_robust.envs.program import NO_FLAG, Program, run_legal, run_reset, run_step, run_step_with_vector
 from sb3_robust.envs.simulator import Simulator
 from sb3_robust.kernels.encoders import Locator, OutsideSpaceError, locate
 from sb3_robust.kernels.jit import implements, inline
-from sb3_robust.kernels.pointers import generator_address, generator_at
+from sb3_robust.kernels.pointers import generator_address
 from sb3_robust.perturbations.draws import count_step
 
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
+_MOST_ACTIONS = 1 << 20
 _LOW, _HIGH = range(2)
 
 
@@ -33,7 +35,7 @@ class Simulators(NamedTuple):
 
     program: Program
     actions: np.ndarray
-    """The components of each action."""
+    """The components of each discrete action. It has no rows for a Box."""
     mask_places: np.ndarray
     """Where each of those stands in what ``legal`` fills."""
     flags: np.ndarray
@@ -48,8 +50,10 @@ class Simulators(NamedTuple):
     parameters: np.ndarray
     generators: np.ndarray
     points: np.ndarray
-    noise_scales: np.ndarray
-    noise_generators: np.ndarray
+    commands: np.ndarray
+    """The action on its way through the actuators."""
+    actuators: Faults
+    sensors: Faults
     randomization: Randomization
 
 
@@ -64,6 +68,19 @@ def _program_of(stack: Stack) -> Program:
     return PHYSICS[type(core)].program()
 
 
+def _numbering_of(space: spaces.Space) -> tuple[np.ndarray, np.ndarray, int]:
+    """Each discrete action's components, where they stand in a mask, and the length of that."""
+    if isinstance(space, spaces.Box):
+        if space.dtype not in (np.float32, np.float64):
+            raise StepwiseOnlyError(f"the actions are a Box of {space.dtype}")
+        return np.zeros((0, 0), dtype=np.int64), np.zeros((0, 0), dtype=np.int64), 0
+    actions = Actions(space)
+    if actions.n > _MOST_ACTIONS:
+        raise StepwiseOnlyError(f"there are more than {_MOST_ACTIONS:,} actions")
+    components = actions.from_indices(np.arange(actions.n)).reshape(actions.n, -1).astype(np.int64)
+    return components, components - components[0] + np.cumsum(actions.sizes) - actions.sizes, int(actions.sizes.sum())
+
+
 class CompiledSimulators(interface.CompiledEnvs):
     def __init__(self, stacks: list[Stack], masks: MaskSource | None) -> None:
         core, n_envs = stacks[0].core, len(stacks)
@@ -72,8 +89,8 @@ class CompiledSimulators(interface.CompiledEnvs):
         if masks is MaskSource.INFO:
             raise StepwiseOnlyError("the environment's infos hold no masks")
         self._program = _program_of(stacks[0])
-        self._observations, actions = Observations(core.observation_space), Actions(core.action_space)
-        n_dimensions, noises = self._observations.n_dimensions, (n_envs, len(stacks[0].noises))
+        self._observations = Observations(core.observation_space)
+        n_dimensions = self._observations.n_dimensions
         if self._physics:
             usual = (self._physics.n_dimensions, np.float32, spaces.Discrete(self._physics.n_actions))
             if (n_dimensions, core.observation_space.dtype, core.action_space) != usual:
@@ -81,13 +98,15 @@ class CompiledSimulators(interface.CompiledEnvs):
             sizes = self._physics.n_derived + self._physics.n_states, len(self._physics.read_parameters(core))
         else:
             sizes = len(core.state), len(core.parameters)
-        super().__init__(stacks, masks, actions.n)
-        components = actions.from_indices(np.arange(actions.n)).reshape(actions.n, -1).astype(np.int64)
+        components, mask_places, n_flags = _numbering_of(core.action_space)
+        super().__init__(stacks, masks, len(components))
+        self._actuators = CompiledFaults([stack.actuators for stack in stacks], core.action_space, True)
+        self._sensors = CompiledFaults([stack.sensors for stack in stacks], core.observation_space, False)
         self.arrays = Simulators(
             self._program,
             components,
-            components - components[0] + np.cumsum(actions.sizes) - actions.sizes,
-            np.zeros(actions.sizes.sum(), dtype=bool),
+            mask_places,
+            np.zeros(n_flags, dtype=bool),
             np.array([self._observations.low, self._observations.high]),
             not self._physics,
             bool(self._observations.whole[0]),
@@ -96,8 +115,9 @@ class CompiledSimulators(interface.CompiledEnvs):
             np.zeros((n_envs, sizes[1])),
             np.zeros(n_envs, dtype=np.int64),
             np.zeros((n_envs, n_dimensions)),
-            np.zeros((*noises, n_dimensions)),
-            np.zeros(noises, dtype=np.int64),
+            np.zeros((n_envs, self._actuators.arrays.bounds.shape[1])),
+            self._actuators.arrays,
+            self._sensors.arrays,
             compile_randomization(stacks, self._physics, self.wrappers.slips.probabilities),
         )
         if not self.is_current():
@@ -124,9 +144,8 @@ class CompiledSimulators(interface.CompiledEnvs):
         else:
             arrays.states[env], arrays.parameters[env] = core.vectors()
         arrays.generators[env] = generator_address(core.np_random)
-        for layer, noise in enumerate(self.stacks[env].noises):
-            arrays.noise_scales[env, layer] = np.ravel(noise.scale)
-            arrays.noise_generators[env, layer] = generator_address(noise.generator)
+        self._actuators.load(env)
+        self._sensors.load(env)
         if wrapper := self.stacks[env].randomization:
             load_draws(arrays.randomization, env, wrapper, self._physics, arrays.parameters[env])
 
@@ -134,6 +153,8 @@ class CompiledSimulators(interface.CompiledEnvs):
         core.state = self.arrays.states[env, self._physics.n_derived if self._physics else 0 :].copy()
         if wrapper := self.stacks[env].randomization:
             store_draws(self.arrays.randomization, env, wrapper)
+        self._actuators.store(env)
+        self._sensors.store(env)
 
     def explain(self, error: Exception) -> Exception:
         if isinstance(error, IndexError) and not self._physics:
@@ -151,19 +172,42 @@ class CompiledSimulators(interface.CompiledEnvs):
 @implements(interface.reset, Simulators)
 def _reset(envs: Simulators, env: int) -> None:
     if len(envs.randomization.generators):
-        randomize(envs.randomization, env, envs.parameters[env], envs.noise_scales[env])
+        randomize(envs.randomization, env, envs.parameters[env], envs.actuators, envs.sensors)
+    forget_queues(envs.actuators, env)
+    forget_queues(envs.sensors, env)
     run_reset(envs.program, envs.states[env], envs.parameters[env], envs.generators[env])
 
 
-@implements(interface.step, Simulators)
-def _step(envs: Simulators, env: int, action: int) -> tuple[float, bool]:
-    state, parameters = envs.states[env], envs.parameters[env]
-    reward, terminated = run_step(envs.program, state, envs.actions[action], parameters, envs.generators[env])
+@inline
+def _count_reward(envs: Simulators, env: int, reward: float) -> None:
     if not abs(reward) <= _LARGEST_REWARD:
         raise ValueError("The Simulator's step gave a reward that is NaN or infinite. It must be a finite float32.")
     if len(envs.randomization.generators):
         count_step(envs.randomization.draws, env, reward)
+
+
+@implements(interface.step, Simulators)
+def _step(envs: Simulators, env: int, action: int) -> tuple[float, bool]:
+    if len(envs.actuators.kinds):
+        envs.commands[env, 0] = action
+        apply_faults(envs.actuators, env, envs.commands[env])
+        action = int(envs.commands[env, 0])
+    state, parameters = envs.states[env], envs.parameters[env]
+    reward, terminated = run_step(envs.program, state, envs.actions[action], parameters, envs.generators[env])
+    _count_reward(envs, env, reward)
     return reward, terminated
+
+
+@inline
+def step_with_command(envs: Simulators, env: int) -> tuple[float, bool]:
+    """``step`` for a Box of actions. The action is the environment's row of ``commands``, and lies in the Box."""
+    state, command = envs.states[env], envs.commands[env]
+    apply_faults(envs.actuators, env, command)
+    reward, flag = run_step_with_vector(envs.program.step, state, command, envs.parameters[env], envs.generators[env])
+    if flag != 0 and flag != 1:
+        raise ValueError(NO_FLAG)
+    _count_reward(envs, env, reward)
+    return reward, flag == 1
 
 
 @inline
@@ -171,8 +215,9 @@ def _as_stored(envs: Simulators, value: float) -> float:
     return np.float64(np.float32(value)) if envs.is_single else value
 
 
-@implements(interface.observe, Simulators)
-def _observe(envs: Simulators, env: int, locator: Locator, previous: int) -> int:
+@inline
+def sense(envs: Simulators, env: int) -> None:
+    """Look at an environment once, and leave the observation in its row of ``points``."""
     state, point, bounds, is_inside = envs.states[env], envs.points[env], envs.bounds, True
     for entry in range(len(point)):
         point[entry] = _as_stored(envs, state[entry])
@@ -184,14 +229,13 @@ def _observe(envs: Simulators, env: int, locator: Locator, previous: int) -> int
             is_inside &= not envs.is_whole or point[entry] == np.floor(point[entry])
         if not is_inside:
             raise OutsideSpaceError
-    for layer in range(envs.noise_scales.shape[1]):
-        generator = generator_at(envs.noise_generators[env, layer])
-        for entry in range(len(point)):
-            scale = envs.noise_scales[env, layer, entry]
-            noisy = point[entry] + scale * generator.standard_normal()
-            if scale > 0:
-                point[entry] = _as_stored(envs, min(max(noisy, bounds[_LOW, entry]), bounds[_HIGH, entry]))
-    return locate(locator, point, previous)
+    apply_faults(envs.sensors, env, point)
+
+
+@implements(interface.observe, Simulators)
+def _observe(envs: Simulators, env: int, locator: Locator, previous: int) -> int:
+    sense(envs, env)
+    return locate(locator, envs.points[env], previous)
 
 
 @implements(interface.copy_point, Simulators)

@@ -7,13 +7,18 @@ import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_robust.common.classes import class_path, has_own_methods
+from sb3_robust.compiled.faults import ACTUATOR_FAULTS, LONGEST_DELAY, SENSOR_FAULTS, kind_of
 from sb3_robust.compiled.physics import PHYSICS
 from sb3_robust.envs.legal_actions import MaskSource
-from sb3_robust.envs.perturbation import Effect, Perturbation
+from sb3_robust.envs.perturbation import Perturbation
 from sb3_robust.envs.simulator import Simulator
 from sb3_robust.envs.table_env import TABLE_ENVS, TableEnv
 from sb3_robust.envs.wrappers import CHECKERS, TIME_LIMITS, is_time_limit, layers_of
+from sb3_robust.perturbations.actions import ActionSlip
+from sb3_robust.perturbations.randomization import DomainRandomization
+from sb3_robust.perturbations.setting import Setting
 
+_COMPILED = (*SENSOR_FAULTS, *ACTUATOR_FAULTS, Setting)
 _CORES: Any = (*TABLE_ENVS, *PHYSICS, Simulator)
 
 
@@ -27,7 +32,9 @@ class Stack(NamedTuple):
     monitor: Monitor | None
     clocks: list[Any]
     slips: list[Any]
-    noises: list[Any]
+    """The ActionSlips of discrete actions, if no other fault acts on those. Only these know which are legal."""
+    actuators: list[Any]
+    sensors: list[Any]
     randomization: Any
     """The DomainRandomization, or None."""
     core: Any
@@ -56,10 +63,24 @@ def _check_masks(env: gym.Env, stack: Stack, masks: MaskSource | None) -> None:
         raise StepwiseOnlyError("ActionSlip and the model differ in use_masking")
 
 
+def _check_faults(stack: Stack, masks: MaskSource | None) -> None:
+    for fault in stack.actuators + stack.sensors:
+        name = type(fault).__name__
+        if isinstance(stack.core, TABLE_ENVS):
+            raise StepwiseOnlyError(f"{name} is not compiled for a table")
+        if fault in stack.actuators and not isinstance(fault, ActionSlip) and masks is not None:
+            raise StepwiseOnlyError(f"{name} is not compiled where some actions are illegal")
+        if fault.has_whole_levels:
+            drawn = stack.randomization.targets if stack.randomization else []
+            delays = [stack.randomization.ranges[target.place].high for target in drawn if target.thing is fault]
+            if max([fault.delay, *delays]) > LONGEST_DELAY:
+                raise StepwiseOnlyError(f"{name} is compiled only up to {LONGEST_DELAY} steps")
+
+
 def _read_stack(env: gym.Env, masks: MaskSource | None) -> Stack:
     layers = layers_of(env)
     monitor, clocks = None, []
-    effects: dict[Any, list[Any]] = {effect: [] for effect in Effect}
+    perturbations: list[Any] = []
     for layer in layers:
         name = type(layer).__name__
         if has_own_methods(layer):
@@ -74,14 +95,21 @@ def _read_stack(env: gym.Env, masks: MaskSource | None) -> Stack:
             monitor = layer
         elif class_path(layer) in TIME_LIMITS:
             clocks.append(layer)
-        elif isinstance(layer, Perturbation) and layer.effect is not None and layer.is_as_written():
-            effects[layer.effect].append(layer)
+        elif isinstance(layer, Perturbation) and isinstance(layer, _COMPILED) and layer.is_as_written():
+            perturbations.append(layer)
         elif class_path(layer) not in CHECKERS:
             raise StepwiseOnlyError(f"the wrapper {name} is not part of the standard Monitor(TimeLimit(env))")
-    randomization, *others = effects[Effect.DRAW] or [None]
-    if others or (randomization and isinstance(layers[-1], TABLE_ENVS)):
+    randomizations = [each for each in perturbations if isinstance(each, DomainRandomization)]
+    randomization = randomizations[0] if randomizations else None
+    if len(randomizations) > 1 or (randomization and isinstance(layers[-1], TABLE_ENVS)):
         raise StepwiseOnlyError("only a single DomainRandomization of a Simulator or of known physics is compiled")
-    stack = Stack(monitor, clocks, effects[Effect.SLIP], effects[Effect.NOISE][::-1], randomization, layers[-1])
+    actuators = [each for each in perturbations if isinstance(each, tuple(ACTUATOR_FAULTS))]
+    sensors = [each for each in reversed(perturbations) if isinstance(each, tuple(SENSOR_FAULTS))]
+    slips = []
+    if all(isinstance(each, ActionSlip) and each.actions is not None for each in actuators):
+        slips, actuators = actuators, []
+    stack = Stack(monitor, clocks, slips, actuators, sensors, randomization, layers[-1])
+    _check_faults(stack, masks)
     if env.observation_space is not stack.core.observation_space or env.action_space is not stack.core.action_space:
         raise StepwiseOnlyError("a wrapper has spaces of its own")
     _check_masks(env, stack, masks)
@@ -97,7 +125,8 @@ def read_stacks(envs: Sequence[gym.Env], masks: MaskSource | None) -> list[Stack
         core = stack.core
         kind = isinstance(core, TABLE_ENVS) or type(core)
         n_ranges = stack.randomization and (len(stack.randomization.ranges), len(stack.randomization.targets))
-        return kind, len(stack.slips), len(stack.noises), n_ranges, core.observation_space, core.action_space
+        faults = [len(stack.slips), *map(kind_of, stack.actuators), len(stack.sensors), *map(kind_of, stack.sensors)]
+        return kind, faults, n_ranges, core.observation_space, core.action_space
 
     first = outline(stacks[0])
     if any(outline(stack) != first for stack in stacks[1:]):

@@ -1,4 +1,4 @@
-"""Two simulators, registered as ``sb3_robust/Inventory-v0`` and ``sb3_robust/Reservoir-v0``."""
+"""Three simulators, registered as ``sb3_robust/Inventory-v0``, ``Reservoir-v0`` and ``Drone-v0``."""
 
 import math
 
@@ -55,6 +55,43 @@ def reservoir(**changes: float) -> Simulator:
     parameters = _changed({"inflow": 0.04, "volatility": 0.3, "gate_flow": 0.025, "flood_cost": 20.0}, changes)
     observations = spaces.Box(np.array([0, -3], np.float32), np.array([1, 3], np.float32))
     return Simulator(_half_full, _release, observations, spaces.Discrete(5), parameters, 200)
+
+
+# The drone's state: x, y and the tilt, their three rates, and hidden behind those the last two commands.
+_X, _Y, _TILT, _X_RATE, _Y_RATE, _TILT_RATE, _LAST_COMMAND = range(7)
+_SECONDS, _GRAVITY = 0.04, 9.8
+
+
+def _near_the_origin(state: np.ndarray, parameters: np.ndarray, rng: np.random.Generator) -> None:
+    for entry in range(_LAST_COMMAND):
+        state[entry] = rng.uniform(-1, 1) * (0.5 if entry <= _Y else 0.1)
+
+
+def _fly(state: np.ndarray, action: np.ndarray, parameters: np.ndarray, rng: np.random.Generator) -> tuple[float, bool]:
+    mass, left_gain, right_gain, wind, delay = parameters
+    lift, torque = 0.0, 0.0
+    for rotor in range(2):
+        last, earlier = _LAST_COMMAND + rotor, _LAST_COMMAND + 2 + rotor
+        command = action[rotor] if delay < 1 else state[last] if delay < 2 else state[earlier]
+        state[earlier], state[last] = state[last], action[rotor]
+        thrust = _GRAVITY / 2 * (right_gain if rotor else left_gain) * (1 + 0.9 * command)
+        lift += thrust
+        torque += thrust if rotor else -thrust
+    state[_X_RATE] += _SECONDS * ((wind - lift * math.sin(state[_TILT])) / mass - 0.3 * state[_X_RATE])
+    state[_Y_RATE] += _SECONDS * (lift * math.cos(state[_TILT]) / mass - _GRAVITY - 0.3 * state[_Y_RATE])
+    state[_TILT_RATE] += _SECONDS * (2.5 * torque / mass - 0.5 * state[_TILT_RATE])
+    for entry in (_X, _Y, _TILT):
+        state[entry] += _SECONDS * state[entry + _X_RATE]
+    if max(abs(state[_X]), abs(state[_Y])) > 2 or abs(state[_TILT]) > 1.2:
+        return 0.0, True
+    return math.exp(-2 * math.hypot(state[_X], state[_Y])), False
+
+
+def drone(**changes: float) -> Simulator:
+    """Two rotors in a vertical plane. Each of 200 steps pays up to 1, at the origin, and a crash ends the episode."""
+    parameters = _changed({"mass": 1.0, "left_gain": 1.0, "right_gain": 1.0, "wind": 0.0, "delay": 0.0}, changes)
+    observations, commands = spaces.Box(-np.inf, np.inf, (6,)), spaces.Box(-1, 1, (2,))
+    return Simulator(_near_the_origin, _fly, observations, commands, parameters, 200, state_size=10)
 
 
 def _changed(defaults: dict[str, float], changes: dict[str, float]) -> dict[str, float]:

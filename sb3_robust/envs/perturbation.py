@@ -1,6 +1,5 @@
 """The base of the wrappers in ``perturbations``, and what the planner and the compiled rollout ask of them."""
 
-from enum import Enum
 from typing import Any, ClassVar, SupportsFloat
 
 import gymnasium as gym
@@ -21,16 +20,9 @@ StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 _PERTURBATION_STREAM = 2
 
 
-class Effect(Enum):
-    """What the compiled rollout does in a wrapper's place."""
-
-    NOTHING, SLIP, NOISE, DRAW = range(4)
-
-
 class Perturbation(gym.Wrapper, gym.utils.RecordConstructorArgs):
     """A wrapper whose draws are seeded by ``reset(seed=...)``, and leave the environment's own stream alone."""
 
-    effect: ClassVar[Effect | None] = None
     neutral_level: ClassVar[float] = 0.0
     """The level at which it changes nothing."""
     has_whole_levels: ClassVar[bool] = False

@@ -57,7 +57,7 @@ def run_step(
 def run_step_with_vector(
     address: int, state: np.ndarray, action: np.ndarray, parameters: np.ndarray, generator: int
 ) -> tuple[float, float]:
-    """For a Box of actions, which no compiled loop takes. The caller checks the flag."""
+    """For a Box of actions. The caller checks the flag."""
     return _call_step_with_vector(address, (state, action, parameters, generator_at(generator)))
 
 

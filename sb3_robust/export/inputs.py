@@ -12,6 +12,7 @@ from sb3_robust.common.masks import MASK_KEY, has_mask_part
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.envs.vec_envs import local_envs
 from sb3_robust.export.labels import labels_of_model, numbers_of
+from sb3_robust.export.memory import EPISODE_START, NEXT_STATE, STATE, state_size
 from sb3_robust.mdp.model_actions import needs_masks
 
 OUTPUT = "action"
@@ -70,6 +71,8 @@ class Inputs:
     """
     :ivar parts: The space of each part of a raw observation.
     :ivar names: The name of each part's input, and last that of the mask's if it has one of its own.
+    :ivar state_size: The length of the policy's memory. If it has one, ``memory_names`` follow those inputs.
+    :ivar outputs: The names of the outputs.
     :ivar seeing: The layers that the file puts observations through, in that order.
     :ivar acting: Those that it puts actions through, in that order.
     :ivar left_out: The names of the wrappers that the caller applies.
@@ -103,8 +106,11 @@ class Inputs:
             self.mask_width, self.mask_key = self.parts[MASK_KEY].shape[0], MASK_KEY
         elif self.mask_width:
             self.names.append(MASK_KEY)
+        self.state_size = state_size(model.policy)
+        self.memory_names = [STATE, EPISODE_START] if self.state_size else []
+        self.outputs = [OUTPUT, NEXT_STATE] if self.state_size else [OUTPUT]
         for name in self.names:
-            if [*self.names, OUTPUT].count(name) > 1:
+            if [*self.names, *self.memory_names, *self.outputs].count(name) > 1:
                 raise ValueError(f"The file needs the name {name!r} for itself. Give that observation another key.")
 
     def sample(self, n_rows: int, action_space: spaces.Space) -> list[np.ndarray]:

@@ -19,33 +19,48 @@ from sb3_robust.common.classes import replaced
 from sb3_robust.common.extras import require
 from sb3_robust.common.files import check_writable, write_bytes
 from sb3_robust.common.spaces import Observations
-from sb3_robust.export.inputs import OUTPUT, Inputs
+from sb3_robust.export.inputs import Inputs
 from sb3_robust.export.policy_module import PolicyModule
 from sb3_robust.mdp.model_actions import is_recurrent
 
 OPSET = 18
 _LOGGER_OF_MISSING_TORCHVISION = "torch.onnx._internal.exporter._registration"
 _MOST_SAMPLES, _FEWEST_SAMPLES, _NUMBERS_TO_SAMPLE = 1000, 16, 2_000_000
+_STEPS_WITH_MEMORY = 6
 # Two libraries round differently, so a near tie can fall the other way, and a continuous action differ a little.
 _SHARE_OF_TIES, _SHARE_OF_RANGE = 0.002, 1e-3
 
 
-def _predicted(model: BaseAlgorithm, inputs: Inputs, arrays: list[np.ndarray]) -> np.ndarray:
-    """What the model does in its VecEnv, by SB3's own code."""
-    parts: dict[Any, np.ndarray] = dict(zip(inputs.parts, arrays, strict=False))
-    masks: dict[str, Any] = {"action_masks": parts.get(inputs.mask_key or "", arrays[-1])} if inputs.mask_width else {}
-    seen: Any = tuple(parts.values()) if isinstance(inputs.space, spaces.Tuple) else parts.get(None, parts)
-    for layer in inputs.seeing:
-        seen = layer.see(seen)
-    actions, state = model.predict(seen, deterministic=True, **masks)
-    if state is not None or is_recurrent(model):
-        raise ValueError(
-            "The policy is recurrent: its action depends on the episode so far, which the file would not keep. "
-            "Train a feed-forward one, on a frame stack if it needs the past."
-        )
-    for layer in inputs.acting:
-        actions = layer.rescale(actions)
-    return actions if inputs.action_numbers is None else inputs.action_numbers[actions]
+def _episodes(inputs: Inputs, arrays: list[np.ndarray]) -> list[tuple[list[np.ndarray], np.ndarray]]:
+    """For each step of the trial, the inputs and where an episode starts. One step will do without a memory."""
+    n_steps, rows = _STEPS_WITH_MEMORY if inputs.state_size else 1, np.arange(len(arrays[0]))
+    return [
+        ([np.roll(array, step, axis=0) for array in arrays], (rows % _STEPS_WITH_MEMORY == step) | (step == 0))
+        for step in range(n_steps)
+    ]
+
+
+def _predicted(model: BaseAlgorithm, inputs: Inputs, sampled: list[np.ndarray]) -> np.ndarray:
+    """What the model does in its VecEnv, by SB3's own code: ``[step, row]``."""
+    state, chosen = None, []
+    for arrays, starts in _episodes(inputs, sampled):
+        parts: dict[Any, np.ndarray] = dict(zip(inputs.parts, arrays, strict=False))
+        given: dict[str, Any] = {"episode_start": starts} if inputs.state_size else {}
+        if inputs.mask_width:
+            given["action_masks"] = parts.get(inputs.mask_key or "", arrays[-1])
+        seen: Any = tuple(parts.values()) if isinstance(inputs.space, spaces.Tuple) else parts.get(None, parts)
+        for layer in inputs.seeing:
+            seen = layer.see(seen)
+        actions, state = model.predict(seen, state, deterministic=True, **given)
+        if not inputs.state_size and (state is not None or is_recurrent(model)):
+            raise ValueError(
+                "The policy is recurrent, with a memory of its own making that the file would not keep. Use "
+                "RobustPPO with a history, or sb3-contrib's RecurrentPPO."
+            )
+        for layer in inputs.acting:
+            actions = layer.rescale(actions)
+        chosen.append(actions if inputs.action_numbers is None else inputs.action_numbers[actions])
+    return np.array(chosen)
 
 
 def _metadata(inputs: Inputs) -> dict[str, str]:
@@ -65,7 +80,8 @@ def _metadata(inputs: Inputs) -> dict[str, str]:
 
 
 def _converted(module: PolicyModule, inputs: Inputs, arrays: list[np.ndarray]) -> bytes:
-    examples, batch = tuple(th.tensor(array[:2]) for array in arrays), {0: th.export.Dim("batch")}
+    memory = [th.zeros(2, inputs.state_size), th.ones(2, dtype=th.bool)] if inputs.state_size else []
+    examples, batch = (*(th.tensor(array[:2]) for array in arrays), *memory), {0: th.export.Dim("batch")}
     with (
         warnings.catch_warnings(),
         replaced(logging.getLogger(_LOGGER_OF_MISSING_TORCHVISION), "disabled", True),
@@ -76,9 +92,9 @@ def _converted(module: PolicyModule, inputs: Inputs, arrays: list[np.ndarray]) -
         program = th.onnx.export(
             module,
             examples,
-            input_names=inputs.names,
-            output_names=[OUTPUT],
-            dynamic_shapes=(tuple(batch for _ in arrays),),
+            input_names=inputs.names + inputs.memory_names,
+            output_names=inputs.outputs,
+            dynamic_shapes=(tuple(batch for _ in examples),),
             opset_version=OPSET,
             dynamo=True,
             verbose=False,
@@ -90,13 +106,17 @@ def _converted(module: PolicyModule, inputs: Inputs, arrays: list[np.ndarray]) -
     return program.model_proto.SerializeToString()
 
 
-def _run(content: bytes, names: list[str], arrays: list[np.ndarray]) -> list[np.ndarray]:
-    """The file's actions for the first row alone, and for all."""
+def _run(content: bytes, inputs: Inputs, sampled: list[np.ndarray], n_rows: int) -> np.ndarray:
+    """The file's actions for the first rows: ``[step, row]``."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    feeds = [{name: array[rows] for name, array in zip(names, arrays, strict=True)} for rows in (slice(1), slice(None))]
-    return [session.run([OUTPUT], feed)[0] for feed in feeds]
+    state, chosen = [np.zeros((n_rows, inputs.state_size), np.float32)], []
+    for arrays, starts in _episodes(inputs, sampled):
+        given = zip(inputs.names + inputs.memory_names, [*arrays, *state, starts], strict=False)
+        actions, *state = session.run(inputs.outputs, {name: array[:n_rows] for name, array in given})
+        chosen.append(actions)
+    return np.array(chosen)
 
 
 def _check_agreement(found: np.ndarray, expected: np.ndarray, space: spaces.Space) -> None:
@@ -131,10 +151,13 @@ def export_onnx(
     each key, and a Tuple "observation_0", "observation_1" and so on. A model that was trained with masks also has the
     boolean input "action_mask". The output is "action".
 
+    A policy with a memory also takes "state" (float32 ``[n, size]``, zeros at first) and "episode_start" (bool
+    ``[n]``), and gives "next_state".
+
     onnxruntime first runs it on sampled observations. If it differs from ``predict``, or the policy cannot be exported,
     a ValueError gives the reason and ``path`` is left as it was. It needs the extra ``onnx``.
 
-    :param model: One of this package's, or a feed-forward one of SB3 or sb3-contrib.
+    :param model: One of this package's, or one of SB3 or sb3-contrib.
     :param path: The file to write.
     :param vec_normalize: The statistics that it was trained with. By default, those that the model was saved with, or
         those of its environment.
@@ -156,9 +179,9 @@ def export_onnx(
     policy = PolicyModule(model, inputs, th.from_numpy(expected).dtype)
     try:
         content = _converted(policy, inputs, arrays)
-        alone, together = _run(content, inputs.names, arrays)
+        found = np.hstack([_run(content, inputs, arrays, 1), _run(content, inputs, arrays, len(arrays[0]))])
     except Exception as error:  # The exporter and onnxruntime have many kinds, with no base in common.
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise ValueError(f"{type(model.policy).__name__} cannot be exported to ONNX: {cause:.300}") from error
-    _check_agreement(np.concatenate([alone, together]), np.concatenate([expected[:1], expected]), inputs.action_space)
+    _check_agreement(np.concatenate(found), np.concatenate(np.hstack([expected[:, :1], expected])), inputs.action_space)
     write_bytes(Path(path), content)

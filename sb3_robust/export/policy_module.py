@@ -14,10 +14,12 @@ from sb3_robust.base.wrapping import TRANSPOSE, Layer
 from sb3_robust.export.array_scores import scores_of
 from sb3_robust.export.inputs import Inputs, Key
 from sb3_robust.export.labels import Positions
+from sb3_robust.export.memory import act_with_lstm
 from sb3_robust.mdp.model_actions import needs_masks
+from sb3_robust.ppo.policy import HistoryPolicy
 
-Actor = Callable[[dict[Key, th.Tensor], th.Tensor | None], th.Tensor]
-"""From the parts of a batch as the policy sees them, and the masks, to the actions."""
+Actor = Callable[[dict[Key, th.Tensor], th.Tensor | None, tuple[th.Tensor, ...]], tuple[th.Tensor, ...]]
+"""From the parts of a batch as the policy sees them, the masks and any memory, to the actions and any next state."""
 
 
 def _best_legal(scores: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
@@ -32,11 +34,11 @@ def _array_actor(policy: ArrayPolicy) -> Actor:
     places = th.tensor(np.stack(np.unravel_index(indices, sizes), axis=1) + np.cumsum(sizes) - sizes)
     n_places = int(sizes.sum()) if len(sizes) > 1 else None
 
-    def act(parts: dict[Key, th.Tensor], masks: th.Tensor | None) -> th.Tensor:
+    def act(parts: dict[Key, th.Tensor], masks: th.Tensor | None, _memory: Any) -> tuple[th.Tensor, ...]:
         points = th.cat([part.unsqueeze(1).flatten(1).double() for part in parts.values()], dim=1)
         if masks is not None and masks.shape[1] == n_places:
             masks = masks[:, places].all(dim=2)
-        return actions[_best_legal(scores(points), masks)]
+        return (actions[_best_legal(scores(points), masks)],)
 
     return act
 
@@ -45,16 +47,22 @@ def _network_actor(policy: Any) -> Actor:
     space, takes_masks = policy.action_space, needs_masks(policy)
     low, high = (th.tensor(space.low), th.tensor(space.high)) if isinstance(space, spaces.Box) else (None, None)
 
-    def act(parts: dict[Key, th.Tensor], masks: th.Tensor | None) -> th.Tensor:
-        observations = parts.get(None, parts)
+    def act(parts: dict[Key, th.Tensor], masks: th.Tensor | None, memory: Any) -> tuple[th.Tensor, ...]:
+        observations: Any = parts.get(None, parts)
         if masks is not None and not takes_masks:  # RobustDQN
-            return _best_legal(policy.q_net(observations), masks)
-        actions = policy._predict(observations, deterministic=True, **({"action_masks": masks} if takes_masks else {}))
+            return (_best_legal(policy.q_net(observations), masks),)
+        if memory and isinstance(policy, HistoryPolicy):
+            actions, *state = policy.act(observations, *memory)
+        elif memory:
+            actions, *state = act_with_lstm(policy, observations, *memory)
+        else:
+            given = {"action_masks": masks} if takes_masks else {}
+            actions, state = policy._predict(observations, deterministic=True, **given), []
         actions = actions.reshape(-1, *space.shape)
-        if low is None or high is None:
-            return actions
-        actions = low + 0.5 * (actions + 1.0) * (high - low) if policy.squash_output else actions
-        return th.minimum(th.maximum(actions, low), high)
+        if low is not None and high is not None:
+            actions = low + 0.5 * (actions + 1.0) * (high - low) if policy.squash_output else actions
+            actions = th.minimum(th.maximum(actions, low), high)
+        return actions, *state
 
     return act
 
@@ -83,7 +91,7 @@ def _rescaling(layer: Layer) -> Callable[[th.Tensor], th.Tensor]:
 
 
 class PolicyModule(th.nn.Module):
-    """Takes a tensor for each of ``inputs.names``."""
+    """Takes a tensor for each of ``inputs.names`` and ``inputs.memory_names``, and gives ``inputs.outputs``."""
 
     def __init__(self, model: BaseAlgorithm, inputs: Inputs, dtype: th.dtype) -> None:
         super().__init__()
@@ -104,13 +112,14 @@ class PolicyModule(th.nn.Module):
             self.act = _network_actor(self.policy)
         self.eval()
 
-    def forward(self, *tensors: th.Tensor) -> th.Tensor:
+    def forward(self, *given: th.Tensor) -> tuple[th.Tensor, ...]:
+        tensors, memory = given[: len(self.inputs.names)], given[len(self.inputs.names) :]
         parts, masks = dict(zip(self.inputs.parts, tensors, strict=False)), None
         if self.inputs.mask_width:
             masks = (tensors[-1] if self.inputs.mask_key is None else parts[self.inputs.mask_key]).bool()
         for see in self.seeing:
             parts = see(parts)
-        actions = self.act(parts, masks)
+        actions, *state = self.act(parts, masks, memory)
         for change in self.acting:
             actions = change(actions)
-        return actions.to(self.dtype)
+        return actions.to(self.dtype), *state

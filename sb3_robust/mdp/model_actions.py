@@ -25,7 +25,8 @@ def is_recurrent(model: Any) -> bool:
     network = getattr(model, "policy", model)
     layers = network.children() if inherits_from(network, "torch.nn.modules.module.Module") else ()
     # A features extractor may hold a recurrent layer too, but only a policy's own carries a state between steps.
-    return any(inherits_from(layer, "torch.nn.modules.rnn.RNNBase") for layer in layers)
+    has_recurrent_layer = any(inherits_from(layer, "torch.nn.modules.rnn.RNNBase") for layer in layers)
+    return has_recurrent_layer or bool(getattr(network, "past_width", 0))
 
 
 def needs_masks(model: Any) -> bool:

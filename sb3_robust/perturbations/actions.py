@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_robust.common import validation
-from sb3_robust.envs.perturbation import ActionPerturbation, Effect, ResetResult, StepResult
+from sb3_robust.envs.perturbation import ActionPerturbation, ResetResult, StepResult
 from sb3_robust.mdp.finite_mdp import FiniteMDP, table_of, with_table
 from sb3_robust.tables.layout import TransitionTable
 
@@ -45,8 +45,6 @@ class ActionSlip(ActionPerturbation):
     :param use_masking: None reads ``env.action_masks()`` if there is one, and ``info["action_mask"]`` if the model
         does. True reads either, and False neither.
     """
-
-    effect = Effect.SLIP
 
     def __init__(self, env: gym.Env, probability: float, *, use_masking: bool | None = None) -> None:
         super().__init__(env, use_masking, probability=probability)

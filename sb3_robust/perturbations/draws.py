@@ -13,7 +13,7 @@ SCALES = ("linear", "log", "int")
 _LINEAR, _LOG, _INT = range(3)
 _LOW, _HIGH, _SCALE = range(3)
 # Of the episodes that have ended, of the current one's steps, and of all steps since the parameter adversary took aim.
-# Then the number of episodes when it did, or SHARED if a callback aims for it. And how many episodes that has taken.
+# Then the number of episodes when it did, or SHARED if a SharedAdversary aims for it. And how many that has taken.
 N_EPISODES, N_STEPS, _STEPS_SINCE_AIMED, AIMED_AT, N_TAKEN = range(5)
 SHARED = -1
 REMEMBERED = 100
@@ -54,6 +54,18 @@ class Draws(NamedTuple):
             np.zeros((n_envs, 5), dtype=np.int64),
         )
 
+    def take_episodes(self) -> np.ndarray:
+        """The rows of the history that are new since the last call."""
+        n_episodes = self.counts[:, N_EPISODES, np.newaxis]
+        ages = (n_episodes - 1 - np.arange(REMEMBERED)) % REMEMBERED
+        is_new = ages < n_episodes - self.counts[:, N_TAKEN, np.newaxis]
+        self.counts[:, N_TAKEN] = self.counts[:, N_EPISODES]
+        return self.history[is_new]
+
+    def aim_at(self, aims: np.ndarray) -> None:
+        self.aims[:] = aims
+        self.counts[:, AIMED_AT] = SHARED
+
 
 @inline
 def value_at(low: float, high: float, scale: float, position: float) -> float:
@@ -64,6 +76,16 @@ def value_at(low: float, high: float, scale: float, position: float) -> float:
     else:
         value = low + position * (high - low)
     return min(max(value, low), high)
+
+
+@inline
+def standard_position(draws: Draws, env: int, name: int) -> float:
+    """Where the current draw lies in a range, centred, and scaled to unit variance under uniform draws."""
+    low, high = draws.ranges[env, name, _LOW], draws.ranges[env, name, _HIGH]
+    position = draws.episode[env, name] if low < high else 0.5
+    if draws.ranges[env, name, _SCALE] == _INT:
+        position = (draws.values[env, name] - low + 0.5) / (high - low + 1)
+    return (position - 0.5) * math.sqrt(12)
 
 
 @inline

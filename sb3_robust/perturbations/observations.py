@@ -11,7 +11,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from sb3_robust.common import validation
-from sb3_robust.envs.perturbation import Effect, Perturbation, ResetResult, StepResult
+from sb3_robust.envs.perturbation import Perturbation, ResetResult, StepResult
 from sb3_robust.perturbations.vectors import is_float_box, level_by_dimension
 
 Level = ArrayLike | Mapping[str, ArrayLike]
@@ -72,8 +72,6 @@ class ObservationNoise(_AddedError):
     :param scale: The standard deviation, in the observation's own units: one for all dimensions, or one for each. For
         a Dict it may be a dict of these, and a part that it leaves out gets no noise.
     """
-
-    effect = Effect.NOISE
 
     def __init__(self, env: gym.Env, scale: Level) -> None:
         super().__init__(env, scale=scale)

@@ -7,20 +7,10 @@ import gymnasium as gym
 import numpy as np
 
 from sb3_robust.common import validation
-from sb3_robust.envs.perturbation import Effect, Perturbation, ResetResult, StepResult
+from sb3_robust.envs.perturbation import Perturbation, ResetResult, StepResult
 from sb3_robust.envs.wrappers import layers_of
 from sb3_robust.kernels.pointers import generator_address
-from sb3_robust.perturbations.draws import (
-    AIMED_AT,
-    N_EPISODES,
-    N_TAKEN,
-    REMEMBERED,
-    SCALES,
-    SHARED,
-    Draws,
-    count_step,
-    draw_once,
-)
+from sb3_robust.perturbations.draws import SCALES, Draws, count_step, draw_once, standard_position
 from sb3_robust.perturbations.parameters.base import Parameter
 from sb3_robust.perturbations.ranges import Range, RangesByName, read_ranges
 from sb3_robust.perturbations.setting import Setting
@@ -41,8 +31,6 @@ class DomainRandomization(Setting):
     :param adversary: The probability of a draw by the parameter adversary, which aims where returns have been lowest.
         Alone, it learns from this environment's episodes. :class:`SharedAdversaryCallback` pools those of several.
     """
-
-    effect = Effect.DRAW
 
     def __init__(self, env: gym.Env, ranges: RangesByName, *, relative: bool = False, adversary: float = 0.0) -> None:
         share, checked = validation.fraction("adversary", adversary), read_ranges(ranges, env, relative)
@@ -86,6 +74,9 @@ class DomainRandomization(Setting):
         count_step(self._draws, 0, float(result[1]))
         return result
 
+    def _own_draw(self) -> list[tuple[str, float]]:
+        return [(each.name, standard_position(self._draws, 0, place)) for place, each in enumerate(self.ranges)]
+
     # A VecEnv calls the following by name, on the outermost DomainRandomization of each environment.
 
     def _with_adversary(self) -> "DomainRandomization":
@@ -97,12 +88,7 @@ class DomainRandomization(Setting):
         return wrapper.ranges if wrapper._draws.adversary[0] else None
 
     def _take_episodes(self) -> np.ndarray:
-        """The rows of the history that are new since the last call."""
-        draws = self._with_adversary()._draws
-        n_episodes, n_taken = draws.counts[0, [N_EPISODES, N_TAKEN]]
-        draws.counts[0, N_TAKEN] = n_episodes
-        return draws.history[0, np.arange(max(n_taken, n_episodes - REMEMBERED), n_episodes) % REMEMBERED]
+        return self._with_adversary()._draws.take_episodes()
 
     def _aim_at(self, aims: np.ndarray) -> None:
-        draws = self._with_adversary()._draws
-        draws.aims[0], draws.counts[0, AIMED_AT] = aims, SHARED
+        self._with_adversary()._draws.aim_at(aims)

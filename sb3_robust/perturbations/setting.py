@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
-from sb3_robust.envs.perturbation import Effect, Perturbation, ResetResult
+from sb3_robust.envs.perturbation import Perturbation, ResetResult
 from sb3_robust.envs.wrappers import layers_of
 from sb3_robust.perturbations.hardware import with_fault
 from sb3_robust.perturbations.parameters import find_parameter
@@ -34,8 +34,6 @@ def free_from_draws(env: gym.Env, names: Collection[str]) -> None:
 
 class Setting(Perturbation):
     """Holds one value of each range. Shifts, grids and DomainRandomization all set values through it."""
-
-    effect = Effect.NOTHING
 
     def __init__(self, env: gym.Env, checked: Sequence[Range], **arguments: Any) -> None:
         self.ranges = list(checked)
@@ -81,6 +79,13 @@ class Setting(Perturbation):
         for parameter in undone:
             parameter.settle()
         return result
+
+    def _own_draw(self) -> list[tuple[str, float]]:
+        return []
+
+    def _privileged_draw(self) -> list[tuple[str, float]]:
+        """For a critic, which asks through its VecEnv: the name and standard position of each draw."""
+        return [pair for layer in layers_of(self) if isinstance(layer, Setting) for pair in layer._own_draw()]
 
     def perturb_table(self, table: TransitionTable) -> TransitionTable:
         return table  # The environment's own has been rewritten.

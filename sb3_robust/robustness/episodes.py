@@ -1,4 +1,4 @@
-"""Plays seeded episodes with any policy: compiled where that can be, and with the same returns."""
+"""Plays seeded episodes with any policy: compiled where that can be, with the same returns up to rounding."""
 
 import math
 import pickle
@@ -6,28 +6,35 @@ import random
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium.vector.utils import create_empty_array
+from stable_baselines3.common.base_class import BaseAlgorithm
 
+from sb3_robust.base.wrapping import NORMALIZE
 from sb3_robust.common.classes import has_own_methods
 from sb3_robust.common.masks import parse_masks
 from sb3_robust.common.scaling import Grid
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.compiled import compile_envs
+from sb3_robust.compiled.interface import CompiledEnvs
 from sb3_robust.compiled.stacks import StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource, mask_source, read_mask
 from sb3_robust.kernels.encoders import Locator
 from sb3_robust.perturbations.parameters.mujoco_simulation import simulation_of
 from sb3_robust.planning import Solution
+from sb3_robust.ppo import RobustPPO
+from sb3_robust.ppo.playing import network_player
+from sb3_robust.ppo.rows import Scale
 from sb3_robust.robustness.exact import masking_of
 from sb3_robust.robustness.policies import Rule
 from sb3_robust.robustness.viewing import View
 from sb3_robust.rollout.model import OnlineModel
-from sb3_robust.rollout.playing import Greedy, Player, ScoreTable
+from sb3_robust.rollout.playing import Greedy, Player, ScoreTable, greedy_player
 
 # Episodes played side by side, since a prediction costs the same for a small batch as for one observation.
 _MAX_BATCH = 20
@@ -51,10 +58,10 @@ def play_episodes(
     if isinstance(model, Rule):
         return [_play_rule(model, env, seed, cap) for seed in seeds]
     source = mask_source(env, masking_of(model))
-    greedy = _greedy(model, env, source) if deterministic and not view.seeing else None
-    if greedy is not None:
+    make_player = _compiled_form(model, view, env, source) if deterministic else None
+    if make_player is not None:
         try:
-            return _play_compiled(greedy, env, source, seeds, cap)
+            return _play_compiled(make_player, env, source, seeds, cap)
         except StepwiseOnlyError:
             pass
     envs, episodes = first_envs(min(len(seeds), _MAX_BATCH)), []
@@ -115,14 +122,33 @@ def _greedy(model: Any, env: gym.Env, source: MaskSource | None) -> Greedy | Non
     return policy.greedy() if is_plain and fits and (source is not None or not policy.is_masked) else None
 
 
+def _compiled_form(
+    model: Any, view: View, env: gym.Env, source: MaskSource | None
+) -> Callable[[CompiledEnvs], Player] | None:
+    greedy = None if view.seeing else _greedy(model, env, source)
+    if greedy is not None:
+        return partial(greedy_player, greedy)
+    predict = getattr(type(model), "predict", None)
+    if predict not in (BaseAlgorithm.predict, RobustPPO.predict) or has_own_methods(model) or source or view.acting:
+        return None
+    if (model.observation_space, model.action_space) != (env.observation_space, env.action_space):
+        return None
+    if not view.seeing:
+        return partial(network_player, model.policy, Scale.none(Observations(env.observation_space).n_dimensions))
+    if [layer.kind for layer in view.seeing] != [NORMALIZE] or None not in view.seeing[0].scales():
+        return None
+    means, deviations = (part.astype(np.float64).ravel() for part in view.seeing[0].scales()[None])
+    return partial(network_player, model.policy, Scale(means, deviations, float(view.seeing[0].settings["limit"])))
+
+
 def _play_compiled(
-    greedy: Greedy, env: gym.Env, source: MaskSource | None, seeds: list[int], cap: int
+    make_player: Callable[[CompiledEnvs], Player], env: gym.Env, source: MaskSource | None, seeds: list[int], cap: int
 ) -> list[Episode]:
     envs = compile_envs([env], source)
     monitor = envs.stacks[0].monitor
     if monitor and (monitor.results_writer or not monitor.allow_early_resets):
         raise StepwiseOnlyError("a Monitor wants to see the episodes")
-    player, flatten, episodes = Player(greedy, envs), Observations(env.observation_space).flatten, []
+    player, flatten, episodes = make_player(envs), Observations(env.observation_space).flatten, []
     for seed in seeds:
         total, was_capped = player.play(flatten(env.reset(seed=seed)[0])[0], cap)
         episodes.append(Episode(total, was_capped, zlib.crc32(envs.points().tobytes())))

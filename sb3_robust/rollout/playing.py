@@ -65,12 +65,16 @@ def _play(
 
 
 class Player:
-    """Plays in one compiled environment."""
+    """
+    Plays in one compiled environment.
 
-    def __init__(self, greedy: Greedy, envs: CompiledEnvs) -> None:
-        self._compiled_envs = envs
-        self._operands = (greedy, envs.arrays, envs.wrappers, envs.masks)
-        self._play = for_types_of(_play, *self._operands, np.zeros(1), 0, 0.0)
+    :param steps: A kernel like ``_play``.
+    :param operands: Its arguments before ``point``.
+    """
+
+    def __init__(self, envs: CompiledEnvs, steps: Any, operands: tuple[Any, ...]) -> None:
+        self._compiled_envs, self._operands = envs, operands
+        self._play = for_types_of(steps, *operands, np.zeros(1), 0, 0.0)
 
     def play(self, point: np.ndarray, cap: float) -> tuple[float, bool]:
         """From an environment that has just been reset to ``point``: the return, and whether the cap cut it short."""
@@ -88,3 +92,7 @@ class Player:
                 return total, False
             left, point = left - _BATCH_STEPS, envs.points()[0]
         return total, cap < limit
+
+
+def greedy_player(greedy: Greedy, envs: CompiledEnvs) -> Player:
+    return Player(envs, _play, (greedy, envs.arrays, envs.wrappers, envs.masks))

@@ -5,7 +5,8 @@ __all__ = ["register"]
 
 def register() -> None:
     """
-    Add ``robust_q``, ``robust_tdc``, ``robust_dqn`` and ``robust_sac`` to rl-zoo, with their configs and search spaces.
+    Add ``robust_q``, ``robust_tdc``, ``robust_dqn``, ``robust_sac`` and ``robust_ppo`` to rl-zoo, with their configs
+    and search spaces.
 
     Call it before the zoo's ``train`` or ``enjoy``. Calling it again does nothing, and other algorithms are untouched.
     """

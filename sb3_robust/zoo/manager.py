@@ -32,6 +32,7 @@ from sb3_robust.base.wrapping import with_wrapping_recorded
 from sb3_robust.common.classes import replaced
 from sb3_robust.dqn import RobustDQN
 from sb3_robust.envs.legal_actions import InfoMasks, MaskSource, mask_source
+from sb3_robust.ppo import RobustPPO
 from sb3_robust.q_learning import RobustQLearning
 from sb3_robust.rollout.callbacks import fires_every_eval_freq
 from sb3_robust.sac import RobustSAC
@@ -44,6 +45,7 @@ ALGORITHMS: dict[str, type[RobustModel]] = {
     "robust_tdc": RobustTDC,
     "robust_dqn": RobustDQN,
     "robust_sac": RobustSAC,
+    "robust_ppo": RobustPPO,
 }
 
 

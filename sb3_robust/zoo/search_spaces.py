@@ -63,4 +63,20 @@ def sample_sac(trial: optuna.Trial, *_unused: object) -> dict[str, Any]:
     return to_hyperparameters(trial.params)
 
 
-SAMPLERS = {"robust_q": sample_q_learning, "robust_tdc": sample_tdc, "robust_dqn": sample_dqn, "robust_sac": sample_sac}
+def sample_ppo(trial: optuna.Trial, *_unused: object) -> dict[str, Any]:
+    trial.suggest_categorical("step_rule", ["linear", "constant"])
+    trial.suggest_float("learning_rate", 1e-4, 5e-3, log=True)
+    trial.suggest_categorical("n_epochs", [2, 4, 8])
+    trial.suggest_float("gae_lambda", 0.8, 0.99)
+    trial.suggest_float("clip_range", 0.1, 0.4)
+    trial.suggest_float("ent_coef", 1e-6, 0.02, log=True)
+    return to_hyperparameters(trial.params)
+
+
+SAMPLERS = {
+    "robust_q": sample_q_learning,
+    "robust_tdc": sample_tdc,
+    "robust_dqn": sample_dqn,
+    "robust_sac": sample_sac,
+    "robust_ppo": sample_ppo,
+}

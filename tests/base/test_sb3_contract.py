@@ -1,4 +1,4 @@
-"""What all four algorithms promise."""
+"""What all the algorithms promise."""
 
 import itertools
 import sys
@@ -13,8 +13,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
-from helpers import EVERY_ALGORITHM, OFF_POLICY, Recorder, Scripted, assert_same_model, run, short_env, tiny
-from sb3_robust import RobustSAC
+from helpers import ALGORITHMS, EVERY_ALGORITHM, OFF_POLICY, Recorder, Scripted, assert_same_model, run, short_env, tiny
+from sb3_robust import RobustPPO, RobustSAC
 from sb3_robust.base import endless_evaluation
 
 every = pytest.mark.parametrize("algorithm", EVERY_ALGORITHM)
@@ -100,11 +100,16 @@ def test_an_evaluation_that_would_hang_is_stopped_and_one_that_ends_is_not(algor
     assert endless.eval_env.venv is endless.eval_env.unwrapped
 
 
-@every
-@pytest.mark.parametrize("rewards", [[300.0, 500.0], [400.0]], ids=["scaled", "clipped"])
+# The lone reward is one that VecNormalize clips. RobustPPO, like PPO, learns from rewards as they are clipped.
+@pytest.mark.parametrize(
+    ("algorithm", "rewards"),
+    [*((each, [300.0, 500.0]) for each in EVERY_ALGORITHM), *((each, [400.0]) for each in ALGORITHMS + OFF_POLICY)],
+)
 def test_values_and_returns_are_in_the_environments_units_under_norm_reward(algorithm, rewards):
     env = VecNormalize(make_vec_env(lambda: paying(algorithm, rewards, ends=True)), norm_obs=False)
     settings = {"train_freq": 2, "learning_rate": "lin_0.3", "batch_size": 64} if algorithm in OFF_POLICY else {}
+    if algorithm is RobustPPO:
+        settings = {"learning_rate": "lin_0.3", "n_epochs": 10}
     tiny(algorithm, env, **settings).learn(300).save("model")
     model = algorithm.load("model")
     assert model.predict_values([0.0]) == pytest.approx(400, rel=0.1)
@@ -121,7 +126,7 @@ def test_learning_does_not_go_on_in_other_units(algorithm):
             algorithm.load("model", second).learn(20)
 
 
-@every
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS, *OFF_POLICY])
 def test_the_robust_values_are_logged_and_predicted(algorithm):
     model = tiny(algorithm)
     recorder = Recorder(model)
@@ -199,6 +204,8 @@ def test_a_bad_transition_is_not_learned_from(algorithm, ends, space, observatio
     good = np.float32([0]) if space else 0
     steps = [(good, 1.0, False, False), (observation, reward, ends, False), (good, 1.0, False, False)]
     each_step = {"train_freq": 1, "learning_starts": 0} if algorithm in OFF_POLICY else {}
+    if algorithm is RobustPPO:
+        each_step = {"n_steps": 1, "batch_size": 1, "normalize_advantage": False}
     model = tiny(algorithm, scripted(algorithm, steps, space, start=good), **each_step).learn(1)
     before = tensors(model)
     with pytest.raises(ValueError, match=cause):
@@ -223,7 +230,7 @@ def test_predict_refuses_what_is_no_observation(algorithm, observation):
             predict(observation)
 
 
-@every
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS, *OFF_POLICY])
 def test_actions_of_the_other_kind_are_answered_with_the_algorithm_to_use(algorithm):
     env, other = ("CartPole-v1", "RobustDQN") if algorithm is RobustSAC else ("Pendulum-v1", "RobustSAC")
     with pytest.raises(ValueError, match=f"use {other}"):

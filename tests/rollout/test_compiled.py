@@ -432,10 +432,23 @@ def test_paths_agree_under_randomization_of_every_parameter(algorithm, env_id, o
     assert_paths_agree(make_env, learner, 2, ((6000, True), (1000, False)), policy_kwargs=coarse)
 
 
+def test_paths_agree_under_randomization_of_every_fault():
+    ranges = {
+        **dict.fromkeys(["stuck_action", "action_slip", "observation_noise", "observation_bias"], (0, 0.3)),
+        **dict.fromkeys(["delayed_action", "delayed_observation"], (0, 3, "int")),
+    }
+
+    def make_env():
+        return DomainRandomization(gym.make("CartPole-v1"), ranges)
+
+    learner = (RobustQLearning, {"uncertainty_set": "action"})
+    assert_paths_agree(make_env, learner, 2, ((3000, True), (1000, False)), [("every_n", 301)])
+
+
 @pytest.mark.parametrize(
     ("env_id", "ranges", "reason"),
     [
-        ("CartPole-v1", {"stuck_action": (0, 1)}, "StuckAction"),
+        ("CartPole-v1", {"delayed_action": (0, 40, "int")}, "DelayedAction is compiled only up to 31"),
         ("FrozenLake-v1", {"success_rate": (0.5, 1)}, "DomainRandomization"),
         ("Acrobot-v1", {"LINK_LENGTH_1": (1, 2)}, "set by hand"),
     ],

@@ -10,6 +10,7 @@ import pandas as pd
 
 from sb3_robust.common import validation
 from sb3_robust.perturbations.randomization import DomainRandomization
+from sb3_robust.perturbations.setting import Setting
 from sb3_robust.robustness.scorer import Scoring
 from sb3_robust.robustness.selection.criteria import CRITERIA, point_columns
 from sb3_robust.robustness.selection.variants import (
@@ -125,4 +126,6 @@ class Study:
     def training_env(self, variant: Variant, env: gym.Env) -> gym.Env:
         if variant.training in (RANDOMIZED, ADVERSARY):
             return DomainRandomization(env, **self.randomization(variant) or {})
+        if variant.training == NOMINAL:
+            return Setting(env, [])  # It tells a privileged critic that nothing is drawn.
         return self.shifts.shifted(env, variant.point)

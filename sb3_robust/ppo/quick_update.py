@@ -1,0 +1,96 @@
+"""Which policies ``network`` can stand in for, and the learner that uses it."""
+
+import functools
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
+from stable_baselines3.common.utils import obs_as_tensor
+from threadpoolctl import ThreadpoolController
+from torch import nn
+
+from sb3_robust.common.classes import has_own_methods
+from sb3_robust.ppo.network import VALUE_LOSS, Adam, Head, Network, differentiate_surrogate, differentiate_value_loss
+from sb3_robust.ppo.policy import HistoryPolicy
+from sb3_robust.ppo.update import Steps
+
+# Beyond this the arithmetic outweighs torch's overhead, and torch has the better use of threads.
+_WIDEST = 512
+
+
+def why_no_plain_mlp(policy: Any) -> str | None:
+    """Why ``network`` cannot compute what the policy does, or None if it can."""
+    if type(policy) not in (ActorCriticPolicy, MultiInputActorCriticPolicy, HistoryPolicy) or has_own_methods(policy):
+        return f"the policy is a {type(policy).__name__}, not the default MLP"
+    extractor = policy.features_extractor
+    if type(extractor) not in (FlattenExtractor, CombinedExtractor) or list(extractor.parameters()):
+        return "the policy has a features extractor"
+    if policy.use_sde or isinstance(policy.action_space, spaces.MultiBinary):
+        return "gSDE and MultiBinary actions are not compiled"
+    for hidden in (policy.mlp_extractor.policy_net, policy.mlp_extractor.value_net):
+        kinds = [type(layer) for layer in hidden]
+        if kinds not in ([nn.Linear, activation] * (len(kinds) // 2) for activation in (nn.Tanh, nn.ReLU)):
+            return "only linear layers with Tanh or ReLU are compiled"
+    for tensor in policy.parameters():
+        if not (tensor.is_cpu and tensor.dtype == th.float32):
+            return "the policy is not in float32 on the CPU"
+        if len(tensor) > _WIDEST:
+            return f"a layer has more than {_WIDEST} units"
+    return None
+
+
+def has_plain_adam(policy: Any) -> bool:
+    groups = policy.optimizer.param_groups
+    if type(policy.optimizer) is not th.optim.Adam or len(groups) > 1:
+        return False
+    learned = [tensor for tensor in groups[0]["params"] if tensor.requires_grad]
+    has_extras = any(groups[0][name] for name in ("weight_decay", "amsgrad", "maximize"))
+    return len(learned) == len(list(policy.parameters())) and not has_extras
+
+
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def on_one_thread() -> AbstractContextManager:
+    """NumPy's threads take longer to wake than these products take."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+class QuickLearner:
+    """Does what ``AutogradLearner`` does, to float32 rounding."""
+
+    def __init__(self, policy: Any, steps: Steps, batch_size: int) -> None:
+        self._steps, self._head = steps, Head.of(policy)
+        self._actor = Network(policy.mlp_extractor.policy_net, policy.action_net, batch_size)
+        self._critic = Network(policy.mlp_extractor.value_net, policy.value_net, batch_size)
+        features = policy.extract_features(obs_as_tensor(steps.observations, policy.device))
+        self._rows = (features[0] if isinstance(features, tuple) else features).numpy()
+        self._actor_rows = np.ascontiguousarray(self._rows[:, : self._actor.n_inputs])
+        self.parameters = [*self._actor.parameters, *self._critic.parameters]
+        if hasattr(policy, "log_std"):
+            self.parameters.append(policy.log_std)
+        self._adam = Adam(policy.optimizer, self.parameters)
+
+    def backward(self, batch: np.ndarray, is_own: np.ndarray, advantages: np.ndarray, has_critic: bool) -> np.ndarray:
+        steps, own = self._steps, batch[is_own]
+        outputs = self._actor.forward(self._actor_rows.take(own, axis=0))
+        played = (steps.actions.take(own, axis=0), steps.log_probs[own], advantages[is_own])
+        by_log_std, losses = differentiate_surrogate(self._head, outputs, played, steps.clip_range, steps.ent_coef)
+        self._actor.backward(outputs)
+        if has_critic:
+            values = self._critic.forward(self._rows.take(batch, axis=0))
+            losses[VALUE_LOSS] = differentiate_value_loss(
+                values.ravel(), steps.values[batch], steps.returns[batch], steps.clip_range_vf, steps.vf_coef
+            )
+            self._critic.backward(values)
+        self.gradients = [*self._actor.gradients, *self._critic.gradients, by_log_std][: len(self.parameters)]
+        return losses
+
+    def step(self) -> None:
+        self._adam.step(self.gradients, self._steps.max_grad_norm)
