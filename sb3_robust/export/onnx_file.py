@@ -5,6 +5,7 @@ import logging
 import os
 import warnings
 import zipfile
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,6 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_robust import __version__
 from sb3_robust.common.classes import replaced
 from sb3_robust.common.extras import require
 from sb3_robust.common.files import check_writable, write_bytes
@@ -65,7 +65,7 @@ def _predicted(model: BaseAlgorithm, inputs: Inputs, sampled: list[np.ndarray]) 
 
 def _metadata(inputs: Inputs) -> dict[str, str]:
     metadata = {
-        "sb3_robust_version": __version__,
+        "sb3_robust_version": version("sb3-robust"),
         "observation_space": str(inputs.space),
         "action_space": str(inputs.action_space),
         "wrappers_left_out": json.dumps(inputs.left_out),
