@@ -54,7 +54,7 @@ def _size_of_returns(rows: pd.DataFrame) -> float:
 
 
 def gain(evidence: pd.DataFrame, criterion: str, label: str, over: str) -> Gain:
-    """With Welch's 95% interval, widened since any of the finalists might have been the one to be reported."""
+    """With Welch's 95% interval, widened so that one study in twenty at most shows any gain that is not there."""
     own, other = (_rows(evidence, each)[criterion].to_numpy() for each in (label, over))
     difference, sizes = float(own.mean() - other.mean()), np.array([len(own), len(other)])
     if sizes.min() < 2:
@@ -62,8 +62,9 @@ def gain(evidence: pd.DataFrame, criterion: str, label: str, over: str) -> Gain:
     variances, noise = np.array([own.var(ddof=1), other.var(ddof=1)]) / sizes, 0.0
     if variances.sum() > 1e-100:
         freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum()
-        n_finalists = len(set(evidence["candidate"]) - {BASELINE})
-        noise = float(stats.t.ppf(1 - 0.025 / n_finalists, freedom) * np.sqrt(variances.sum()))
+        # Any finalist might be chosen, and is then set against each other one and the baseline.
+        n_claims = len(set(evidence["candidate"]) - {BASELINE}) ** 2
+        noise = float(stats.t.ppf(1 - 0.05 / max(n_claims, 2), freedom) * np.sqrt(variances.sum()))
     noise = max(noise, _LEAST_GAIN * _size_of_returns(_rows(evidence, over)))
     return Gain(difference, difference - noise, difference + noise)
 
