@@ -97,6 +97,8 @@ def as_player(policy: Any, env: gym.Env) -> Any:
     """A model as it is, a function as a :class:`Rule`, and any form that ``evaluate`` takes looked up by its labels."""
     if isinstance(policy, str | os.PathLike) and os.fspath(policy).endswith(".zip"):
         raise TypeError(f"model is the path {os.fspath(policy)!r}. Load a saved model first.")
+    if isinstance(policy, type):
+        raise TypeError(f"The policy is the class {policy.__name__}. Pass an object of it, or a trained model.")
     is_plan = isinstance(getattr(policy, "policy", None), Mapping)
     is_model = hasattr(policy, "predict")
     is_function = callable(policy) and not is_model

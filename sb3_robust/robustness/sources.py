@@ -22,7 +22,10 @@ def make_env(source: EnvSource) -> gym.Env:
     if isinstance(source, FiniteMDP):
         return source.to_env()
     if not callable(source):
-        raise TypeError("env must be an id, or a function that makes a new environment: each level needs its own.")
+        raise TypeError(
+            "env must be an id, or a class or function that makes a new environment, since each level needs its own. "
+            "Pass MyEnv or lambda: MyEnv(...), and not MyEnv()."
+        )
     env = source()
     if isinstance(env, VecEnv):
         raise TypeError("env must make one Gymnasium environment, not a VecEnv. A curve applies the model's wrappers.")

@@ -95,7 +95,7 @@ def limits_in_words(n_capped: int, n_diverged: int, idle: list[str]) -> list[str
         more = f", and {len(idle) - _MOST_IN_WORDS} more" if len(idle) > _MOST_IN_WORDS else ""
         lines.append(f"Shifts that changed nothing in any episode: {', '.join(idle[:_MOST_IN_WORDS])}{more}.")
     if n_capped:
-        lines.append(f"{n_capped:,} episodes were cut short, and count as they stood. Set max_episode_steps.")
+        lines.append(f"{n_capped:,} episodes were cut short, and count as they stood. Raise max_episode_steps.")
     if n_diverged:
         lines.append(f"{n_diverged:,} episodes diverged or had no finite return. They score NaN, which is the worst.")
     return lines

@@ -4,6 +4,7 @@ import difflib
 import fnmatch
 import math
 import re
+from collections.abc import Callable
 from itertools import islice
 
 import gymnasium as gym
@@ -15,16 +16,16 @@ _N_LISTED = 20
 _FOR_RENDERING = re.compile(r"^(mujoco_renderer\.|screen_|isopen$|camera_id$)")
 
 
-def list_parameters(env: gym.Env | str) -> dict[str, float]:
+def list_parameters(env: gym.Env | str | Callable[[], gym.Env]) -> dict[str, float]:
     """
     All the parameters of an environment that can be shifted or given a range.
 
-    :param env: An environment, or its id.
+    :param env: An environment, its id, or a class or function that makes one.
     :return: ``{name: value}``. A name is an attribute, a Simulator's parameter, a dotted path through attributes and
         dict keys, or a part of a MuJoCo model.
     """
-    if isinstance(env, str):
-        with gym.make(env) as made:
+    if isinstance(env, str) or (callable(env) and not isinstance(env, gym.Env)):
+        with gym.make(env) if isinstance(env, str) else env() as made:
             return list_parameters(made)
     if not isinstance(env, gym.Env):
         raise TypeError(f"list_parameters takes one Gymnasium environment or its id, not {type(env).__name__}.")

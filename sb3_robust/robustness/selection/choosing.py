@@ -91,15 +91,17 @@ class Choice:
 
 
 def _sizes(algorithm: Any, candidates: Mapping[Any, Iterable[float]] | None, has_ranges: bool) -> list[Variant]:
-    """The ordinary learner, and the sets and sizes to compare with it."""
+    """The ordinary learner, and the sets and sizes to compare with it. Nothing, where there is no R to choose."""
     is_robust = isinstance(algorithm, type) and issubclass(algorithm, RobustModel)
+    if isinstance(algorithm, type) and not is_robust:
+        if candidates:
+            raise TypeError(f"{algorithm.__name__} has no uncertainty set to choose. Leave out candidates.")
+        return []
     if candidates is None:
         if not is_robust:
-            return [ORDINARY]
+            return []
         names = [name for name in algorithm.uncertainty_sets if name in CONTAMINATION_SETS]
         candidates = {ActionSet.name: _SIZES_FOR_RANGES} if has_ranges else dict.fromkeys(names, _SIZES_FOR_LEVELS)
-    elif isinstance(algorithm, type) and not is_robust:
-        raise TypeError(f"{algorithm.__name__} has no uncertainty set to choose. Leave out candidates.")
     if not isinstance(candidates, Mapping):
         raise TypeError('candidates must be a dict from sets to sizes, like {"action": [0.1, 0.2], "kl": [0.05]}.')
     sizes = {name: checked_levels(each).tolist() for name, each in candidates.items()}
@@ -254,11 +256,12 @@ def choose(
     if not callable(algorithm) or (isinstance(algorithm, type) and not issubclass(algorithm, BaseAlgorithm)):
         raise TypeError(f"algorithm must be an SB3 class, or a function that builds a model, not {algorithm!r:.60}.")
     sizes = _sizes(algorithm, candidates, ranges is not None)
-    ordinary = algorithm.__name__ if isinstance(algorithm, type) else "your model"
-    if len(sizes) > 1 or candidates is not None:
-        ordinary = NO_SET
-    if ordinary == NO_SET and (clash := settings.keys() & {"uncertainty_set", "contamination", "radius"}):
+    clash = settings.keys() & {"uncertainty_set", "contamination", "radius"}
+    if sizes and clash:
         raise TypeError(f'choose sets {min(clash)} itself. To narrow it, pass candidates={{"action": [0.1, 0.2]}}.')
+    ordinary = NO_SET
+    if not sizes:
+        sizes, ordinary = [ORDINARY], algorithm.__name__ if isinstance(algorithm, type) else "your model"
     n_seeds, seed = validation.whole_number("n_seeds", n_seeds, 2), validation.whole_number("seed", seed, 0)
     total_timesteps, n_jobs = validation.whole_number("total_timesteps", total_timesteps), checked_n_jobs(n_jobs)
     shifts = read_shifts(env_maker(env), perturbation, levels, ranges, relative, points)
