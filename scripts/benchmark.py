@@ -26,7 +26,7 @@ from rl_zoo3.utils import SimpleLinearSchedule
 from stable_baselines3 import DQN
 from stable_baselines3.common.utils import ConstantSchedule
 
-from bench import planners, sac
+from bench import planners, ppo, sac
 from bench.scenarios import print_scenarios
 from bench.timing import Work, compare, textbook
 from bench.workloads import curve, episodes, lake_solvers, learning, once, python_process, random_mdp, stepping, watched
@@ -301,6 +301,8 @@ def main() -> None:
         "start-up": lambda: _print_speeds(_starting_up(), n_rounds, "ms"),
         "networks": lambda: _print_speeds(_with_networks(shrink), n_rounds),
         "sac": lambda: _print_speeds(sac.comparisons(shrink), n_rounds, "ms"),
+        "ppo": lambda: _print_speeds(ppo.comparisons(shrink), n_rounds),
+        "ppo-memory": lambda: ppo.print_memory(shrink),
         "planning": lambda: _print_speeds(_in_planning(shrink), n_rounds, "ms"),
         "libraries": lambda: _print_libraries(shrink, n_rounds, arguments.libraries_python),
         "scenarios": lambda: print_scenarios(arguments.quick),
