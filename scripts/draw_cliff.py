@@ -1,24 +1,15 @@
-"""Train ordinary and robust agents. Show the routes that they take past a cliff, and their worst case on CartPole."""
+"""Train ordinary and robust agents, and draw the routes that they take past a cliff, for the manual."""
 
 import argparse
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-import pandas as pd
 from matplotlib.figure import Figure
 
-from measure_ranges import PROBLEMS, zoo_settings
-from sb3_robust import RobustQLearning, RobustTDC
+from sb3_robust import RobustQLearning
 from sb3_robust.planning import FiniteMDP, episode_return
-from sb3_robust.robustness import (
-    ActionSlip,
-    DomainRandomization,
-    plot_curves,
-    plot_maps,
-    robustness_curve,
-    robustness_grid,
-)
+from sb3_robust.robustness import ActionSlip, plot_curves, plot_maps, robustness_curve
 
 AGENTS = {
     "ordinary": ("global", 0.0),
@@ -27,10 +18,6 @@ AGENTS = {
     "action": ("action", 0.1),
 }
 SLIPS = (0.0, 0.1, 0.2, 0.3)
-POLE = "CartPole-v1"
-# R, and whether the parameters are randomized. choose picked this R on the seeds before the first one here.
-POLE_AGENTS = {"ordinary": (0.0, False), "ordinary, randomized": (0.0, True), "robust": (0.3, False)}
-FIRST_SEED = 5
 
 
 def make_cliff() -> gym.Env:
@@ -59,54 +46,12 @@ def save_pictures(models: dict[str, RobustQLearning], folder: Path) -> None:
     figure.savefig(folder / "cliff_curves.png", dpi=90)
 
 
-def train_on_pole(contamination: float, is_randomized: bool, seed: int) -> RobustTDC:
-    env = DomainRandomization(gym.make(POLE), PROBLEMS[POLE]) if is_randomized else POLE
-    model = RobustTDC(env=env, uncertainty_set="action", contamination=contamination, seed=seed, **zoo_settings(POLE))
-    return model.learn(1_000_000, log_interval=None)
-
-
-def draw_pole(models: dict[str, list[RobustTDC]], path: Path) -> None:
-    """The mean over the seeds, for the heaviest pole."""
-    figure, ranges = Figure(figsize=(11, 3.8), layout="constrained"), PROBLEMS[POLE] | {"masspole": (1, 1)}
-    axes = figure.subplots(1, len(models), sharey=True)
-    for ax, (name, seeds) in zip(axes, models.items(), strict=True):
-        tables = pd.concat(robustness_grid(model, POLE, ranges, 7, 10).table for model in seeds)
-        means = tables.pivot_table("mean", "force_mag", "length")
-        cells = ax.pcolormesh(means.columns, means.index, means, vmin=0, vmax=500)
-        ax.plot(0.5, 10, "o", color="white", markeredgecolor="black", markersize=10)
-        ax.set_title(name)
-    figure.supxlabel("length of the pole (the dot is the standard CartPole)", size="medium")
-    axes[0].set_ylabel("force of the motor")
-    figure.colorbar(cells, ax=axes, label="steps balanced, of 500")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=90)
-
-
-def show_pole(n_seeds: int, picture: Path) -> None:
-    print(f"\nCartPole, with parameters anywhere in {PROBLEMS[POLE]}")
-    print(f"Steps balanced, of 500, as the mean of {n_seeds} seeds\n{'':22}{'worst case':>12}{'mean':>8}", flush=True)
-    models = {}
-    for name, settings in POLE_AGENTS.items():
-        seeds = range(FIRST_SEED, FIRST_SEED + n_seeds)
-        models[name] = [train_on_pole(*settings, seed) for seed in seeds]
-        grids = [
-            robustness_grid(model, POLE, PROBLEMS[POLE], seed=seed)
-            for model, seed in zip(models[name], seeds, strict=True)
-        ]
-        worst, mean = np.mean([(grid.worst_return, grid.mean_return) for grid in grids], axis=0)
-        print(f"{name:22}{worst:12.0f}{mean:8.0f}", flush=True)
-    draw_pole(models, picture)
-    print(f"The picture is {picture}.")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tensorboard-log", default="tb", metavar="FOLDER")
-    parser.add_argument("--pictures", type=Path, default=Path("results/demo"), metavar="FOLDER")
-    parser.add_argument("--n-seeds", type=int, default=5, help="on CartPole")
+    parser.add_argument("--pictures", type=Path, default=Path("results/cliff"), metavar="FOLDER")
     arguments = parser.parse_args()
 
-    print("This takes about two minutes, part of it to compile the kernels once.", flush=True)
     models = {}
     for name, (uncertainty_set, contamination) in AGENTS.items():
         models[name] = RobustQLearning(
@@ -125,7 +70,6 @@ def main() -> None:
     for name, model in models.items():
         print(f"{name:10}" + "".join(f"{episode_return(mdp, model):9.1f}" for mdp in slipping))
     save_pictures(models, arguments.pictures)
-    show_pole(arguments.n_seeds, arguments.pictures / "pole_ranges.png")
     print(f"\nTo see the learning curves: .venv/bin/tensorboard --logdir {arguments.tensorboard_log}")
 
 

@@ -119,7 +119,8 @@ def main() -> None:
                     print(rows[-1], flush=True)
     runs = pd.DataFrame(rows).groupby(["env", "way"], sort=False)
     table = runs[["worst", "mean", "seconds"]].mean().round()
-    print(table.assign(each_worst=runs["worst"].agg(lambda worst: ", ".join(f"{each:.0f}" for each in worst))).to_string())
+    table["each worst"] = runs["worst"].agg(lambda worst: ", ".join(f"{each:.0f}" for each in worst))
+    print(table.to_string())
 
 
 if __name__ == "__main__":

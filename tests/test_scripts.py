@@ -19,10 +19,20 @@ def script(capsys, monkeypatch):
     return run
 
 
-def test_the_demo_shows_the_robust_agents_keeping_away_from_the_cliff_and_the_poles_worst_case(script):
-    printed, _, pole = script("demo.py", "--n-seeds", "1").partition("\nCartPole")
-    worst = [float(line.split()[-2]) for line in pole.splitlines()[3:6]]
-    assert worst[2] > 2 * max(worst[:2]) and Path("results/demo/pole_ranges.png").exists()
+def test_a_short_demo_scores_its_three_drones_and_draws_them(script):
+    printed = script("demo.py", "--n-steps", "8000", "--n-eval-episodes", "2")
+    assert printed.count("does worst at") == 3 and Path("results/demo/drone.png").exists()
+
+
+def test_the_measurement_of_ppo_keeps_the_runs_that_it_has(script):
+    flags = ("--envs", "CartPole-v1", "--ways", "randomized", "--n-steps", "4000", "--n-seeds")
+    first, second = script("measure_ppo.py", *flags, "1"), script("measure_ppo.py", *flags, "2")
+    assert "'seed': 10" in first and "'seed': 10" not in second and "'seed': 11" in second
+    assert len(Path("results/ppo.csv").read_text().splitlines()) == 3
+
+
+def test_the_robust_agents_keep_away_from_the_cliff(script):
+    printed = script("draw_cliff.py").partition("\nTo see")[0]
     returns = {row[0]: float(row[3]) for row in map(str.split, printed.splitlines()[-4:])}
     assert max(returns["ordinary"], returns["global"]) < -80 < -30 < min(returns["adjacent"], returns["action"])
     assert read_tensorboard("tb/adjacent_1").Scalars("robust/start_value")

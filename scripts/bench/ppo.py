@@ -46,8 +46,8 @@ def comparisons(shrink: int) -> Iterator[tuple[str, Work, str, Work, float | Non
         ours = _learning(env_id, WAYS[env_id][name], n_steps)
         yield f"RobustPPO, {env_id}, {name}", ours, "PPO", _learning(env_id, theirs, n_steps // 4), target
     if find_spec("mujoco"):
-        ours, theirs_on_hopper = (_learning(HOPPER, way, n_steps // 20) for way in (WAYS[HOPPER]["all three"], _RANDOMIZED))
-        yield f"RobustPPO, {HOPPER}, all three", ours, "PPO", theirs_on_hopper, None
+        ours, plain = (_learning(HOPPER, way, n_steps // 20) for way in (WAYS[HOPPER]["all three"], _RANDOMIZED))
+        yield f"RobustPPO, {HOPPER}, all three", ours, "PPO", plain, None
 
     model = build(DRONE, WAYS[DRONE]["all three"], seed=0).learn(n_steps)
     n_episodes = max(20 // shrink, 2)
