@@ -4,7 +4,7 @@ from abc import abstractmethod
 
 import numpy as np
 
-from sb3_robust.base.algorithm import RobustModel
+from sb3_robust.base.robust_model import RobustModel
 from sb3_robust.common import validation
 
 EXPLORATION_SETTINGS = ("exploration_fraction", "exploration_initial_eps", "exploration_final_eps")

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from stable_baselines3.common.type_aliases import PolicyPredictor
 from tqdm.auto import tqdm
 
-from sb3_robust.base.algorithm import RobustModel
+from sb3_robust.base.robust_model import RobustModel
 from sb3_robust.cli.shift_flags import add_shift_flags, scoring_of, shifts_of
 from sb3_robust.common.files import check_writable, csv_of_frame, png_of, write_keeping_earlier
 from sb3_robust.mdp.model_actions import is_recurrent

@@ -13,9 +13,9 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch.nn import functional
 
-from sb3_robust.base.algorithm import keyword_arguments
 from sb3_robust.base.mixins import EpsilonGreedyMixin
 from sb3_robust.base.off_policy import DEFAULT_CONTAMINATION
+from sb3_robust.base.robust_model import keyword_arguments
 from sb3_robust.base.worst_value import lowest_value
 from sb3_robust.common.masks import without_illegal
 from sb3_robust.common.spaces import Actions, Observation

@@ -25,7 +25,7 @@ from sb3_robust.common.masks import (
     warn_of_unknown_mask,
 )
 from sb3_robust.common.spaces import Actions, Observation
-from sb3_robust.dqn.remembered_masks import recall_masks, remember_masks
+from sb3_robust.dqn.legal_actions import recall_masks, remember_masks
 from sb3_robust.dqn.replay_masks import has_room_for_masks, make_room_for_masks, packed
 from sb3_robust.envs.legal_actions import MaskSource, mask_source, tabled_masks
 

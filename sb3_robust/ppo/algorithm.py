@@ -20,10 +20,10 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_robust.base.algorithm import RobustModel, keyword_arguments
 from sb3_robust.base.endless_evaluation import cap_evaluations, uncap_evaluations
 from sb3_robust.base.migrations import FORMAT_VERSION
 from sb3_robust.base.normalization import normalized_keys
+from sb3_robust.base.robust_model import RobustModel, keyword_arguments
 from sb3_robust.base.saving import Location, read_whole
 from sb3_robust.base.schedules import step_size
 from sb3_robust.base.shared_adversary import STEPS_BETWEEN_AIMS, SharedAdversary

@@ -11,14 +11,14 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from sb3_robust.base.algorithm import keyword_arguments
 from sb3_robust.base.policy_csv import write_rows
+from sb3_robust.base.robust_model import keyword_arguments
 from sb3_robust.base.schedules import Rate, step_size
 from sb3_robust.common import validation
 from sb3_robust.common.masks import best_legal
-from sb3_robust.q_learning.kernel import summarise
 from sb3_robust.q_learning.learner import TableLearner
 from sb3_robust.q_learning.policy import TabularPolicy
+from sb3_robust.q_learning.update import summarise
 from sb3_robust.rollout.algorithm import OnlineAlgorithm
 from sb3_robust.sets import SETS
 from sb3_robust.sets.action import slip_values

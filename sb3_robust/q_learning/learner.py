@@ -6,9 +6,9 @@ import numpy as np
 
 from sb3_robust.kernels.encoders import Locator
 from sb3_robust.kernels.interrupts import interrupt_deferred
-from sb3_robust.q_learning.kernel import TableArrays, fill_early_steps, refresh_states
 from sb3_robust.q_learning.policy import TabularPolicy
-from sb3_robust.rollout.learner import Learner
+from sb3_robust.q_learning.update import TableArrays, fill_early_steps, refresh_states
+from sb3_robust.rollout.update_interface import Learner
 from sb3_robust.sets.interface import Problem, UncertaintySet
 from sb3_robust.sets.outcomes import COUNT, Outcomes
 

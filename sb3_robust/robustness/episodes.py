@@ -33,7 +33,7 @@ from sb3_robust.ppo.rows import Scale
 from sb3_robust.robustness.exact import masking_of
 from sb3_robust.robustness.policies import Rule
 from sb3_robust.robustness.viewing import View
-from sb3_robust.rollout.model import OnlineModel
+from sb3_robust.rollout.online_model import OnlineModel
 from sb3_robust.rollout.playing import Greedy, Player, ScoreTable, greedy_player
 
 # Episodes played side by side, since a prediction costs the same for a small batch as for one observation.

@@ -8,8 +8,8 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from sb3_robust.base.endless_evaluation import cap_evaluations, uncap_evaluations
 from sb3_robust.base.normalization import normalized_keys
 from sb3_robust.common import validation
-from sb3_robust.rollout.model import OnlineModel
-from sb3_robust.rollout.training import Training
+from sb3_robust.rollout.learn_loop import Training
+from sb3_robust.rollout.online_model import OnlineModel
 
 Self = TypeVar("Self", bound="OnlineAlgorithm")
 

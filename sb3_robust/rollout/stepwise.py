@@ -7,7 +7,7 @@ import numpy as np
 from sb3_robust.base.array_policy import ArrayPolicy
 from sb3_robust.base.vec_env_step import Stepper, last_observation
 from sb3_robust.kernels.jit import for_types_of
-from sb3_robust.rollout.learner import BAD_REWARD, SKIPPED, TERMINATED, Learner, act_in_all, update_from_all
+from sb3_robust.rollout.update_interface import BAD_REWARD, SKIPPED, TERMINATED, Learner, act_in_all, update_from_all
 
 
 class StepwiseRollout:

@@ -14,8 +14,8 @@ from stable_baselines3.common.type_aliases import GymEnv, PyTorchObs, ReplayBuff
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.sac.policies import SACPolicy
 
-from sb3_robust.base.algorithm import RobustModel, keyword_arguments
 from sb3_robust.base.off_policy import DEFAULT_CONTAMINATION, OffPolicyModel
+from sb3_robust.base.robust_model import RobustModel, keyword_arguments
 from sb3_robust.base.worst_value import lowest_value
 from sb3_robust.common import validation
 from sb3_robust.common.spaces import Observation, refuse_old_gym

@@ -10,8 +10,8 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_robust.base.algorithm import keyword_arguments
 from sb3_robust.base.policy_csv import write_rows
+from sb3_robust.base.robust_model import keyword_arguments
 from sb3_robust.base.schedules import Rate, step_size
 from sb3_robust.common import validation
 from sb3_robust.common.spaces import Actions, Observations

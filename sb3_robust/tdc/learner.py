@@ -8,12 +8,12 @@ import numpy as np
 from sb3_robust.kernels.encoders import Locator
 from sb3_robust.kernels.min_tree import empty_tree
 from sb3_robust.mdp.policies import check_coverage
-from sb3_robust.rollout.learner import Learner
+from sb3_robust.rollout.update_interface import Learner
 from sb3_robust.sets.interface import UncertaintySet
 from sb3_robust.tdc.features import CompiledFeatures, OneHot
 from sb3_robust.tdc.fixed_policy import FixedPolicy
-from sb3_robust.tdc.kernel import N_ANCHORS, Anchors, LinearArrays, refresh_tree
 from sb3_robust.tdc.policy import LinearPolicy
+from sb3_robust.tdc.update import N_ANCHORS, Anchors, LinearArrays, refresh_tree
 from sb3_robust.tdc.weights import OMEGA, THETA, Weights, absorb_scale
 
 # A step needs the states acted from, those reached and, after a reset, those to act from next.

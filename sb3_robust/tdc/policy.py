@@ -15,7 +15,7 @@ from sb3_robust.kernels.encoders import Locator
 from sb3_robust.rollout.playing import Greedy
 from sb3_robust.tdc.features import CompiledFeatures, make_features
 from sb3_robust.tdc.fixed_policy import FixedPolicy
-from sb3_robust.tdc.kernel import LinearScores
+from sb3_robust.tdc.update import LinearScores
 from sb3_robust.tdc.weights import OMEGA, THETA, fill_products
 
 DEFAULT_ANCHORS = 64

@@ -4,7 +4,7 @@ import ast
 import re
 from typing import Any
 
-from sb3_robust.base.algorithm import RobustModel
+from sb3_robust.base.robust_model import RobustModel
 from sb3_robust.common import validation
 
 # YAML 1.1 wants a dot and a signed exponent, and reads 1e-2 and 1.0e5 as text.

@@ -26,7 +26,7 @@ from stable_baselines3.common.callbacks import (
 )
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_robust.base.algorithm import RobustModel
+from sb3_robust.base.robust_model import RobustModel
 from sb3_robust.base.saving import saving
 from sb3_robust.base.wrapping import with_wrapping_recorded
 from sb3_robust.common.classes import replaced

@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from helpers import UNIFORM, OwnVecEnv, Recorder, Scripted, make, masked_arrays
 from sb3_robust import RobustDQN
 from sb3_robust.base.migrations import FORMAT_VERSION
-from sb3_robust.dqn import remembered_masks
+from sb3_robust.dqn import legal_actions
 from sb3_robust.dqn.target import Batch, robust_targets
 from sb3_robust.planning import FiniteMDP, solve
 from sb3_robust.robustness import ActionSlip, robustness_curve
@@ -260,7 +260,7 @@ def test_frames_stacked_outside_vec_normalize_are_refused_with_the_remedy():
 
 
 def test_in_a_vast_space_only_the_latest_masks_are_remembered(monkeypatch):
-    monkeypatch.setattr(remembered_masks, "N_RECENT_STATES", 5)
+    monkeypatch.setattr(legal_actions, "N_RECENT_STATES", 5)
     for n_values, n_remembered in ((30, 20), (1000, 5)):
         steps = [(np.array([each, 0]), 0.0, False, False) for each in range(1, 21)]
         env = Scripted(steps, spaces.MultiDiscrete([n_values] * 2), n_actions=2, start=np.array([0, 0]))

@@ -14,7 +14,7 @@ from sb3_robust import RobustTDC
 from sb3_robust.mdp.chains import chain_of, stationary_distribution
 from sb3_robust.planning import FiniteMDP, TDCObjective, evaluate
 from sb3_robust.robustness import ExactErrorCallback
-from sb3_robust.rollout.learner import update_from_all
+from sb3_robust.rollout.update_interface import update_from_all
 
 seeds = st.integers(0, 10_000)
 smoothings = st.sampled_from([None, 0.5, 5.0])

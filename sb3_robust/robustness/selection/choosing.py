@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from stable_baselines3.common.base_class import BaseAlgorithm
 from tqdm.auto import tqdm
 
-from sb3_robust.base.algorithm import RobustModel
+from sb3_robust.base.robust_model import RobustModel
 from sb3_robust.base.wrapping import restore_statistics
 from sb3_robust.common import validation
 from sb3_robust.common.files import csv_of_frame, write_bytes

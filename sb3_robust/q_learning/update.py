@@ -6,7 +6,7 @@ import numpy as np
 
 from sb3_robust.kernels.greedy import epsilon_greedy, rank
 from sb3_robust.kernels.jit import implements, inline, kernel, prefetch
-from sb3_robust.rollout import learner
+from sb3_robust.rollout import update_interface
 from sb3_robust.sets import interface as sets
 from sb3_robust.sets.action import slip_value
 
@@ -68,26 +68,26 @@ def refresh_states(arrays: TableArrays) -> None:
         sets.record_live_value(arrays.uncertainty, len(arrays.values), 0.0)
 
 
-@implements(learner.set_mask, TableArrays)
+@implements(update_interface.set_mask, TableArrays)
 def _set_mask(arrays: TableArrays, state: int, masks: np.ndarray, env: int) -> None:
-    if learner.remember_mask(arrays.legal, arrays.mask_memory, state, masks, env):
+    if update_interface.remember_mask(arrays.legal, arrays.mask_memory, state, masks, env):
         _refresh_state(arrays, np.uint64(state))
         if _is_live(arrays.visits, state):
             sets.record_live_value(arrays.uncertainty, state, arrays.values[state])
 
 
-@implements(learner.act, TableArrays)
+@implements(update_interface.act, TableArrays)
 def _act(arrays: TableArrays, state: int, epsilon: float, stream: np.ndarray) -> int:
     row = np.uint64(state)
     return epsilon_greedy(arrays.q_table, row, arrays.legal, row, arrays.leaders[row], epsilon, stream)
 
 
-@implements(learner.has_room, TableArrays)
+@implements(update_interface.has_room, TableArrays)
 def _has_room(arrays: TableArrays, n_transitions: int) -> bool:
     return sets.room_left(arrays.uncertainty) >= n_transitions
 
 
-@implements(learner.update, TableArrays)
+@implements(update_interface.update, TableArrays)
 def _update(
     arrays: TableArrays,
     state: int,

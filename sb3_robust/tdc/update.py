@@ -13,7 +13,7 @@ from sb3_robust.kernels.greedy import copy_mask, count_legal, epsilon_greedy, is
 from sb3_robust.kernels.jit import implements, inline, kernel
 from sb3_robust.kernels.min_tree import lowest_leaf, set_leaf
 from sb3_robust.kernels.streams import next_uniform
-from sb3_robust.rollout import learner, playing
+from sb3_robust.rollout import playing, update_interface
 from sb3_robust.sets.action import slip_value
 from sb3_robust.sets.global_ import jump_target
 from sb3_robust.tdc.weights import OMEGA, THETA, Weights, add, add_measured, dot, fill_scores, project, two_dots
@@ -104,9 +104,9 @@ def refresh_tree(arrays: LinearArrays) -> None:
             _refresh_leaf(arrays, arrays.anchors.rows[anchor])
 
 
-@implements(learner.set_mask, LinearArrays)
+@implements(update_interface.set_mask, LinearArrays)
 def _set_mask(arrays: LinearArrays, state: int, masks: np.ndarray, env: int) -> None:
-    if learner.remember_mask(arrays.legal, arrays.mask_memory, state, masks, env) and len(arrays.anchors.tree):
+    if update_interface.remember_mask(arrays.legal, arrays.mask_memory, state, masks, env) and len(arrays.anchors.tree):
         _refresh_leaf(arrays, state)
 
 
@@ -265,7 +265,7 @@ def _behavior(arrays: LinearArrays, state: int, action: int) -> float:
     return (1 - share) * probability + share / count_legal(arrays.legal, state, arrays.policies.shape[2])
 
 
-@implements(learner.act, LinearArrays)
+@implements(update_interface.act, LinearArrays)
 def _act(arrays: LinearArrays, state: int, epsilon: float, stream: np.ndarray) -> int:
     if len(arrays.policies) == 0:
         fill_scores(arrays.weights.theta, arrays.indices, arrays.features, state, arrays.scores)
@@ -282,7 +282,7 @@ def _act(arrays: LinearArrays, state: int, epsilon: float, stream: np.ndarray) -
     return chosen
 
 
-@implements(learner.update, LinearArrays)
+@implements(update_interface.update, LinearArrays)
 def _update(
     arrays: LinearArrays,
     state: int,

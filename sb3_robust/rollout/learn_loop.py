@@ -16,12 +16,12 @@ from sb3_robust.compiled.stacks import StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource, mask_source, tabled_masks
 from sb3_robust.kernels.interrupts import interrupt_deferred
 from sb3_robust.rollout.callbacks import quiet_span, skip_steps, why_unpredictable
-from sb3_robust.rollout.compiled import CompiledRollout
 from sb3_robust.rollout.eligibility import choose_rollout, shortest_worthwhile_run, stepwise_because
 from sb3_robust.rollout.env_watch import EnvWatch
-from sb3_robust.rollout.learner import DIVERGED
-from sb3_robust.rollout.model import OnlineModel
+from sb3_robust.rollout.handover import CompiledRollout
+from sb3_robust.rollout.online_model import OnlineModel
 from sb3_robust.rollout.stepwise import StepwiseRollout
+from sb3_robust.rollout.update_interface import DIVERGED
 
 N_ROLLOUTS = 100
 # Gymnasium's checker looks at an environment's first two steps.

@@ -26,7 +26,7 @@ from sb3_robust.common.spaces import Actions, Observation, Observations
 from sb3_robust.envs.vec_envs import is_unseeded
 from sb3_robust.kernels.streams import read_stream, spawn_generator
 from sb3_robust.rollout.env_watch import EnvWatch
-from sb3_robust.rollout.learner import ABSOLUTE_ERROR, N_UPDATES, SQUARED_ERROR, STEP_SIZE, TALLY, Learner
+from sb3_robust.rollout.update_interface import ABSOLUTE_ERROR, N_UPDATES, SQUARED_ERROR, STEP_SIZE, TALLY, Learner
 from sb3_robust.sets.action import slip_values
 
 _TRAINING_STREAM, _PREDICT_STREAM = range(2)

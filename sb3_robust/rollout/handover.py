@@ -7,9 +7,9 @@ import numpy as np
 
 from sb3_robust.compiled.interface import CompiledEnvs
 from sb3_robust.kernels.jit import for_types_of
-from sb3_robust.rollout.learner import Learner
-from sb3_robust.rollout.loop import Record, Schedule, run_steps
+from sb3_robust.rollout.compiled_steps import Record, Schedule, run_steps
 from sb3_robust.rollout.monitors import update_monitors
+from sb3_robust.rollout.update_interface import Learner
 
 # A batch's buffers are all the memory that the rollout needs, and its duration is how long Ctrl-C waits.
 _MAX_BATCH_TRANSITIONS = 1 << 18
