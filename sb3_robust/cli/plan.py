@@ -147,7 +147,7 @@ def _plan_log(sheet: Sheet, arguments: argparse.Namespace, terms: Terms) -> Repo
     lines = [plan._text(terms), ""]
     if sheet.others and "episode" not in sheet.columns:
         lines += ["If a column tells machines, patients or runs apart, name it episode: the bound depends on it.", ""]
-    size = f"Rows: {len(sheet.row_names):,}. States acted from: {len(plan.policy):,}."
+    size = f"Rows: {len(sheet.columns):,}. States acted from: {len(plan.policy):,}."
     return Report([*lines, f"With no probability column, this is a log. {size}"], plan._columns)
 
 

@@ -119,8 +119,7 @@ def loaded(policy: Any, state_columns: Sequence[str] | None = None) -> Any:
         raise ValueError(
             f"As text, a policy must be 'uniform' or the path of a CSV file, and there is no file {name!r}."
         )
-    file = read_csv(name, _count_known, "state,action")
-    cells = file.cells.astype(str).map(unescaped).set_axis(file.headers, axis=1)
+    cells = read_csv(name, _count_known, "state,action")[0].astype(str).map(unescaped)
     return _read_rows(name, cells[cells.map(str.strip).ne("").any(axis=1)], state_columns)
 
 

@@ -240,6 +240,8 @@ def test_a_state_of_several_columns_is_a_tuple_in_tables_logs_and_files():
     assert solve(FiniteMDP.from_rows(written, (1, "winter")), 0.9, 0).start_value == pytest.approx(best.start_value)
     with pytest.raises(ValueError, match=r"state=\['stock', 'season'\]"):
         FiniteMDP.from_rows(rows)
+    with pytest.raises(ValueError, match="row 2: the state is missing"):
+        FiniteMDP.from_rows(rows.assign(stock=rows.stock.mask(rows.index == 2)), state=parts)
     with pytest.raises(ValueError, match="one column 'next_season'"):
         FiniteMDP.from_rows(rows.drop(columns="next_season"), state=parts)
 

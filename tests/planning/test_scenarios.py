@@ -223,6 +223,20 @@ def test_weights_ask_for_the_mean_and_may_stand_in_the_table():
 
 
 @pytest.mark.parametrize(
+    ("weights", "cause"),
+    [
+        (["3", "1", "n/a", "1"], "row 2: the weight 'n/a'"),
+        ([3, 1, 4, 1], r"scenario 'usual'.*one weight"),
+        ([3, None, 3, None], r"scenario 'rare'.*one weight"),
+    ],
+)
+def test_a_faulty_weight_is_refused_and_does_not_drop_the_others(weights, cause):
+    rows = [(name, "a", action, "end", 1, 1) for action in ("safe", "bold") for name in ("usual", "rare")]
+    with pytest.raises(ValueError, match=cause):
+        read_scenarios(pd.DataFrame(rows, columns=COLUMNS).assign(weight=weights))
+
+
+@pytest.mark.parametrize(
     ("options", "cause"),
     [
         ({"gamma": 1}, "below 1, or a horizon"),

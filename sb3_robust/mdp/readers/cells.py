@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from sb3_robust.mdp.readers.csv_file import is_blank
-from sb3_robust.mdp.readers.sheet import Sheet, blank_rows
+from sb3_robust.mdp.readers.sheet import Sheet
 from sb3_robust.tables.layout import Label
 
 FLAGS = {
@@ -29,11 +29,9 @@ _NO_NUMBER = "is not a number like 0.25."
 _UNCLEAR = "is unclear, as the file may have decimal commas or thousands separators. Write numbers like 1234.5."
 
 
-def _column(sheet: Sheet, name: str, column: pd.Series | None = None) -> pd.Series:
-    """The column ``name``, or a part of it, with nothing missing."""
-    column = sheet.columns[name] if column is None else column
-    if isinstance(column, pd.DataFrame):
-        raise ValueError(f"{sheet.name} must have one {name} a row, not an array of shape {column.shape}.")
+def _column(sheet: Sheet, name: str) -> pd.Series:
+    """The column ``name``, with nothing missing."""
+    column = sheet.columns[name]
     blank = is_blank(column)
     if blank.any():
         raise sheet.fault(blank.argmax(), f"the {sheet.word_for(name)} is missing. Fill it in, or remove the row.")
@@ -71,6 +69,8 @@ def read_numbers(sheet: Sheet, *names: str) -> list[np.ndarray]:
     results, codes, texts = {}, {}, {}
     for name in names:
         column = _column(sheet, name)
+        if isinstance(column.iloc[0], tuple):
+            raise ValueError(f"{sheet.name} must have one {name} a row, not {len(column.iloc[0])}.")
         if pd.api.types.is_numeric_dtype(column):
             results[name] = column.to_numpy(np.float64)
         else:
@@ -92,11 +92,10 @@ def read_numbers(sheet: Sheet, *names: str) -> list[np.ndarray]:
 
 def read_optional_numbers(sheet: Sheet, name: str) -> np.ndarray:
     """NaN for a blank cell, and for all if the column is absent."""
-    numbers = np.full(len(sheet.row_names), np.nan)
+    numbers = np.full(len(sheet.columns), np.nan)
     if name in sheet.columns and not is_blank(sheet.columns[name]).all():
         given = ~is_blank(sheet.columns[name])
-        part = sheet._replace(columns={name: sheet.columns[name][given]}, row_names=pd.Index(sheet.row_names)[given])
-        [numbers[given]] = read_numbers(part, name)
+        [numbers[given]] = read_numbers(sheet._replace(columns=sheet.columns[given]), name)
     return numbers
 
 
@@ -116,15 +115,11 @@ def _parse_flags(cells: pd.Series) -> pd.Series:
 def read_flags(sheet: Sheet, name: str) -> np.ndarray:
     """All False if the column is absent."""
     if name not in sheet.columns:
-        return np.zeros(len(sheet.row_names), dtype=bool)
+        return np.zeros(len(sheet.columns), dtype=bool)
     column = sheet.columns[name]
-    blank = blank_rows(column)
+    blank = is_blank(column)
     # People often mark only the rows where it is true.
-    if (
-        isinstance(column, pd.Series)
-        and blank.any()
-        and _parse_flags(_distinct_texts(column[~blank])[1]).eq(True).all()
-    ):
+    if blank.any() and _parse_flags(_distinct_texts(column[~blank])[1]).eq(True).all():
         return ~blank
     codes, cells = _distinct_texts(_column(sheet, name))
     flags = _parse_flags(cells)
@@ -152,6 +147,8 @@ def as_label(value: Any) -> Label:
 
 
 def _is_rounded(value: object) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_is_rounded, value))
     if isinstance(value, str) and _SAVED_BY_NUMPY.fullmatch(value):
         value = float(value)
     if isinstance(value, float):
@@ -159,8 +156,8 @@ def _is_rounded(value: object) -> bool:
     return isinstance(value, str) and bool(_ROUNDED_TEXT.fullmatch(value))
 
 
-def _distinct_parts(sheet: Sheet, name: str, part: pd.Series) -> tuple[np.ndarray, list[Label]]:
-    codes, uniques = pd.factorize(_column(sheet, name, part))
+def _distinct(sheet: Sheet, name: str) -> tuple[np.ndarray, list[Label]]:
+    codes, uniques = pd.factorize(_column(sheet, name))
     values = uniques.tolist()
     rounded = next(filter(_is_rounded, values), None)
     if rounded is not None:
@@ -170,19 +167,6 @@ def _distinct_parts(sheet: Sheet, name: str, part: pd.Series) -> tuple[np.ndarra
             "as text or whole numbers. In pandas, call convert_dtypes() before anything makes a cell blank.",
         )
     return codes, values
-
-
-def _distinct(sheet: Sheet, name: str) -> tuple[np.ndarray, list[Label]]:
-    column = sheet.columns[name]
-    if isinstance(column, pd.Series):
-        return _distinct_parts(sheet, name, column)
-    parts = [_distinct_parts(sheet, name, part) for _, part in column.items()]
-    codes = np.zeros(len(column), dtype=np.int64)
-    for own, values in parts:
-        codes = pd.factorize(codes * len(values) + own)[0]
-    examples = np.empty(codes.max() + 1, dtype=np.int64)
-    examples[codes] = np.arange(len(codes))
-    return codes, list(zip(*([values[code] for code in own[examples]] for own, values in parts), strict=True))
 
 
 def read_labels(sheet: Sheet, *names: str) -> tuple[list[Label], list[np.ndarray]]:

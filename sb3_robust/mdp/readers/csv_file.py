@@ -8,29 +8,16 @@ import re
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+_Counter = Callable[[Sequence[str]], int]
 _TITLE_ROWS = 30
 # Room for cells past the header's, so that they are seen and not dropped.
 _SPARE_COLUMNS = 2
 _TOO_MANY_CELLS = "Write decimal commas as points, and put quotes around a label with a separator in it."
 _STRAY_QUOTE = "Remove the stray quote, or write it twice inside a quoted cell."
-_OTHER_FORMATS = {
-    **dict.fromkeys(
-        (".xlsx", ".xlsm", ".xls", ".ods"), "a workbook. Save it as 'CSV UTF-8', or pass pandas.read_excel"
-    ),
-    **dict.fromkeys((".parquet", ".pq"), "a Parquet file. Write it as CSV, or pass pandas.read_parquet"),
-}
-
-
-class CsvFile(NamedTuple):
-    headers: list[str]
-    cells: pd.DataFrame
-    """Text, in a column for each header's position. The index has the rows' numbers in a spreadsheet."""
-    separator: str
 
 
 def is_blank(column: pd.Series) -> np.ndarray:
@@ -68,7 +55,7 @@ def _check_quotes(path: str, cells: pd.DataFrame, separator: str, n_known: int) 
                 )
 
 
-def _parse(path: str, content: bytes, count_known: Callable[[Sequence[str]], int], example: str) -> CsvFile:
+def _parse(path: str, content: bytes, count_known: _Counter, example: str) -> tuple[pd.DataFrame, str]:
     readings = {separator: _first_rows(content, separator) for separator in ",;\t|"}
     separator = max(
         readings, key=lambda each: max(((count_known(row), len(row)) for row in readings[each]), default=(0, 0))
@@ -90,25 +77,26 @@ def _parse(path: str, content: bytes, count_known: Callable[[Sequence[str]], int
         if not blank.all():
             row = cells.index[blank.argmin()]
             raise ValueError(f"{path}, row {row}: there are more cells than the header has. {_TOO_MANY_CELLS}")
-    return CsvFile(headers, cells.iloc[:, : len(headers)], separator)
+    return cells.iloc[:, : len(headers)].set_axis(headers, axis=1), separator
 
 
-def read_csv(path: str, count_known: Callable[[Sequence[str]], int], example: str) -> CsvFile:
+def read_csv(path: str, count_known: _Counter, example: str) -> tuple[pd.DataFrame, str]:
     """
+    The cells as text, under their headers and their rows' numbers in a spreadsheet. Also the separator.
+
     :param count_known: How many of a row's cells are names of columns. The row with the most is the header.
     :param example: A header, for the message if there is none.
     """
-    suffix, content = Path(path).suffix.lower(), Path(path).read_bytes()
+    content = Path(path).read_bytes()
     try:
-        return _parse(path, gzip.decompress(content) if suffix == ".gz" else content, count_known, example)
+        return _parse(path, gzip.decompress(content) if path.lower().endswith(".gz") else content, count_known, example)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{path} is damaged, or no gzip file: {error}") from None
     except pd.errors.ParserError as error:
         advice = _STRAY_QUOTE if "EOF inside string" in str(error) else _TOO_MANY_CELLS
         raise ValueError(f"{path} cannot be read as CSV: {str(error).strip()}. {advice}") from None
-    except ValueError as error:
-        if suffix in _OTHER_FORMATS:
-            raise ValueError(f"{path} is {_OTHER_FORMATS[suffix]}(path).") from None
-        if isinstance(error, UnicodeError):
-            raise ValueError(f"{path} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'.") from None
-        raise
+    except UnicodeError:
+        raise ValueError(
+            f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'. For a workbook or a Parquet file, you can also pass "
+            "what pandas.read_excel or pandas.read_parquet gives."
+        ) from None

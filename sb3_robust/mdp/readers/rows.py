@@ -22,7 +22,7 @@ SCENARIO_COLUMNS = ("scenario", "scenarios", "idoutcome")
 
 def is_table(sheet: Sheet) -> bool:
     """A log has no probabilities."""
-    return not sheet.columns.keys().isdisjoint(("probability", "lower", "upper"))
+    return not {"probability", "lower", "upper"}.isdisjoint(sheet.columns)
 
 
 def start_by_label(start: Any, states: Sequence[Label]) -> np.ndarray:
@@ -111,7 +111,7 @@ class Rows(NamedTuple):
 
 
 def read_rows(sheet: Sheet) -> Rows:
-    shares: tuple[str, ...] = ("lower", "upper") if {"lower", "upper"} & sheet.columns.keys() else ("probability",)
+    shares: tuple[str, ...] = ("lower", "upper") if {"lower", "upper"} & set(sheet.columns) else ("probability",)
     sheet.require("state", "action", "next_state", *shares, "reward")
     states, (origins, next_states) = read_labels(sheet, "state", "next_state")
     actions, [taken] = read_labels(sheet, "action")

@@ -50,7 +50,7 @@ class Counts(NamedTuple):
 
 def _check_is_no_summary(sheet: Sheet, n_moves: int, n_outcomes: int, n_rewards: int) -> None:
     """A table whose probabilities have another name, or a log's counts, would pass for a log of one row an outcome."""
-    n_rows = len(sheet.row_names)
+    n_rows = len(sheet.columns)
     if sheet.others and n_outcomes == n_rows > 1 and (n_moves == n_rows or 2 * n_rewards <= n_rows):
         raise ValueError(
             f"No transition occurs twice in {sheet.name}, so it looks like a table, and these columns were not read: "

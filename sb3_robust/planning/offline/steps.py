@@ -7,9 +7,10 @@ import numpy as np
 
 from sb3_robust.common import validation
 from sb3_robust.mdp.readers.cells import read_labels, read_numbers
+from sb3_robust.mdp.readers.csv_file import is_blank
 from sb3_robust.mdp.readers.endings import log_endings
 from sb3_robust.mdp.readers.rows import check_rewards, is_table
-from sb3_robust.mdp.readers.sheet import Sheet, blank_rows, flattened, read_sheet
+from sb3_robust.mdp.readers.sheet import Sheet, flattened, read_sheet
 from sb3_robust.mdp.readers.spelling import check_labels
 from sb3_robust.tables.layout import Label, Labels
 
@@ -56,8 +57,8 @@ def read_log(log: Any, state: str | Sequence[str] | None, check_spelling: bool) 
 def _with_next_states(sheet: Sheet, terminated: np.ndarray) -> Sheet:
     """Nothing follows an ending, so where its next state is blank, its own state stands in."""
     here, there = sheet.columns["state"], sheet.columns["next_state"]
-    blank = blank_rows(there)
-    if not blank.any() or here.shape != there.shape:
+    blank = is_blank(there)
+    if not blank.any():
         return sheet
     unknown = blank & ~terminated
     if unknown.any():
@@ -66,9 +67,8 @@ def _with_next_states(sheet: Sheet, terminated: np.ndarray) -> Sheet:
             "the next_state is missing, which only a row marked terminated may be. If the episode ended there, mark "
             "it. Remove the row only if the episode was cut off, or its ending and its reward are lost.",
         )
-    filled = there.to_numpy(dtype=object, copy=True)
-    filled[blank] = here[blank].to_numpy(dtype=object)
-    return sheet._replace(columns=sheet.columns | {"next_state": type(there)(filled, dtype=object)})
+    filled = there.astype(object).mask(blank, here.to_numpy(dtype=object))
+    return sheet._replace(columns=sheet.columns.assign(next_state=filled))
 
 
 def _check_repeats(sheet: Sheet, what: str, codes: np.ndarray, labels: list[Label]) -> None:

@@ -18,17 +18,22 @@ _WEIGHT_COLUMNS = ("weight", "weights", "scenarioweight", "scenarioprobability",
 
 
 def with_scenario_columns(sheet: Sheet) -> Sheet:
-    """With the column scenario read, and the column weight if it gives each scenario one value."""
+    """With the column scenario read, and the column weight unless it differs from row to row, as a load would."""
     sheet = sheet.take(*SCENARIO_COLUMNS)
     sheet.require("scenario")
     weighted = sheet.take(*_WEIGHT_COLUMNS)
     if "weight" not in weighted.columns:
         return sheet
-    column = weighted.columns["weight"]
-    given = ~is_blank(column)
-    scenarios = np.asarray(sheet.columns["scenario"])
-    n_weights = column.astype(object).where(given).groupby(scenarios).nunique()
-    return weighted if (n_weights == 1).all() else sheet
+    given = weighted.columns[~is_blank(weighted.columns["weight"])]
+    n_agreeing = given.groupby(["scenario", "weight"], observed=True).size().groupby(level=0, observed=True).max().sum()
+    return weighted if 2 * n_agreeing > len(given) else sheet
+
+
+def _weight(weights: np.ndarray) -> float:
+    distinct = np.unique(weights[~np.isnan(weights)])
+    if len(distinct) != 1:
+        raise ValueError(f"It needs one weight, but has {distinct.tolist()}. Give it one, or drop the column weight.")
+    return float(distinct[0])
 
 
 def _check_spelling(sheet: Sheet, names: list[Label], parts: list[Rows]) -> None:
@@ -75,12 +80,11 @@ def read_scenarios(
         try:
             first = part.named_start(start)
             scenarios[name] = FiniteMDP._of_rows(sheet, part, shared / shared.sum() if first is None else first)
+            scenarios[name]._weight = _weight(weights[group]) if "weight" in sheet.columns else None
         except ValueError as error:
             raise ValueError(f"In the scenario {name!r} of {sheet.name}: {error}") from None
         if first is not None:
             is_named_start |= first > 0
-        if "weight" in sheet.columns:
-            scenarios[name]._weight = float(np.nanmax(weights[group]))
     if sheet.check_spelling:
         rows.check_spelling(sheet, is_named_start)
         _check_spelling(sheet, names, parts)
