@@ -112,9 +112,8 @@ def counting_compiled_steps():
     counts, original = [], CompiledRollout.run
 
     def run(*arguments):
-        batch = original(*arguments)
-        counts.append(batch.n_steps)
-        return batch
+        counts.append(original(*arguments))
+        return counts[-1]
 
     with mock.patch.object(CompiledRollout, "run", run):
         yield counts

@@ -3,43 +3,29 @@
 import io
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
-import gymnasium as gym
 import numpy as np
-import torch as th
-from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import (
-    GymEnv,
     MaybeCallback,
     PyTorchObs,
     ReplayBufferSamples,
     RolloutReturn,
-    TensorDict,
 )
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_robust.base.endless_evaluation import cap_evaluations, uncap_evaluations
-from sb3_robust.base.migrations import FORMAT_VERSION
-from sb3_robust.base.normalization import normalized_keys
 from sb3_robust.base.robust_model import RobustModel
-from sb3_robust.base.saving import Location, read_whole
 from sb3_robust.base.schedules import step_size
-from sb3_robust.base.vec_env_step import SteppedEnv
+from sb3_robust.base.vec_env_step import SteppedEnv, stacked
 from sb3_robust.common import validation
 from sb3_robust.common.spaces import Batch, Observation, Observations
-from sb3_robust.sets.action import ActionSet
 
 Self = TypeVar("Self", bound="OffPolicyModel")
-DEFAULT_CONTAMINATION = 0.1
 _LEAST_COUNTS = {
     "buffer_size": 1,
     "learning_starts": 0,
@@ -51,46 +37,20 @@ _LEAST_COUNTS = {
 
 
 class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
-    """
-    Mixed in before one of SB3's algorithms. It changes nothing that the algorithm draws or stores.
+    """Mixed in before one of SB3's algorithms. It changes nothing that the algorithm draws or stores."""
 
-    :ivar ordinary_algorithm: That algorithm.
-    """
-
-    ordinary_algorithm: ClassVar[type[OffPolicyAlgorithm]]
     contamination: float
 
-    def __init__(
-        self, policy: str | type, env: GymEnv | str, settings: dict[str, Any], unknown: dict[str, Any]
-    ) -> None:
-        validation.reject_unknown(self.algorithm_name, unknown, self.keywords())
-        env = env if env is None else maybe_make_env(env, settings["verbose"])
-        if isinstance(env, gym.Env | VecEnv):
-            self._check_action_space(env.action_space)
-        names = validation.keywords_of(self.ordinary_algorithm)
-        inherited = {name: settings.pop(name) for name in names if name in settings}
-        super().__init__(policy, env, **inherited, _init_setup_model=False)  # type: ignore[call-arg]
-        self._init_robustness(**settings)
+    def __init__(self, policy: Any, env: Any, settings: dict[str, Any], unknown: dict[str, Any]) -> None:
+        super().__init__(policy, env, settings, unknown, _init_setup_model=False)
         self._any_terminated = False
         self._reward_scale, self._largest_reward = 1.0, 0.0
-
-    @staticmethod
-    @abstractmethod
-    def _is_ordinary_file(saved: dict[str, Any]) -> bool:
-        """Whether the JSON part of a file with no format version is that of ``ordinary_algorithm``."""
-
-    @staticmethod
-    @abstractmethod
-    def _check_action_space(space: gym.Space) -> None:
-        """Raise a ValueError that names the algorithm to use instead."""
 
     @abstractmethod
     def _start_values(self, observations: Batch) -> np.ndarray:
         """V of the latest episodes' first observations."""
 
     def _check_settings(self) -> None:
-        if self.contamination is None:
-            self.contamination = DEFAULT_CONTAMINATION
         super()._check_settings()
         self.learning_rate = step_size("learning_rate", self.learning_rate)
         self.tau = validation.fraction("tau", self.tau)
@@ -117,15 +77,6 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
         return [*super()._excluded_save_params(), "_observations", "_stepped", "_recent_starts"]
 
     @classmethod
-    def _read(cls, path: Location) -> tuple[io.BytesIO, dict[str, Any], dict[str, Any]]:
-        """A file of the ordinary algorithm opens too, with this class's defaults for what it lacks."""
-        content, saved, _ = read_whole(path)
-        if "format_version" not in saved and cls._is_ordinary_file(saved):
-            own = {"uncertainty_set": ActionSet.name, "contamination": None, "radius": None, "set_kwargs": None}
-            return content, saved, own | {"format_version": FORMAT_VERSION}
-        return super()._read(path)
-
-    @classmethod
     def _implied_by(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
         """A file holds the buffer that SB3 chose for its ``n_steps`` and ``gamma``. That is chosen again."""
         if max(saved.get("n_steps", 1), validation.whole_number("n_steps", overrides.get("n_steps", 1))) == 1:
@@ -134,24 +85,6 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
             return {}
         kept = {name: each for name, each in saved["replay_buffer_kwargs"].items() if name not in ("n_steps", "gamma")}
         return {"replay_buffer_class": None, "replay_buffer_kwargs": kept}
-
-    def set_parameters(
-        self, load_path_or_dict: Location | TensorDict, exact_match: bool = True, device: th.device | str = "auto"
-    ) -> None:
-        """
-        Replace what the networks and their optimizers have learned, and keep the settings.
-
-        :param load_path_or_dict: A model saved by this algorithm or SB3's, or what ``get_parameters`` returns.
-        :param exact_match: Whether every parameter must be given.
-        :param device: Accepted for SB3's sake. The parameters go to the model's own device.
-        """
-        given: Any = load_path_or_dict
-        if not isinstance(given, dict):
-            given = load_from_zip_file(self._read(given)[0], load_data=False, device=self.device)[1]
-        for name, tensor in given.get("policy", {}).items():
-            if th.is_tensor(tensor) and tensor.isnan().any():
-                raise ValueError(f"The parameter {name} holds NaN. Use an earlier checkpoint.")
-        super().set_parameters(given, exact_match)
 
     def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
         """
@@ -195,9 +128,6 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
                 "VecFrameStack(env, n_stack)). In a zoo config with normalize, stack frames under vec_env_wrapper."
             )
 
-    def _prepare_collecting(self, env: VecEnv) -> None:
-        """The last checks of ``learn``, before anything is reset."""
-
     def _setup_learn(
         self,
         total_timesteps: int,
@@ -206,14 +136,7 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
         *rest: Any,
         **named: Any,
     ) -> tuple[int, BaseCallback]:
-        self._check_env()
-        self._check_settings()
-        self._adopt_labels()
         assert self.env is not None
-        self._prepare_collecting(self.env)
-        if self.num_timesteps:
-            self._check_same_units()
-        self._normalized_keys = normalized_keys(self.get_vec_normalize_env())
         is_fresh = reset_num_timesteps or self._last_obs is None
         result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *rest, **named)
         with self._new_episode_after_an_error():
@@ -223,8 +146,6 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
             self._recent_starts.clear()
         if is_fresh or not self._recent_starts:
             self._note_starts(np.arange(self.n_envs))
-        self._record_hyperparameters()
-        cap_evaluations(callback, self)
         return result
 
     def learn(
@@ -248,22 +169,12 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
         :return: The model itself.
         """
         name = tb_log_name or self.algorithm_name
-        try:
+        with self._learning(callback):
             return super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
-        finally:
-            uncap_evaluations(callback)
 
     def _connect(self, env: VecEnv, is_fresh: bool) -> SteppedEnv:
         """:param is_fresh: Whether ``env`` has just been reset."""
         return SteppedEnv(env, None)
-
-    @contextmanager
-    def _new_episode_after_an_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self._last_obs = None  # The environment may have moved on, so going on from it would teach a false step.
-            raise
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, *arguments: Any, **named: Any) -> RolloutReturn:
         """
@@ -305,15 +216,11 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
     ) -> None:
         ended = np.flatnonzero(dones)
         self._any_terminated |= any(not infos[index].get("TimeLimit.truncated", False) for index in ended)
-        super()._store_transition(replay_buffer, self._to_store(buffer_action), new_obs, reward, dones, infos)
+        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
         self._note_starts(ended)
         if self._vec_normalize_env is not None:
             largest = float(np.abs(self._vec_normalize_env.get_original_reward()).max())
             self._largest_reward = max(self._largest_reward, largest)
-
-    def _to_store(self, actions: np.ndarray) -> np.ndarray:
-        """What the replay buffer keeps for the actions of the last step."""
-        return actions
 
     def _note_starts(self, started: np.ndarray) -> None:
         """Keep ``_last_obs`` of these environments, for the log."""
@@ -350,10 +257,7 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
 
     def dump_logs(self) -> None:
         """Write SB3's keys to the logger, and those under ``robust/``."""
-        if starts := self._recent_starts:
-            is_dict = isinstance(starts[0], dict)
-            batch = (
-                {key: np.array([each[key] for each in starts]) for key in starts[0]} if is_dict else np.array(starts)
-            )
-            self.logger.record("robust/start_value", float(self._start_values(batch).mean()))
+        if self._recent_starts:
+            starts = stacked(self._recent_starts, self.observation_space)
+            self.logger.record("robust/start_value", float(self._start_values(starts).mean()))
         super().dump_logs()

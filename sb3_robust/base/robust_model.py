@@ -1,31 +1,39 @@
-"""SB3's contract, as all the algorithms keep it: checked settings and overrides, and whole, versioned files."""
+"""What all the algorithms share: checked settings and overrides, and whole, versioned files."""
 
+import inspect
 import io
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
+import gymnasium as gym
 import numpy as np
 import torch as th
 from numpy.typing import ArrayLike
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import HParam
-from stable_baselines3.common.type_aliases import GymEnv, Schedule, TensorDict
+from stable_baselines3.common.save_util import load_from_zip_file
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule, TensorDict
 from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_robust.base.endless_evaluation import cap_evaluations, uncap_evaluations
 from sb3_robust.base.migrations import FORMAT_VERSION, added_settings
-from sb3_robust.base.normalization import normalized_keys, was_trained_on_scores
-from sb3_robust.base.saving import Location, read_checked, saving
+from sb3_robust.base.saving import Location, check_is_from, read_whole, saving
 from sb3_robust.base.schedules import step_size
-from sb3_robust.base.wrapping import restore_statistics, wrapping_of
+from sb3_robust.base.wrapping import normalized_keys, restore_statistics, was_trained_on_scores, wrapping_of
 from sb3_robust.common import validation
 from sb3_robust.envs.table_env import labels_of
 from sb3_robust.envs.vec_envs import local_envs
 from sb3_robust.sets import check_is_taken, make_set, overridden
+from sb3_robust.sets.action import ActionSet
 from sb3_robust.sets.interface import UncertaintySet
 from sb3_robust.tables.layout import Labels
 
 Self = TypeVar("Self", bound="RobustModel")
+DEFAULT_CONTAMINATION = 0.1
+"""That of the algorithms with networks."""
 _SET_SETTINGS = ("uncertainty_set", "contamination", "radius", "set_kwargs")
 
 
@@ -33,6 +41,12 @@ class RobustModel(BaseAlgorithm):
     """
     What all the algorithms share. Each documents its own arguments.
 
+    :param policy: The policy's name or class.
+    :param env: The environment, a VecEnv or a Gymnasium id.
+    :param settings: The algorithm's optional arguments. Those that SB3's class does not take become attributes.
+    :param unknown: The keywords that it does not take, which are refused.
+    :param for_sb3: Further arguments for SB3's class.
+    :ivar ordinary_algorithm: SB3's class that it builds on.
     :ivar algorithm_name: The name of the class, as saved files and messages give it.
     :ivar uncertainty_sets: The names of the sets that the algorithm takes.
     :ivar hyperparameters: The attributes that TensorBoard shows, and that a callback may change during training.
@@ -41,6 +55,8 @@ class RobustModel(BaseAlgorithm):
     algorithm_name: ClassVar[str]
     uncertainty_sets: ClassVar[tuple[str, ...]]
     hyperparameters: tuple[str, ...] = ("learning_rate", "gamma", "contamination", "uncertainty_set")
+    ordinary_algorithm: ClassVar[type[BaseAlgorithm]] = BaseAlgorithm  # type: ignore[type-abstract]
+    _default_contamination: ClassVar[float | None] = DEFAULT_CONTAMINATION
     _fixed_device: ClassVar[str | None] = None
     gamma: float
     contamination: float | None
@@ -48,20 +64,32 @@ class RobustModel(BaseAlgorithm):
     radius: ArrayLike | None
     set_kwargs: dict[str, Any] | None
 
+    def __init__(
+        self, policy: Any, env: Any, settings: dict[str, Any], unknown: dict[str, Any], **for_sb3: Any
+    ) -> None:
+        validation.reject_unknown(self.algorithm_name, unknown, self.keywords())
+        env = None if env is None else maybe_make_env(env, settings["verbose"])
+        if isinstance(env, gym.Env | VecEnv):
+            self._check_spaces(env.observation_space, env.action_space)
+        for name in inspect.signature(self.ordinary_algorithm).parameters.keys() & settings.keys():
+            for_sb3[name] = settings.pop(name)
+        super().__init__(policy, env, **for_sb3)
+        vars(self).update(settings)
+        self.algorithm, self.format_version = self.algorithm_name, FORMAT_VERSION
+        self._normalized_keys = normalized_keys(self.get_vec_normalize_env())
+        self._labels = tuple(Labels(None, None))
+        self._adopt_labels()
+        wrapping_of(self)  # A SubprocVecEnv may be closed by the time that the model is saved.
+
+    @staticmethod
+    def _check_spaces(observation_space: gym.Space, action_space: gym.Space) -> None:
+        """Refuse those that the algorithm does not take. SB3 would stumble over them without naming them."""
+
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         if hasattr(env, "to_env"):  # SB3 would ask for the old gym to be installed.
             raise TypeError("A model learns on an environment, not on a FiniteMDP. Pass mdp.to_env(max_episode_steps).")
         return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
-
-    def _init_robustness(self, **settings: object) -> None:
-        vars(self).update(settings)
-        self.algorithm = self.algorithm_name
-        self.format_version = FORMAT_VERSION
-        self._normalized_keys = normalized_keys(self.get_vec_normalize_env())
-        self._labels = tuple(Labels(None, None))
-        self._adopt_labels()
-        wrapping_of(self)  # A SubprocVecEnv may be closed by the time that the model is saved.
 
     @classmethod
     def keywords(cls) -> list[str]:
@@ -111,7 +139,8 @@ class RobustModel(BaseAlgorithm):
 
     def _adopt_labels(self) -> None:
         for env in local_envs(self.env)[:1] if self.env else ():
-            if (labels := labels_of(env.unwrapped)).states is not None:
+            labels = labels_of(env.unwrapped)
+            if labels.states is not None:
                 if self.num_timesteps and self.labels.states is not None and list(labels) != list(self.labels):
                     raise ValueError("The environment's labels differ from those learned, or are in another order.")
                 self._labels = tuple(labels)
@@ -119,11 +148,18 @@ class RobustModel(BaseAlgorithm):
     def _check_settings(self) -> None:
         """Check the attributes, which may come from the constructor, from ``load`` or from an assignment."""
         self.gamma = validation.fraction("gamma", self.gamma)
+        if self.contamination is None:
+            self.contamination = self._default_contamination
         uncertainty = self.uncertainty
         setattr(self, uncertainty.size_name, uncertainty.size)
         self._stats_window_size = validation.whole_number("stats_window_size", self._stats_window_size)
         if self.seed is not None:
             self.seed = validation.whole_number("seed", self.seed, 0)
+
+    def _check_flags(self, *names: str) -> None:
+        for name in names:
+            if not isinstance(getattr(self, name), bool | np.bool_):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
 
     def _check_can_build(self) -> None:
         if not hasattr(self, "observation_space"):
@@ -135,7 +171,8 @@ class RobustModel(BaseAlgorithm):
         if self.env is None:
             raise ValueError("This model has no environment to learn from. Pass env to load(), or call set_env().")
         found = (self.env.observation_space, self.env.action_space, getattr(self.env, "num_envs", None))
-        if found != (wanted := (self.observation_space, self.action_space, self.n_envs)):
+        wanted = (self.observation_space, self.action_space, self.n_envs)
+        if found != wanted:
             raise ValueError(
                 f"The environment's spaces and count are {found}, not the model's {wanted}. "
                 "Change the environment with set_env(), or make a new model."
@@ -155,12 +192,43 @@ class RobustModel(BaseAlgorithm):
                 "norm_obs=False to VecNormalize, or make a new model on the wrapped environment."
             )
 
-    def _record_hyperparameters(self) -> None:
+    def _adopt_units(self) -> None:
+        """A network that has learned nothing takes observations in any units."""
+        if self.num_timesteps:
+            self._check_same_units()
+        self._normalized_keys = normalized_keys(self.get_vec_normalize_env())
+
+    @contextmanager
+    def _learning(self, callback: MaybeCallback) -> Iterator[None]:
+        """Around the whole of ``learn``. A refusal comes before anything is reset."""
+        self._check_env()
+        self._check_settings()
+        self._adopt_labels()
+        self._adopt_units()
+        try:
+            yield
+        finally:
+            uncap_evaluations(callback)
+
+    def _setup_learn(
+        self, total_timesteps: int, callback: MaybeCallback = None, *rest: Any, **named: Any
+    ) -> tuple[int, BaseCallback]:
+        result = super()._setup_learn(total_timesteps, callback, *rest, **named)
+        cap_evaluations(callback, self)
         settings = {name: getattr(self, name) for name in self.hyperparameters}
         shown = {name: value if isinstance(value, int | float) else str(value) for name, value in settings.items()}
         metrics = {"rollout/ep_rew_mean": 0.0, "robust/start_value": 0.0}
         hyperparameters = HParam({"algorithm": self.algorithm_name, **shown}, metrics)
         self.logger.record("hparams", hyperparameters, exclude=("stdout", "log", "json", "csv"))
+        return result
+
+    @contextmanager
+    def _new_episode_after_an_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._last_obs = None  # The environment may have moved on, so going on from it would teach a false step.
+            raise
 
     def save(self, path: Location, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """
@@ -188,10 +256,18 @@ class RobustModel(BaseAlgorithm):
         restore_statistics(self, env)
         super().set_env(env, force_reset)
 
+    @staticmethod
+    def _is_ordinary_file(saved: dict[str, Any]) -> bool:
+        """Whether the JSON part of a file with no format version is that of ``ordinary_algorithm``."""
+        return False
+
     @classmethod
     def _read(cls, path: Location) -> tuple[io.BytesIO, dict[str, Any], dict[str, Any]]:
         """The file's bytes, its JSON part, and the attributes that it lacks."""
-        content, saved = read_checked(path, cls.algorithm_name)
+        content, saved, name = read_whole(path)
+        if "format_version" not in saved and cls._is_ordinary_file(saved):
+            return content, saved, dict.fromkeys(_SET_SETTINGS) | {"uncertainty_set": ActionSet.name}
+        check_is_from(cls.algorithm_name, saved, name)
         return content, saved, added_settings(saved["format_version"])
 
     def set_parameters(
@@ -200,12 +276,22 @@ class RobustModel(BaseAlgorithm):
         """
         Replace what the model has learned, and keep its settings.
 
-        :param load_path_or_dict: A saved model, or what ``get_parameters`` returns.
+        :param load_path_or_dict: What ``get_parameters`` returns, or a saved model of this algorithm or of the one in
+            SB3 that it builds on.
         :param exact_match: Whether every parameter must be given.
         :param device: Accepted for SB3's sake. The parameters go to the model's own device.
         """
-        given = load_path_or_dict if isinstance(load_path_or_dict, dict) else self._read(load_path_or_dict)[0]
-        super().set_parameters(given, exact_match, self.device)  # type: ignore[arg-type]
+        given: Any = load_path_or_dict
+        if not isinstance(given, dict):
+            given = load_from_zip_file(self._read(given)[0], load_data=False, device=self.device)[1]
+        for name, tensor in given.get("policy", {}).items():
+            if th.is_tensor(tensor) and tensor.isnan().any():
+                raise ValueError(f"The parameter {name} holds NaN. Use an earlier checkpoint.")
+        super().set_parameters(self._optional_parameters() | given, exact_match, self.device)
+
+    def _optional_parameters(self) -> dict[str, Any]:
+        """Those that a model of ``ordinary_algorithm`` lacks, as they are now."""
+        return {}
 
     @classmethod
     def _check_overrides(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> None:

@@ -57,9 +57,8 @@ def read_whole(location: Location) -> tuple[io.BytesIO, dict[str, Any], str]:
     return content, header, name
 
 
-def read_checked(location: Location, algorithm: str) -> tuple[io.BytesIO, dict[str, Any]]:
-    """The file's bytes and its JSON part, once they are known to be whole and ours."""
-    content, header, name = read_whole(location)
+def check_is_from(algorithm: str, header: dict[str, Any], name: str) -> None:
+    """Refuse a file, by its JSON part, unless this algorithm saved it in a format that is known."""
     if "format_version" not in header:
         raise ValueError(f"{name} was not saved by {algorithm}. Load it with the SB3 algorithm that saved it.")
     if header["format_version"] > FORMAT_VERSION:
@@ -69,7 +68,6 @@ def read_checked(location: Location, algorithm: str) -> tuple[io.BytesIO, dict[s
         )
     if header["algorithm"] != algorithm:
         raise ValueError(f"{name} holds a {header['algorithm']}, not a {algorithm}. Use {header['algorithm']}.load.")
-    return content, header
 
 
 def saved_bytes(model: Any) -> bytes:

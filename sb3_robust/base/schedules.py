@@ -1,14 +1,17 @@
 """Step sizes and exploration as functions of the progress remaining, for one step or for many at once."""
 
 import math
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
 from sb3_robust.common.classes import class_path
-from sb3_robust.common.validation import number
+from sb3_robust.common.validation import fraction, number
 from sb3_robust.kernels.jit import kernel
+
+EXPLORATION_SETTINGS = ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction")
 
 
 def step_size(name: str, value: object, limit: float = math.inf) -> float | Schedule:
@@ -68,3 +71,30 @@ class Rate:
     def _count_good(self, values: np.ndarray) -> int:
         good = np.isfinite(values) & (values >= 0.0) & (values <= self.limit)
         return len(values) if good.all() else int(good.argmin())
+
+
+def check_exploration(model: Any) -> None:
+    for name in EXPLORATION_SETTINGS:
+        setattr(model, name, fraction(name, getattr(model, name)))
+
+
+class Exploration(Rate):
+    """
+    Epsilon, the probability of a random action, which falls in a straight line as the model's settings say.
+
+    :param reached: Where earlier training left it. It does not rise above that again, unless it ends higher.
+    """
+
+    def __init__(self, model: Any, reached: float) -> None:
+        initial, final, span = (getattr(model, name) for name in EXPLORATION_SETTINGS)
+        super().__init__("exploration", LinearSchedule(initial, final, span) if span else final)
+        self._highest = max(reached, final)
+
+    def at(self, progress: float) -> float:
+        return min(super().at(progress), self._highest)
+
+    def fill(self, timesteps: range, total_timesteps: int, out: np.ndarray) -> int:
+        n_good = super().fill(timesteps, total_timesteps, out)
+        if max(out[0], out[-1]) > self._highest:
+            np.minimum(out, self._highest, out=out)
+        return n_good

@@ -10,10 +10,10 @@ from copy import deepcopy
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from numpy.typing import ArrayLike
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
-from stable_baselines3.common.vec_env.subproc_vec_env import _stack_obs
 
 from sb3_robust.common.classes import has_own_methods
 from sb3_robust.common.masks import MASK_KEY, parse_masks
@@ -24,6 +24,15 @@ from sb3_robust.envs.legal_actions import INFO_KEY, MaskSource, mask_in
 def _steps_as(inner: VecEnv, kind: type[VecEnv]) -> bool:
     names = ("step", "step_async", "step_wait")
     return all(getattr(type(inner), name) is getattr(kind, name) for name in names) and not has_own_methods(inner)
+
+
+def stacked(observations: Sequence[Any], space: spaces.Space) -> Any:
+    """Single observations as a batch, in the form that a VecEnv gives."""
+    if isinstance(space, spaces.Dict):
+        return {key: np.stack([each[key] for each in observations]) for key in space.spaces}
+    if isinstance(space, spaces.Tuple):
+        return tuple(np.stack(parts) for parts in zip(*observations, strict=True))
+    return np.stack(observations)
 
 
 class Stepper:
@@ -98,7 +107,8 @@ class Stepper:
         dones = np.logical_or(terminated, truncated)
         for index, info in enumerate(infos):
             info["TimeLimit.truncated"] = truncated[index] and not terminated[index]
-        if ended := np.flatnonzero(dones).tolist():
+        ended = np.flatnonzero(dones).tolist()
+        if ended:
             if self.source is MaskSource.METHOD:
                 cut = [index for index in ended if not terminated[index]]
                 self._last_masks.update(zip(cut, inner.env_method("action_masks", indices=cut), strict=True))
@@ -106,7 +116,7 @@ class Stepper:
             for index, started in zip(ended, inner.env_method("reset", indices=ended), strict=True):
                 infos[index]["terminal_observation"] = observations[index]
                 observations[index], inner.reset_infos[index] = started
-        return _stack_obs(observations, inner.observation_space), np.stack(rewards), dones, infos
+        return stacked(observations, inner.observation_space), np.stack(rewards), dones, infos
 
     def _parsed(self, masks: list[Any]) -> np.ndarray:
         assert self._actions is not None
@@ -123,7 +133,10 @@ class Stepper:
         if self.source is MaskSource.INFO:
             sources = zip(dones, self._inner.reset_infos, infos, strict=True)
             return self._parsed([mask_in(fresh if done else info) for done, fresh, info in sources])
-        return None if self.source is None else self._parsed(self.env.env_method("action_masks"))
+        return None if self.source is None else self.read_masks()
+
+    def read_masks(self) -> np.ndarray:
+        return self._parsed(self.env.env_method("action_masks"))
 
     def last_mask(self, index: int, info: dict[str, Any]) -> np.ndarray | None:
         """
@@ -161,7 +174,7 @@ class SteppedEnv(VecEnvWrapper):
     def step_wait(self) -> VecEnvStepReturn:
         result = observations, rewards, dones, infos = self.stepper.step(self._actions)
         if not np.isfinite(rewards).all():
-            raise ValueError(f"The environment gave the rewards {rewards}. A reward must be finite, also as a float32.")
+            raise refuse_rewards(rewards)
         self._observations.check(observations)
         self.endings = {index: infos[index] for index in np.flatnonzero(dones).tolist()}
         for info in self.endings.values():
@@ -179,3 +192,7 @@ def last_observation(info: dict[str, Any], env: VecEnv) -> Observation:
             "target needs. Make it give that, as SB3's VecEnvs do."
         )
     return info["terminal_observation"]
+
+
+def refuse_rewards(rewards: np.ndarray) -> ValueError:
+    return ValueError(f"The environment gave the rewards {rewards}. A reward must be finite, also as a float32.")

@@ -5,7 +5,7 @@ Scoring and export apply them. A saved model holds them as plain data, with the 
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -16,7 +16,6 @@ from gymnasium import spaces, wrappers
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
-from sb3_robust.base.normalization import normalized_keys, was_trained_on_scores
 from sb3_robust.envs.passing_on import passes_on
 from sb3_robust.envs.perturbation import Perturbation
 from sb3_robust.envs.vec_envs import local_envs, vec_wrappers
@@ -82,6 +81,40 @@ class Layer(NamedTuple):
     def rescale(self, action: np.ndarray) -> np.ndarray:
         rescaled = action * self.settings["factor"] + self.settings["offset"]
         return np.clip(rescaled, *self.settings["bounds"]).astype(self.action_space.dtype)
+
+
+def normalized_keys(normalizer: vec_env.VecNormalize | None) -> list[str | None]:
+    """The parts of the observations that a VecNormalize, or None, turns into z-scores. None is the whole."""
+    if normalizer is None or not normalizer.norm_obs:
+        return []
+    return list(normalizer.obs_rms) if isinstance(normalizer.obs_rms, dict) else [None]
+
+
+def seen_space(space: spaces.Space, keys: Collection[str | None]) -> spaces.Space:
+    """``space`` with no bounds on the parts that are z-scores, so that those are squashed and never clipped."""
+    if not keys:
+        return space
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict(
+            [(key, seen_space(part, [None] if key in keys else [])) for key, part in space.spaces.items()]
+        )
+    return spaces.Box(-np.inf, np.inf, space.shape, np.float32)
+
+
+def was_trained_on_scores(model: object) -> bool:
+    """Whether a loaded model shows signs of VecNormalize. SB3's own keep a raw observation beside the one seen."""
+    if getattr(model, "normalized_keys", None):
+        return True
+    raw, seen = getattr(model, "_last_original_obs", None), getattr(model, "_last_obs", None)
+    space = getattr(model, "observation_space", None)
+    if raw is None or not isinstance(space, spaces.Box | spaces.Dict):
+        return False
+    if not hasattr(model, "replay_buffer"):
+        return True
+    # The off-policy ones always keep it. Then only a z-score's type, float32, or one out of bounds tells.
+    if not isinstance(space, spaces.Box) or seen is None:
+        return False
+    return bool(seen.dtype != raw.dtype or ((seen < space.low) | (seen > space.high)).any())
 
 
 def _statistics_of(wrapper: Any) -> dict[str | None, Any]:

@@ -1,31 +1,39 @@
 """Robust DQN."""
 
 import math
+from collections import deque
 from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from numpy.typing import ArrayLike
+from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv, PyTorchObs, ReplayBufferSamples, Schedule
 from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch.nn import functional
 
-from sb3_robust.base.mixins import EpsilonGreedyMixin
-from sb3_robust.base.off_policy import DEFAULT_CONTAMINATION
-from sb3_robust.base.robust_model import keyword_arguments
+from sb3_robust.base.off_policy import OffPolicyModel
+from sb3_robust.base.robust_model import DEFAULT_CONTAMINATION, keyword_arguments
+from sb3_robust.base.schedules import EXPLORATION_SETTINGS, check_exploration
+from sb3_robust.base.vec_env_step import SteppedEnv
 from sb3_robust.base.worst_value import lowest_value
-from sb3_robust.common.masks import without_illegal
+from sb3_robust.common import validation
+from sb3_robust.common.masks import MASK_KEY, best_legal, draw_legal, has_mask_part, parse_masks, without_illegal
 from sb3_robust.common.spaces import Actions, Observation
-from sb3_robust.dqn.masked_dqn import MaskedDQN
-from sb3_robust.dqn.replay_masks import unpacked
+from sb3_robust.dqn.legal_actions import LegalActions
+from sb3_robust.dqn.replay_masks import has_room_for_masks, make_room_for_masks, packed, unpacked
 from sb3_robust.dqn.target import Batch, robust_targets
+from sb3_robust.envs.legal_actions import MaskSource, mask_source, tabled_masks
 from sb3_robust.sets.action import slip_values
 
 
-class RobustDQN(MaskedDQN):
+class RobustDQN(OffPolicyModel, DQN):
     """
     SB3's DQN, learning for an environment in which an adversary decides a step with probability R.
 
@@ -69,8 +77,12 @@ class RobustDQN(MaskedDQN):
 
     algorithm_name = "RobustDQN"
     uncertainty_sets = ("global", "action")
-    hyperparameters = (*EpsilonGreedyMixin.hyperparameters, "double")
+    ordinary_algorithm = DQN
+    hyperparameters = (*OffPolicyModel.hyperparameters, *EXPLORATION_SETTINGS, "double")
+    action_space: spaces.Discrete
+    replay_buffer: ReplayBuffer
     double: bool
+    use_masking: bool | None
 
     def __init__(
         self,
@@ -110,23 +122,27 @@ class RobustDQN(MaskedDQN):
         **unknown: Any,
     ) -> None:
         super().__init__(policy, env, keyword_arguments(RobustDQN, locals()), unknown)
+        self._is_masked = False
+        self._remembered: dict[str, str] = {}
+        self._last_masks: np.ndarray | None = None  # Saved, since a mask from an info cannot be asked for again.
         if _init_setup_model:
             self._setup_model()
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        if not isinstance(self.double, bool | np.bool_):
-            raise ValueError(f"double must be True or False, not {self.double!r}.")
+        check_exploration(self)
+        self._check_flags("double")
+        self.use_masking = validation.flag_or_none("use_masking", self.use_masking)
 
     @staticmethod
-    def _check_action_space(space: spaces.Space) -> None:
-        Actions(space)
-        if not isinstance(space, spaces.Discrete):
+    def _check_spaces(observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        Actions(action_space)
+        if not isinstance(action_space, spaces.Discrete):
             raise ValueError(
-                f"RobustDQN takes Discrete actions, not {space}. RobustQLearning and RobustTDC take those."
+                f"RobustDQN takes Discrete actions, not {action_space}. RobustQLearning and RobustTDC take those."
             )
-        if space.start != 0:
-            raise ValueError(f"DQN numbers its actions from 0, so it cannot take {space}. Shift them.")
+        if action_space.start != 0:
+            raise ValueError(f"DQN numbers its actions from 0, so it cannot take {action_space}. Shift them.")
 
     @staticmethod
     def _is_ordinary_file(saved: dict[str, Any]) -> bool:
@@ -134,17 +150,78 @@ class RobustDQN(MaskedDQN):
 
     def _setup_model(self) -> None:
         super()._setup_model()
+        self._legal = LegalActions(self._observations, Actions(self.action_space), self._remembered)
+        self._start_masks: deque[np.ndarray] = deque(maxlen=self._stats_window_size)
         self._scheduled_exploration = self._exploration_settings()
 
-    def _exploration_settings(self) -> tuple[float, float, float]:
-        return self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction
+    def _exploration_settings(self) -> list[float]:
+        return [getattr(self, name) for name in EXPLORATION_SETTINGS]
 
     def _on_step(self) -> None:
-        if (settings := self._exploration_settings()) != self._scheduled_exploration:  # DQN reads them only once.
-            self._check_settings()
-            self.exploration_schedule = LinearSchedule(*self._exploration_settings())
-            self._scheduled_exploration = settings
+        if self._exploration_settings() != self._scheduled_exploration:  # DQN reads them only once.
+            check_exploration(self)
+            self._scheduled_exploration = self._exploration_settings()
+            self.exploration_schedule = LinearSchedule(*self._scheduled_exploration)
         super()._on_step()
+
+    @property
+    def is_masked(self) -> bool:
+        """:return: Whether it has learned with legal actions, and keeps to them."""
+        return self._is_masked and self.use_masking is not False
+
+    def _setup_learn(self, *arguments: Any, **named: Any) -> tuple[int, BaseCallback]:
+        assert self.env is not None
+        source = mask_source(self.env, self.use_masking)
+        if source is not None:
+            make_room_for_masks(self.replay_buffer, self._legal.actions.n)
+        if source is MaskSource.INFO and (self._last_masks is None or len(self._last_masks) != self.n_envs):
+            self._last_obs = None  # Only a reset gives the masks again.
+        return super()._setup_learn(*arguments, **named)
+
+    def _connect(self, env: VecEnv, is_fresh: bool) -> SteppedEnv:
+        source = mask_source(env, self.use_masking)
+        stepped = SteppedEnv(env, source)
+        if is_fresh or source is not MaskSource.INFO:
+            self._last_masks = stepped.stepper.first_masks(self._last_obs)
+        stepped.masks = self._last_masks
+        if source is not None:
+            self._is_masked, legal = True, tabled_masks(env)
+            if legal is not None:
+                self._legal.remember(np.arange(len(legal)), legal)
+        return stepped
+
+    def _note_starts(self, started: np.ndarray) -> None:
+        super()._note_starts(started)
+        masks = np.ones((self.n_envs, self._legal.actions.n)) if self._last_masks is None else self._last_masks
+        self._start_masks.extend(masks[started])
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        stepped = self._stepped
+        if stepped is None or stepped.masks is None or self._last_obs is None:
+            return super()._sample_action(learning_starts, action_noise, n_envs)
+        masks = stepped.masks
+        if stepped.stepper.source is MaskSource.METHOD:  # A callback may have moved the environment.
+            masks = stepped.masks = stepped.stepper.read_masks()
+        if self.num_timesteps < learning_starts:
+            actions = draw_legal(masks, np.random.random(n_envs))
+        else:
+            actions, _ = self.predict(self._last_obs, action_masks=masks)
+        return actions, actions
+
+    def _store_transition(self, replay_buffer: ReplayBuffer, buffer_action: Any, *rest: Any, **named: Any) -> None:
+        stepped = self._stepped
+        assert stepped is not None and self._last_obs is not None
+        self._last_masks = stepped.masks
+        if stepped.masks_before is not None:
+            if stepped.stepper.source is not MaskSource.OBSERVATION:
+                self._legal.remember(self._last_obs, stepped.masks_before)
+            buffer_action = packed(buffer_action, stepped.masks_before, self._legal.reached_in(stepped))
+        elif has_room_for_masks(replay_buffer):
+            everything = np.ones((self.n_envs, self._legal.actions.n), dtype=bool)
+            buffer_action = packed(buffer_action, everything, everything)
+        super()._store_transition(replay_buffer, buffer_action, *rest, **named)
 
     def _choosing_q_values(self, observations: PyTorchObs) -> th.Tensor:
         """The online network's as it acts: with no dropout, and no change to its batch statistics."""
@@ -213,7 +290,50 @@ class RobustDQN(MaskedDQN):
         super().dump_logs()
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_last_values", "_scheduled_exploration"]
+        return [*super()._excluded_save_params(), "_last_values", "_scheduled_exploration", "_legal", "_start_masks"]
+
+    def _q_values(
+        self, observation: Observation, action_masks: ArrayLike | None
+    ) -> tuple[np.ndarray, np.ndarray | None, bool]:
+        """For a batch, with the legal actions and whether a batch was given."""
+        tensor, batched = self._as_tensor(observation)
+        with th.no_grad():
+            q_values = self._reward_scale * self.q_net(tensor).cpu().numpy()
+        if action_masks is not None:
+            return q_values, parse_masks(action_masks, self._legal.actions, len(q_values)), batched
+        if not self.is_masked:
+            return q_values, None, batched
+        shows_masks = has_mask_part(self.observation_space, self.action_space) and MASK_KEY not in self._normalized_keys
+        return q_values, self._legal.to_predict_with(observation, shows_masks), batched
+
+    def predict(
+        self,
+        observation: Observation,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        *,
+        action_masks: ArrayLike | None = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """
+        Choose an action.
+
+        :param observation: One observation, or a batch.
+        :param state: Accepted for SB3's sake. Only recurrent policies have one.
+        :param episode_start: Likewise.
+        :param deterministic: If False, explore at the current ``exploration_rate``.
+        :param action_masks: The legal actions. In a finite space the model remembers those that it has seen.
+        :return: The action or the actions, and ``state``.
+        """
+        if action_masks is None and not self.is_masked:
+            return super().predict(observation, state, episode_start, deterministic)
+        q_values, legal, batched = self._q_values(observation, action_masks)
+        assert legal is not None
+        if not deterministic and np.random.rand() < self.exploration_rate:
+            actions = draw_legal(legal, np.random.random(len(legal)))
+        else:
+            actions = best_legal(q_values, legal)
+        return (actions if batched else actions[0]), state
 
     def predict_values(self, observation: Observation, *, action_masks: ArrayLike | None = None) -> np.ndarray:
         """

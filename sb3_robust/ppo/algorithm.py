@@ -1,30 +1,22 @@
 """RobustPPO: SB3's PPO with an adversary, a history and a critic that sees the draw."""
 
-import io
 import math
 from collections import deque
 from typing import Any, TypeVar
 
-import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import PPO
-from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_robust.base.endless_evaluation import cap_evaluations, uncap_evaluations
-from sb3_robust.base.migrations import FORMAT_VERSION
-from sb3_robust.base.normalization import normalized_keys
-from sb3_robust.base.robust_model import RobustModel, keyword_arguments
-from sb3_robust.base.saving import Location, read_whole
+from sb3_robust.base.robust_model import DEFAULT_CONTAMINATION, RobustModel, keyword_arguments
 from sb3_robust.base.schedules import step_size
 from sb3_robust.base.shared_adversary import STEPS_BETWEEN_AIMS, SharedAdversary
 from sb3_robust.common import validation
@@ -37,7 +29,7 @@ from sb3_robust.ppo.update import AutogradLearner, update
 from sb3_robust.sets.action import ActionSet
 
 Self = TypeVar("Self", bound="RobustPPO")
-DEFAULT_CONTAMINATION, LONGEST_HISTORY = 0.1, 100
+LONGEST_HISTORY = 100
 _TRAINING_STREAM = 0
 _SB3_BUFFERS = (RolloutBuffer, DictRolloutBuffer)
 
@@ -138,26 +130,28 @@ class RobustPPO(RobustModel, PPO):
         **unknown: Any,
     ) -> None:
         settings = keyword_arguments(RobustPPO, locals())
-        validation.reject_unknown(self.algorithm_name, unknown, self.keywords())
-        env = env if env is None else maybe_make_env(env, verbose)
-        if isinstance(env, gym.Env | VecEnv):
-            _check_action_space(env.action_space)
         if device == "auto" and policy in ("MlpPolicy", ActorCriticPolicy) and rollout != "stepwise":
             settings["device"] = "cpu"
         settings["n_steps"] = validation.whole_number("n_steps", n_steps)
         settings["batch_size"] = validation.whole_number("batch_size", batch_size, 2 if normalize_advantage else 1)
-        inherited = {name: settings.pop(name) for name in validation.keywords_of(PPO)}
-        super().__init__(policy, env, **inherited, _init_setup_model=False)
-        self._init_robustness(**settings)
+        super().__init__(policy, env, settings, unknown, _init_setup_model=False)
         self._any_terminated = self._is_learning = False
         self._reward_scale = 1.0
         self._range_names = _range_names(self.env) if privileged_critic and self.env else []
         if _init_setup_model:
             self._setup_model()
 
+    @staticmethod
+    def _check_spaces(observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        refuse_old_gym(action_space)
+        if np.any(getattr(action_space, "start", 0)):
+            raise ValueError(
+                f"RobustPPO numbers actions from 0, unlike {action_space}. Shift them with TransformAction."
+            )
+        if isinstance(action_space, spaces.Box) and not action_space.is_bounded():
+            raise ValueError(f"Each action needs finite bounds, unlike those of {action_space}.")
+
     def _check_settings(self) -> None:
-        if self.contamination is None:
-            self.contamination = DEFAULT_CONTAMINATION
         super()._check_settings()
         validation.one_of("rollout", self.rollout, ("auto", "compiled", "stepwise"))
         self.learning_rate = step_size("learning_rate", self.learning_rate)
@@ -172,9 +166,7 @@ class RobustPPO(RobustModel, PPO):
         if self.max_grad_norm != math.inf:
             self.max_grad_norm = validation.number("max_grad_norm", self.max_grad_norm, 0.0)
         self.target_kl = validation.positive_or_none("target_kl", self.target_kl)
-        for name in ("normalize_advantage", "use_sde", "privileged_critic"):
-            if not isinstance(getattr(self, name), bool | np.bool_):
-                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        self._check_flags("normalize_advantage", "use_sde", "privileged_critic")
         has_own_buffer = self.rollout_buffer_class not in (None, *_SB3_BUFFERS)
         if has_own_buffer and (self._adversarys_share or self.history or self.privileged_critic):
             raise ValueError(
@@ -244,18 +236,12 @@ class RobustPPO(RobustModel, PPO):
         *rest: Any,
         **named: Any,
     ) -> tuple[int, BaseCallback]:
-        self._check_env()
-        self._check_settings()
-        self._adopt_labels()
         assert self.env is not None
         if self.privileged_critic and _range_names(self.env) != self._range_names:
             raise ValueError(
                 f"The critic sees the draws of {self._range_names}, and this environment has {_range_names(self.env)}. "
                 "Give it the same ranges in the same order, or make a new model."
             )
-        if self.num_timesteps:
-            self._check_same_units()
-        self._normalized_keys = normalized_keys(self.get_vec_normalize_env())
         if reset_num_timesteps or self._last_obs is None:
             self._past = np.zeros((self.n_envs, getattr(self.policy, "past_width", 0)), np.float32)
             self._parameter_adversary = None
@@ -263,8 +249,6 @@ class RobustPPO(RobustModel, PPO):
         result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *rest, **named)
         self._observations.check(self._last_obs)
         self._parameter_adversary = self._parameter_adversary or SharedAdversary.of(self.env, self.seed)
-        self._record_hyperparameters()
-        cap_evaluations(callback, self)
         return result
 
     def learn(
@@ -289,13 +273,13 @@ class RobustPPO(RobustModel, PPO):
         """
         self._is_learning = True
         try:
-            return super().learn(
-                total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
-            )
+            with self._learning(callback):
+                return super().learn(
+                    total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+                )
         finally:
             self._is_learning = False
             self._release_envs()
-            uncap_evaluations(callback)
 
     def _release_envs(self) -> None:
         rollouts, self._rollouts = self._rollouts, None
@@ -331,11 +315,8 @@ class RobustPPO(RobustModel, PPO):
         weight_of_worst = self.gamma * (self.contamination - self._adversarys_share)
         rollout_buffer.gamma, rollout_buffer.gae_lambda = self.gamma - weight_of_worst, self.gae_lambda
         rollouts = self._rollouts = self._rollouts or Rollouts(self, env, callback)
-        try:
+        with self._new_episode_after_an_error():
             values = rollouts.fill(rollout_buffer, self._adversarys_share)
-        except BaseException:
-            self._last_obs = None  # The environment may have moved on, so going on from it would teach a false step.
-            raise
         if values is None:
             return False
         worst = min(rollout_buffer.values.min(), values.min().item(), 0.0 if self._any_terminated else np.inf)
@@ -418,15 +399,10 @@ class RobustPPO(RobustModel, PPO):
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", "adversary", "adversary.optimizer"], []
 
-    @classmethod
-    def _read(cls, path: Location) -> tuple[io.BytesIO, dict[str, Any], dict[str, Any]]:
-        """A file of SB3's PPO opens too, with this class's defaults for what it lacks."""
-        content, saved, _ = read_whole(path)
+    @staticmethod
+    def _is_ordinary_file(saved: dict[str, Any]) -> bool:
         is_from_sb3 = saved.get("policy_class", {}).get("__module__", "").split(".")[0] != "sb3_contrib"
-        if "format_version" not in saved and "clip_range" in saved and is_from_sb3:
-            own = {"uncertainty_set": "action", "contamination": None, "radius": None, "set_kwargs": None}
-            return content, saved, own | {"format_version": FORMAT_VERSION}
-        return super()._read(path)
+        return "clip_range" in saved and is_from_sb3
 
     @classmethod
     def _check_overrides(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> None:
@@ -435,32 +411,8 @@ class RobustPPO(RobustModel, PPO):
             if name in overrides and overrides[name] != saved.get(name, False):
                 raise ValueError(f"{name} cannot change on loading, since the networks differ. Make a new model.")
 
-    def set_parameters(
-        self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
-    ) -> None:
-        """
-        Replace what the networks and their optimizers have learned, and keep the settings.
-
-        :param load_path_or_dict: A model saved by this algorithm or SB3's PPO, or what ``get_parameters`` returns.
-        :param exact_match: Whether every parameter must be given. PPO's leave the action adversary as it is.
-        :param device: Accepted for SB3's sake. The parameters go to the model's own device.
-        """
-        given = load_path_or_dict
-        if not isinstance(given, dict):
-            given = load_from_zip_file(self._read(given)[0], load_data=False, device=self.device)[1]
-        for name, tensor in given.get("policy", {}).items():
-            if th.is_tensor(tensor) and tensor.isnan().any():
-                raise ValueError(f"The parameter {name} holds NaN. Use an earlier checkpoint.")
-        own = {name: state for name, state in self.get_parameters().items() if name.startswith("adversary")}
-        super().set_parameters(own | given, exact_match)
-
-
-def _check_action_space(space: spaces.Space) -> None:
-    refuse_old_gym(space)
-    if np.any(getattr(space, "start", 0)):
-        raise ValueError(f"RobustPPO numbers actions from 0, unlike {space}. Shift them with TransformAction.")
-    if isinstance(space, spaces.Box) and not space.is_bounded():
-        raise ValueError(f"Each action needs finite bounds, unlike those of {space}.")
+    def _optional_parameters(self) -> dict[str, Any]:
+        return {name: state for name, state in self.get_parameters().items() if name.startswith("adversary")}
 
 
 def _range_names(env: VecEnv) -> list[str]:

@@ -1,4 +1,4 @@
-"""Robust Q-learning."""
+"""Robust Q-learning. ``update.py`` has the rule, and ``rollout/learn_loop.py`` the loop that applies it."""
 
 import os
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from sb3_robust.common.masks import best_legal
 from sb3_robust.q_learning.learner import TableLearner
 from sb3_robust.q_learning.policy import TabularPolicy
 from sb3_robust.q_learning.update import summarise
-from sb3_robust.rollout.algorithm import OnlineAlgorithm
+from sb3_robust.rollout.online_model import OnlineModel
 from sb3_robust.sets import SETS
 from sb3_robust.sets.action import slip_values
 from sb3_robust.sets.interface import Problem
@@ -32,7 +32,7 @@ def _horizon_of(gamma: float) -> float:
     return _UNDISCOUNTED_HORIZON if gamma == 1 else min(1 / (1 - gamma), _LONGEST_HORIZON)
 
 
-class RobustQLearning(OnlineAlgorithm):
+class RobustQLearning(OnlineModel):
     """
     Tabular Q-learning for an environment in which an adversary decides a step with probability R.
 
@@ -70,7 +70,7 @@ class RobustQLearning(OnlineAlgorithm):
     algorithm_name = "RobustQLearning"
     uncertainty_sets = SETS
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"TabularPolicy": TabularPolicy}
-    hyperparameters = (*OnlineAlgorithm.hyperparameters, "visit_decay", "visit_horizon", "radius")
+    hyperparameters = (*OnlineModel.hyperparameters, "visit_decay", "visit_horizon", "radius")
     policy: TabularPolicy
     visit_decay: float
     visit_horizon: float | None

@@ -7,11 +7,12 @@ import numpy as np
 from scipy import sparse
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_robust.base.mixins import LegalActionsMixin
 from sb3_robust.common import validation
+from sb3_robust.dqn import RobustDQN
 from sb3_robust.planning import FiniteMDP, TDCObjective, evaluate, solve
 from sb3_robust.robustness.exact import policy_to_score
 from sb3_robust.rollout.callbacks import fires_every_eval_freq
+from sb3_robust.rollout.online_model import OnlineModel
 
 
 @fires_every_eval_freq
@@ -32,7 +33,7 @@ class ExactErrorCallback(BaseCallback):
         self.history: dict[str, list[float]] = {}
 
     def _on_training_start(self) -> None:
-        if not isinstance(self.model, LegalActionsMixin):
+        if not isinstance(self.model, OnlineModel | RobustDQN):
             raise TypeError(f"ExactErrorCallback is for this package's algorithms, not {type(self.model).__name__}.")
         self._mdp = self.mdp or FiniteMDP.from_env(self.training_env, use_masking=self.model.use_masking)
         self._key: Any = (None,)

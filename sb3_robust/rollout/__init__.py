@@ -1,1 +1,1 @@
-"""The learn loop of the online algorithms, with its stepwise and its compiled path."""
+"""The learn loop of RobustQLearning and RobustTDC, and what lets any algorithm step compiled."""

@@ -63,7 +63,8 @@ def quiet_span(callback: sb3.BaseCallback, num_timesteps: int, n_envs: int) -> t
             episodes = min(episodes, math.ceil(member._total_max_episodes - member.n_episodes) - 1)
         elif type(member) in _EVERY_N_TIMESTEPS:
             steps = min(steps, math.ceil((member.last_time_trigger + member.n_steps - num_timesteps) / n_envs) - 1)
-        elif attribute := _PERIOD_ATTRIBUTES.get(class_path(member)):
+        elif class_path(member) in _PERIOD_ATTRIBUTES:
+            attribute = _PERIOD_ATTRIBUTES[class_path(member)]
             period = getattr(member, attribute)
             if period > 0 or attribute == "save_freq":  # Only evaluation is switched off by 0 or less.
                 steps = min(steps, math.ceil(-(member.n_calls + 1) % abs(period)))

@@ -34,7 +34,8 @@ def _compiled_envs(
 ) -> CompiledEnvs:
     if type(env) is not DummyVecEnv or has_own_methods(env):
         raise StepwiseOnlyError(f"the environments are in a {type(env).__name__}, not in a plain DummyVecEnv")
-    if reason := why_unpredictable(callback) or obstacle:
+    reason = why_unpredictable(callback) or obstacle
+    if reason:
         raise StepwiseOnlyError(reason)
     if (env.envs[0].observation_space, env.envs[0].action_space) != (env.observation_space, env.action_space):
         raise StepwiseOnlyError("the environments differ in their spaces")

@@ -25,7 +25,7 @@ class EnvWatch:
     def __init__(self, env: VecEnv) -> None:
         self.env, self._inner = env, env.unwrapped
         layers = [layer for each in local_envs(env) for layer in layers_of(each)]
-        self._traces = [trace for layer in layers if (trace := _trace_of(layer))]
+        self._traces = [trace for trace in map(_trace_of, layers) if trace]
         self.remember()
 
     def __reduce__(self) -> Any:

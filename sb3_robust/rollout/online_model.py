@@ -1,80 +1,71 @@
-"""What a model that learns from each transition as it happens holds, predicts and logs."""
+"""What RobustQLearning and RobustTDC share: their settings, predictions and logs. ``learn_loop.py`` trains them."""
 
 import sys
 import time
-import warnings
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
-from stable_baselines3.common.base_class import maybe_make_env
-from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import safe_mean
-from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_robust.base.array_policy import ArrayPolicy
-from sb3_robust.base.mixins import EpsilonGreedyMixin, LegalActionsMixin
-from sb3_robust.base.normalization import seen_space
-from sb3_robust.base.schedules import Rate
+from sb3_robust.base.robust_model import RobustModel
+from sb3_robust.base.schedules import EXPLORATION_SETTINGS, Rate, check_exploration
+from sb3_robust.base.wrapping import normalized_keys, seen_space
 from sb3_robust.common import validation
 from sb3_robust.common.masks import draw_legal, without_illegal
 from sb3_robust.common.spaces import Actions, Observation, Observations
 from sb3_robust.envs.vec_envs import is_unseeded
 from sb3_robust.kernels.streams import read_stream, spawn_generator
 from sb3_robust.rollout.env_watch import EnvWatch
+from sb3_robust.rollout.learn_loop import LearnLoop
 from sb3_robust.rollout.update_interface import ABSOLUTE_ERROR, N_UPDATES, SQUARED_ERROR, STEP_SIZE, TALLY, Learner
 from sb3_robust.sets.action import slip_values
 
 _TRAINING_STREAM, _PREDICT_STREAM = range(2)
-_SB3_ARGUMENTS = ("learning_rate", "policy_kwargs", "stats_window_size", "tensorboard_log", "verbose", "seed")
+Self = TypeVar("Self", bound="OnlineModel")
 
 
-class OnlineModel(LegalActionsMixin, EpsilonGreedyMixin):
+class OnlineModel(RobustModel):
     """
-    What ``RobustQLearning`` and ``RobustTDC`` share, apart from ``learn``.
+    Learns from each transition as it happens, on the CPU.
 
-    :param policy: The policy's name or class.
-    :param env: The environment, a VecEnv or a Gymnasium id.
-    :param settings: The algorithm's optional arguments, which become attributes.
-    :param unknown: The keywords that it does not take, which are refused.
+    :ivar exploration_rate: Epsilon now: the probability of a random action.
     :ivar predict_generator: What ``predict`` draws from when it explores. Training never does.
     """
 
+    hyperparameters: tuple[str, ...] = (*RobustModel.hyperparameters, *EXPLORATION_SETTINGS)
+    _default_contamination = None  # The set decides.
+    _fixed_device = "cpu"
     policy: ArrayPolicy
     learning_rate: float | Schedule | None  # type: ignore[assignment]
     policy_kwargs: Any = validation.FixedOnceBuilt("Make a new model.")
+    exploration_final_eps: float
     rollout: str
+    use_masking: bool | None
     _predict_state: Any
-    _fixed_device = "cpu"
 
-    def __init__(
-        self,
-        policy: str | type[ArrayPolicy],
-        env: GymEnv | str | None,
-        settings: dict[str, Any],
-        unknown: dict[str, Any],
-    ) -> None:
-        device, sb3_arguments = settings.pop("device"), {name: settings.pop(name) for name in _SB3_ARGUMENTS}
-        validation.reject_unknown(self.algorithm_name, unknown, self.keywords())
+    def __init__(self, policy: Any, env: Any, settings: dict[str, Any], unknown: dict[str, Any]) -> None:
         [(policy_name, policy_class)] = self.policy_aliases.items()
         if policy != policy_name and not (isinstance(policy, type) and issubclass(policy, policy_class)):
             raise ValueError(f'{self.algorithm_name} has no policy {policy!r}. Write "{policy_name}" instead.')
-        if str(device) not in ("auto", "cpu"):
-            warnings.warn(f"{self.algorithm_name} runs on the CPU, not on device={device!r}.", stacklevel=3)
-        env = None if env is None else maybe_make_env(env, sb3_arguments["verbose"])
-        if isinstance(env, gym.Env | VecEnv):  # SB3 would stumble over other spaces without naming them.
-            Observations(env.observation_space), Actions(env.action_space)
-        super().__init__(policy, env, device="cpu", support_multi_env=True, **sb3_arguments)
-        self._init_robustness(**settings)
+        super().__init__(policy, env, settings | {"device": "cpu"}, unknown, support_multi_env=True)
         self.exploration_rate = 0.0
         self._learns_raw_rewards = True  # Steps here do not depend on the rewards' scale, and its drift only harms.
         self._recent_starts: deque[list[float]] = deque()
         self._tally = np.zeros(len(TALLY))
         self._env_watch: EnvWatch | None = None
+        self._last_masks: np.ndarray | None = None  # Saved, since a mask from an info cannot be asked for again.
+
+    @staticmethod
+    def _check_spaces(observation_space: gym.Space, action_space: gym.Space) -> None:
+        Observations(observation_space)
+        Actions(action_space)
 
     @property
     def is_masked(self) -> bool:
@@ -99,6 +90,8 @@ class OnlineModel(LegalActionsMixin, EpsilonGreedyMixin):
 
     def _check_settings(self) -> None:
         super()._check_settings()
+        check_exploration(self)
+        self.use_masking = validation.flag_or_none("use_masking", self.use_masking)
         validation.one_of("rollout", self.rollout, ("auto", "stepwise", "compiled"))
         # Kernels write to these two, and they may come from a file.
         for name, dtype in (("_tally", np.float64), ("_stream", np.uint64)):
@@ -129,6 +122,10 @@ class OnlineModel(LegalActionsMixin, EpsilonGreedyMixin):
         if (self.policy.observation_space, self.policy.action_space) != built_for:
             raise ValueError(f"The model's policy was made for other spaces than {built_for}. Make a new model.")
 
+    def _adopt_units(self) -> None:
+        """The bins and the features are built for the units that the model was made in."""
+        self._check_same_units()
+
     def _seed_streams(self, seed: int | None) -> None:
         self._stream = read_stream(spawn_generator(seed, _TRAINING_STREAM).bit_generator)
         self.predict_generator = spawn_generator(seed, _PREDICT_STREAM)
@@ -157,6 +154,66 @@ class OnlineModel(LegalActionsMixin, EpsilonGreedyMixin):
         """
         super().set_env(env, force_reset)
         self._seed_env_if_unseeded()
+
+    def learn(
+        self: Self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int | Literal["auto"] | None = "auto",
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """
+        Train.
+
+        :param total_timesteps: The number of steps, counted over all environments.
+        :param callback: A callback, a list of them or a function, as in SB3.
+        :param log_interval: "auto" dumps the logs 100 times a run, evenly spaced. An integer counts episodes, as in
+            DQN. None or 0 dumps nothing.
+        :param tb_log_name: The run's name in TensorBoard. By default, the algorithm's.
+        :param reset_num_timesteps: If False, go on from the last call: the episode continues, and exploration does
+            not rise again.
+        :param progress_bar: Whether to show one.
+        :return: The model itself.
+        """
+        total_timesteps = validation.whole_number("total_timesteps", total_timesteps, 0, 1 << 62)
+        if log_interval not in ("auto", None):
+            log_interval = validation.whole_number("log_interval", log_interval, 0) or None
+        tb_log_name = tb_log_name or self.algorithm_name
+        with self._learning(callback):
+            loop = LearnLoop(self, callback, reset_num_timesteps)  # Its refusals come before the counters are reset.
+            is_fresh = reset_num_timesteps or self._last_obs is None  # SB3 is about to reset the environment.
+            total_timesteps, callback = self._setup_learn(
+                total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+            )
+            self._prepare_run()
+            loop.stand(is_fresh)
+            env = self.env  # Callbacks find it in their locals.
+            callback.on_training_start(locals(), globals())
+            loop.run(callback, log_interval)
+        callback.on_training_end()
+        return self
+
+    def _prepare_run(self) -> None:
+        if not normalized_keys(self.get_vec_normalize_env()):
+            self._last_original_obs = None  # In a saved model, it is a sign of z-scores.
+        for name in ("ep_info_buffer", "ep_success_buffer", "_recent_starts"):
+            setattr(self, name, deque(getattr(self, name), maxlen=self._stats_window_size))
+        if self.num_timesteps == 0:
+            self._tally[:] = 0
+            self._recent_starts.clear()
+        self._update_current_progress_remaining(self.num_timesteps, max(self._total_timesteps, 1))
+
+    def _count_steps(self, n_steps: int, n_episodes: int, epsilon: float) -> None:
+        """:param n_steps: Those that each environment has made."""
+        assert self._env_watch is not None
+        self.num_timesteps += n_steps * self.n_envs
+        self._n_updates += n_steps * self.n_envs
+        self._episode_num += n_episodes
+        self.exploration_rate = epsilon
+        self._env_watch.remember()
+        self._current_progress_remaining = max(0.0, 1.0 - self.num_timesteps / self._total_timesteps)
 
     def _values(self, points: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
         return slip_values(self.uncertainty.slip, self.policy.q_values(points), legal)

@@ -1,7 +1,6 @@
 """Robust SAC."""
 
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,8 @@ from stable_baselines3.common.type_aliases import GymEnv, PyTorchObs, ReplayBuff
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.sac.policies import SACPolicy
 
-from sb3_robust.base.off_policy import DEFAULT_CONTAMINATION, OffPolicyModel
-from sb3_robust.base.robust_model import RobustModel, keyword_arguments
+from sb3_robust.base.off_policy import OffPolicyModel
+from sb3_robust.base.robust_model import DEFAULT_CONTAMINATION, RobustModel, keyword_arguments
 from sb3_robust.base.worst_value import lowest_value
 from sb3_robust.common import validation
 from sb3_robust.common.spaces import Observation, refuse_old_gym
@@ -26,6 +25,20 @@ from sb3_robust.sets.action import slip_value
 
 def _is_learned(ent_coef: object) -> bool:
     return isinstance(ent_coef, str) and ent_coef.startswith("auto")
+
+
+class _RobustBatches:
+    """
+    What ``SAC.train`` draws from. It has no hook for its target, but reads the rewards and discounts from its batches.
+
+    A subclass of the replay buffer would not do: the user chooses that class, and saved buffers name it.
+    """
+
+    def __init__(self, model: "RobustSAC", buffer: ReplayBuffer) -> None:
+        self._model, self._buffer = model, buffer
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
+        return self._model._robust_batch(self._buffer, batch_size)
 
 
 class RobustSAC(OffPolicyModel, SAC):
@@ -79,7 +92,6 @@ class RobustSAC(OffPolicyModel, SAC):
     action_space: spaces.Box
     adversary_plays: bool
     ent_coef: Any = validation.FixedOnceBuilt("Make a new model, or pass it to load().")
-    _last_samples: ReplayBufferSamples | None = None
 
     def __init__(
         self,
@@ -120,19 +132,22 @@ class RobustSAC(OffPolicyModel, SAC):
         **unknown: Any,
     ) -> None:
         super().__init__(policy, env, keyword_arguments(RobustSAC, locals()), unknown)
+        self._last_samples: ReplayBufferSamples | None = None
         if _init_setup_model:
             self._setup_model()
 
     @staticmethod
-    def _check_action_space(space: spaces.Space) -> None:
-        refuse_old_gym(space)
-        if not isinstance(space, spaces.Box):
+    def _check_spaces(observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        refuse_old_gym(action_space)
+        if not isinstance(action_space, spaces.Box):
             raise ValueError(
-                f"RobustSAC takes a Box of actions, not {space}. For discrete actions use RobustDQN, RobustTDC or "
-                "RobustQLearning."
+                f"RobustSAC takes a Box of actions, not {action_space}. For discrete actions use RobustDQN, "
+                "RobustTDC or RobustQLearning."
             )
-        if not (space.is_bounded() and (space.low < space.high).all()):
-            raise ValueError(f"Each action needs finite bounds, the lower below the upper, unlike those of {space}.")
+        if not (action_space.is_bounded() and (action_space.low < action_space.high).all()):
+            raise ValueError(
+                f"Each action needs finite bounds, the lower below the upper, unlike those of {action_space}."
+            )
 
     @staticmethod
     def _is_ordinary_file(saved: dict[str, Any]) -> bool:
@@ -141,9 +156,7 @@ class RobustSAC(OffPolicyModel, SAC):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        for name in ("adversary_plays", "use_sde", "use_sde_at_warmup"):
-            if not isinstance(getattr(self, name), bool | np.bool_):
-                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        self._check_flags("adversary_plays", "use_sde", "use_sde_at_warmup")
         if self.target_entropy == "auto":
             self.target_entropy = -int(np.prod(self.action_space.shape))
         self.target_entropy = validation.number('target_entropy, unless it is "auto",', self.target_entropy)
@@ -180,7 +193,10 @@ class RobustSAC(OffPolicyModel, SAC):
     ) -> tuple[np.ndarray, np.ndarray]:
         actions, stored = super()._sample_action(learning_starts, action_noise, n_envs)
         slip = self.uncertainty.slip if self.adversary_plays else 0.0
-        if slip and (taken_over := np.random.random(n_envs) < slip).any():
+        if not slip:
+            return actions, stored
+        taken_over = np.random.random(n_envs) < slip
+        if taken_over.any():
             assert self._last_obs is not None
             observations, _ = self.policy.obs_to_tensor(self._last_obs)
             with th.no_grad():
@@ -189,8 +205,8 @@ class RobustSAC(OffPolicyModel, SAC):
             actions[taken_over] = np.where(stored[taken_over] > 0, self.action_space.high, self.action_space.low)
         return actions, stored
 
-    def _with_adversary(self, samples: ReplayBufferSamples) -> ReplayBufferSamples:
-        self._last_samples = samples
+    def _robust_batch(self, buffer: ReplayBuffer, batch_size: int) -> ReplayBufferSamples:
+        samples = self._last_samples = self._draw_batch(buffer, batch_size)
         if not self.contamination:
             return samples
         ent_coef = self.ent_coef_tensor if self.log_ent_coef is None else self.log_ent_coef.exp()
@@ -206,12 +222,7 @@ class RobustSAC(OffPolicyModel, SAC):
         self._check_one_step()
         buffer = self.replay_buffer
         assert buffer is not None
-
-        def sample(batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
-            return self._with_adversary(self._draw_batch(buffer, batch_size))
-
-        # SAC has no hook for its target, but it reads the rewards and the discounts from its samples.
-        self.replay_buffer = SimpleNamespace(sample=sample)  # type: ignore[assignment]
+        self.replay_buffer = _RobustBatches(self, buffer)  # type: ignore[assignment]
         try:
             super().train(gradient_steps, batch_size)
         finally:
@@ -223,7 +234,8 @@ class RobustSAC(OffPolicyModel, SAC):
         self.policy.set_training_mode(False)
         chosen = th.cat(self.critic(observations, self.actor(observations, deterministic=True)), dim=1)
         chosen = chosen.amin(dim=1, keepdim=True)
-        if not (slip := self.uncertainty.slip):
+        slip = self.uncertainty.slip
+        if not slip:
             return chosen
         _, worst = worst_action(self.critic, observations, th.Generator(self.device).manual_seed(0))
         return slip_value(slip, chosen, worst)
@@ -247,7 +259,8 @@ class RobustSAC(OffPolicyModel, SAC):
 
     def dump_logs(self) -> None:
         """Write SAC's keys to the logger, and those under ``robust/``."""
-        if (samples := self._last_samples) is not None:
+        samples = self._last_samples
+        if samples is not None:
             worst = lowest_value(self._values(samples.next_observations), samples.dones, self._any_terminated)
             self.logger.record("robust/worst_value", self._reward_scale * worst.item())
         super().dump_logs()

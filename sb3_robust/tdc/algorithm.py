@@ -1,4 +1,4 @@
-"""Robust TDC."""
+"""Robust TDC. ``update.py`` has the rule, and ``rollout/learn_loop.py`` the loop that applies it."""
 
 import os
 from typing import Any, ClassVar
@@ -18,7 +18,7 @@ from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.envs.legal_actions import mask_source
 from sb3_robust.kernels.soft_minimum import soft_minimum
 from sb3_robust.mdp.policies import check_coverage, policy_table
-from sb3_robust.rollout.algorithm import OnlineAlgorithm
+from sb3_robust.rollout.online_model import OnlineModel
 from sb3_robust.sets import check_smoothing
 from sb3_robust.sets.action import slip_values
 from sb3_robust.sets.global_ import GlobalSet
@@ -32,7 +32,7 @@ _OWN_HYPERPARAMETERS = ("secondary_learning_rate", "regularization", "projection
 _SET_BY_THE_ALGORITHM = ("target_policy", "n_anchors")
 
 
-class RobustTDC(OnlineAlgorithm):
+class RobustTDC(OnlineModel):
     """
     Linear TD learning with gradient correction and a robust target: control, or the evaluation of a given policy.
 
@@ -76,7 +76,7 @@ class RobustTDC(OnlineAlgorithm):
     algorithm_name = "RobustTDC"
     uncertainty_sets = ("global", "action")
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"LinearPolicy": LinearPolicy}
-    hyperparameters = (*OnlineAlgorithm.hyperparameters, *_OWN_HYPERPARAMETERS)
+    hyperparameters = (*OnlineModel.hyperparameters, *_OWN_HYPERPARAMETERS)
     policy: LinearPolicy
     learning_rate: float | Schedule
     secondary_learning_rate: float | Schedule

@@ -58,7 +58,8 @@ class CompiledFeatures(Features, ABC):
         encoder, observations, encode = self.encoder(), self.scaling.observations, _encode_all()
 
         def fill(points: np.ndarray, indices: np.ndarray, values: np.ndarray) -> None:
-            if (bad_row := encode(encoder, points, indices, values)) >= 0:
+            bad_row = encode(encoder, points, indices, values)
+            if bad_row >= 0:
                 raise observations.refuse(points[bad_row])
 
         return fill

@@ -54,7 +54,8 @@ class LinearLearner(Learner):
         policies = np.full((len(self._fixed), n_rows, policy.actions.n), 1 / policy.actions.n)
         legal = policy.view("action_masks") if is_masked else None
         if policy.grid:
-            self._fill_features(points := policy.grid.all_points(), indices, features)
+            points = policy.grid.all_points()
+            self._fill_features(points, indices, features)
             self._fill_policies(points, None, policies)
         else:
             legal = np.ones((n_rows, policy.actions.n), dtype=bool) if is_masked else None

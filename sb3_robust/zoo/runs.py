@@ -13,7 +13,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_robust.base.normalization import normalized_keys
+from sb3_robust.base.wrapping import normalized_keys
 from sb3_robust.robustness.selection.fingerprint import digest
 from sb3_robust.zoo.environments import as_trained, unshifted_env_maker, unshifted_wrappers
 
