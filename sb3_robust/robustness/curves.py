@@ -17,7 +17,7 @@ from sb3_robust.robustness.plots import plot_curves
 from sb3_robust.robustness.scorer import Scorer, Scoring
 from sb3_robust.robustness.shifts import at_levels
 from sb3_robust.robustness.sources import EnvSource, Perturb, checked_levels, env_maker, name_of_perturbation
-from sb3_robust.robustness.summaries import by_point, half_width, limits_in_words, with_interval
+from sb3_robust.robustness.summaries import by_point, limits_in_words, with_interval
 from sb3_robust.robustness.worst_case import idle_names
 
 
@@ -40,26 +40,35 @@ class RobustnessCurve:
 
     :ivar levels: Those of the perturbation.
     :ivar returns: The return of each episode. One that diverged has NaN.
-    :ivar n_capped: How many episodes the cap cut short.
-    :ivar confidence: That of the intervals from :attr:`lows` to :attr:`highs`, which are Student's.
-    :ivar perturbation: Its name.
+    :ivar means: The mean return, which is exact where it can be.
+    :ivar lows: The lower end of the mean's interval, which is Student's.
+    :ivar highs: Its upper end.
+    :ivar quantiles_5: The return that one episode in twenty falls below.
     :ivar success_rates: The share of episodes that succeeded, or NaN where nothing says what a success is.
+    :ivar n_capped: How many episodes the cap cut short.
     :ivar exact_means: Where the environment has a transition table, the exact mean return. Elsewhere NaN.
+    :ivar table: The same figures as a DataFrame.
+    :ivar confidence: That of the intervals.
+    :ivar perturbation: Its name.
     :ivar is_idle: Whether every episode went alike at every level.
     """
 
     levels: np.ndarray
     returns: np.ndarray
+    means: np.ndarray
+    lows: np.ndarray
+    highs: np.ndarray
+    quantiles_5: np.ndarray
+    success_rates: np.ndarray
     n_capped: np.ndarray
-    confidence: float = 0.95
-    perturbation: str = "perturbation"
-    success_rates: np.ndarray | float = field(default=np.nan, kw_only=True)
-    exact_means: np.ndarray | float = field(default=np.nan, kw_only=True)
-    is_idle: bool = field(default=False, kw_only=True)
+    exact_means: np.ndarray
+    table: pd.DataFrame = field(repr=False)
+    confidence: float
+    perturbation: str
+    is_idle: bool
 
     def __str__(self) -> str:
-        is_exact = np.broadcast_to(~np.isnan(self.exact_means), self.levels.shape)
-        n_episodes, doubtful = self.returns.shape[1], []
+        is_exact, n_episodes, doubtful = ~np.isnan(self.exact_means), self.returns.shape[1], []
         how = "exact" if is_exact.all() else f"of {n_episodes} episodes, with its {100 * self.confidence:g}% interval"
         lines = [f"Mean return at each level of {self.perturbation}, {how}"]
         for place, row in enumerate(self.table.itertuples()):
@@ -75,36 +84,6 @@ class RobustnessCurve:
             )
         idle = [self.perturbation] if self.is_idle else []
         return "\n".join(lines + limits_in_words(self.n_capped.sum(), np.isnan(self.returns).sum(), idle))
-
-    @property
-    def means(self) -> np.ndarray:
-        """:return: The mean return at each level, which is exact where it can be."""
-        return np.where(np.isnan(self.exact_means), self.returns.mean(axis=1), self.exact_means)
-
-    def _margins(self) -> np.ndarray:
-        return np.where(np.isnan(self.exact_means), [half_width(row, self.confidence) for row in self.returns], 0.0)
-
-    @property
-    def lows(self) -> np.ndarray:
-        """:return: The lower end of each mean's interval."""
-        return self.means - self._margins()
-
-    @property
-    def highs(self) -> np.ndarray:
-        """:return: The upper end of each mean's interval."""
-        return self.means + self._margins()
-
-    @property
-    def quantiles_5(self) -> np.ndarray:
-        """:return: At each level, the return that one episode in twenty falls below."""
-        return np.quantile(self.returns, 0.05, axis=1)
-
-    @property
-    def table(self) -> pd.DataFrame:
-        """:return: A row for each level."""
-        columns = {"level": self.levels, "mean": self.means, "low": self.lows, "high": self.highs}
-        counts = {"n_episodes": self.returns.shape[1], "n_capped": self.n_capped}
-        return pd.DataFrame({**columns, **counts, "quantile_5": self.quantiles_5, "success_rate": self.success_rates})
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """
@@ -129,15 +108,20 @@ def curve_of(scorer: Scorer, name: str, levels: list[float], confidence: float =
     """For one of the scorer's perturbations."""
     points = [((name, level),) for level in levels]
     episodes = scorer.score(points)
-    summary = by_point(episodes)
+    table = by_point(episodes, confidence).assign(level=levels, n_episodes=scorer.scoring.n_episodes)
     return RobustnessCurve(
-        np.array(levels),
-        episodes["total"].to_numpy().reshape(len(levels), -1),
-        summary["n_capped"].to_numpy(),
-        confidence,
-        scorer.shifts.label(name),
-        success_rates=summary["success_rate"].to_numpy(),
+        levels=np.array(levels),
+        returns=episodes["total"].to_numpy().reshape(len(levels), -1),
+        means=table["mean"].to_numpy(),
+        lows=table["low"].to_numpy(),
+        highs=table["high"].to_numpy(),
+        quantiles_5=table["quantile_5"].to_numpy(),
+        success_rates=table["success_rate"].to_numpy(),
+        n_capped=table["n_capped"].to_numpy(),
         exact_means=episodes.groupby("point")["exact"].first().to_numpy(),
+        table=table[["level", "mean", "low", "high", "n_episodes", "n_capped", "quantile_5", "success_rate"]],
+        confidence=confidence,
+        perturbation=scorer.shifts.label(name),
         is_idle=name in idle_names(scorer),
     )
 

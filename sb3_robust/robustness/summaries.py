@@ -31,9 +31,9 @@ def half_width(samples: ArrayLike, confidence: float = 0.95) -> float:
     return float(stats.t.ppf((1 + confidence) / 2, n - 1) * np.std(np.asarray(samples), ddof=1) / np.sqrt(n))
 
 
-def _summary(episodes: pd.DataFrame) -> dict[str, float]:
+def _summary(episodes: pd.DataFrame, confidence: float) -> dict[str, float]:
     returns, exact, successes = (episodes[name].to_numpy() for name in ("total", "exact", "is_success"))
-    mean, margin = (returns.mean(), half_width(returns)) if np.isnan(exact[0]) else (exact[0], 0.0)
+    mean, margin = (returns.mean(), half_width(returns, confidence)) if np.isnan(exact[0]) else (exact[0], 0.0)
     return {
         "mean": mean,
         "low": mean - margin,
@@ -46,9 +46,9 @@ def _summary(episodes: pd.DataFrame) -> dict[str, float]:
     }
 
 
-def by_point(episodes: pd.DataFrame) -> pd.DataFrame:
+def by_point(episodes: pd.DataFrame, confidence: float = 0.95) -> pd.DataFrame:
     """A row for each point of ``Scorer.score``'s result. One NaN return makes its mean NaN."""
-    return pd.DataFrame([_summary(rows) for _, rows in episodes.groupby("point")])
+    return pd.DataFrame([_summary(rows, confidence) for _, rows in episodes.groupby("point")])
 
 
 def column_of(name: str) -> str:
