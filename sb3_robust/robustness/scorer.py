@@ -137,14 +137,14 @@ class Scorer:
         episodes, exact = self._play(point, range(self.scoring.n_episodes), False)
         return float(np.mean([episode.total for episode in episodes])) if exact is None else exact
 
-    def outcome(self, point: Point) -> object:
-        """It is equal for two points at which every episode went alike."""
-        episodes, exact = self._play(point, range(self.scoring.n_episodes), False)
+    def outcome(self, point: Point, numbers: range) -> object:
+        """It is equal for two points at which each of these episodes went alike."""
+        episodes, exact = self._play(point, numbers, False)
         return repr([(episode.total, episode.ending) for episode in episodes]) if exact is None else f"{exact:.12g}"
 
-    def played_points(self) -> list[Point]:
-        """Those of the shifts that have met the first episodes."""
-        return [point for point, numbers in self._played if numbers.start == 0 and point != NOMINAL_POINT]
+    def played(self) -> list[tuple[Point, range]]:
+        """The shifted points so far, each with the episodes that it has met."""
+        return [(point, numbers) for point, numbers in self._played if point != NOMINAL_POINT]
 
     def _episodes(self) -> list[Episode]:
         return [episode for played in self._played.values() for episode in played.episodes]

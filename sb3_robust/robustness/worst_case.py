@@ -17,6 +17,8 @@ _SMALLEST_STEP = 1 / 512
 # An event that was never seen in n episodes may still, at 97.5%, be expected so often in n.
 _UNSEEN_EVENTS = -math.log(0.025)
 
+Outcomes = dict[tuple[Point, range], object]
+
 
 class Worst(NamedTuple):
     point: Point
@@ -37,7 +39,7 @@ def most_episodes(shifts: Shifts, scoring: Scoring) -> int:
     """Of a grid with its worst point. Too many are refused."""
     n_points = len(shifts.points) + min(_N_FINALISTS, len(shifts.points)) + _N_FINALISTS
     n_points += _budget(shifts) + len(_SHARES) if scoring.search and shifts.ranges else 0
-    n_points += 2 * len(_varying(shifts))  # To see whether a range is idle.
+    n_points += 2 * (1 + _N_FINALISTS) * len(_varying(shifts))  # To see whether a range is idle.
     n_episodes = scoring.n_episodes
     if n_points * n_episodes > MAX_EPISODES:
         raise ValueError(
@@ -114,26 +116,33 @@ def measure_worst(scorer: Scorer, finalists: list[Point]) -> Worst:
     return Worst(point, float(mean), float(low), float(high))
 
 
-def _is_idle_range(scorer: Scorer, place: int, outcomes: dict[Point, object], best: Point) -> bool:
-    by_others: dict[Point, set[object]] = {}
-    for point, outcome in outcomes.items():
-        by_others.setdefault(point[:place] + point[place + 1 :], set()).add(outcome)
-    if any(len(found) > 1 for found in by_others.values()):
-        return False
-    return all(scorer.outcome(_moved(scorer.shifts, best, place, end)) == outcomes[best] for end in (0, 1))
+def _is_idle_range(scorer: Scorer, place: int, outcomes: Outcomes, probes: list[tuple[Point, range]]) -> bool:
+    """:param probes: Where to play its ends, unless two points that differ in nothing else already went otherwise."""
+    by_others: dict[object, object] = {}
+    for (point, numbers), outcome in outcomes.items():
+        others = point[:place] + point[place + 1 :]
+        if by_others.setdefault((others, numbers), outcome) != outcome:
+            return False
+    for point, numbers in probes:
+        for end in (0, 1):
+            if scorer.outcome(_moved(scorer.shifts, point, place, end), numbers) != outcomes[point, numbers]:
+                return False
+    return True
 
 
 def idle_names(scorer: Scorer) -> list[str]:
-    """The ranges or perturbations that changed no episode, wherever two played points differ in nothing else."""
+    """The ranges or perturbations that changed no episode."""
     shifts, idle = scorer.shifts, []
-    outcomes = {point: scorer.outcome(point) for point in scorer.played_points()}
+    outcomes = {played: scorer.outcome(*played) for played in scorer.played()}
+    first = range(scorer.scoring.n_episodes)
     for name in shifts.perturbations:
-        found = [outcome for [(own_name, _)], outcome in outcomes.items() if own_name == name]
+        found = [scorer.outcome(point, first) for point in shifts.points if point[0][0] == name]
         if len(found) > 1 and len(set(found)) == 1:
             idle.append(name)
-    # Episodes go furthest at the best point, so a range that matters only late shows there.
-    best = max(outcomes, key=lambda point: _rank(scorer.mean(point)))
+    # A range that acts only late shows at the best point, and one that acts seldom shows among the most episodes.
+    best = max(shifts.points, key=lambda point: _rank(scorer.mean(point)))
+    probes = [(best, first), max(outcomes, key=lambda played: len(played[1]))]
     for place in _varying(shifts):
-        if _is_idle_range(scorer, place, outcomes, best):
+        if _is_idle_range(scorer, place, outcomes, probes):
             idle.append(shifts.ranges[place].name)
     return idle

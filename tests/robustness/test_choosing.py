@@ -109,7 +109,7 @@ def betting():
     return Simulator(start, bet, spaces.Discrete(1), spaces.Discrete(3), {"strength": 1.0})
 
 
-BETS = {"total_timesteps": 3000, "candidates": {"action": [0.1]}, "n_eval_episodes": 2, **QUICK}
+BETS = {"total_timesteps": 3000, "candidates": {"action": [0.1]}, "n_eval_episodes": 2, "gamma": 0, **QUICK}
 
 
 def test_the_baseline_trains_at_the_level_that_hurts():
@@ -126,7 +126,9 @@ def test_with_ranges_the_worst_case_decides_and_the_price_is_given(capsys):
     advice = " ".join(choice.advice.split())
     assert "it has a worst return of 0.6 and a mean of 1.4" in advice
     assert all(f"{name} has a worst return of 0.4 and a mean of 2." in advice for name in ("training", "alone"))
-    again = tabular(DomainRandomization(betting(), **choice.randomization), seed=choice.model.seed, **choice.settings)
+    again = tabular(
+        DomainRandomization(betting(), **choice.randomization), seed=choice.model.seed, gamma=0, **choice.settings
+    )
     np.testing.assert_array_equal(again.learn(3000).policy.q_table, choice.model.policy.q_table)
     assert choose(RobustQLearning, betting, criterion="mean", **options).randomization is None
 

@@ -196,6 +196,20 @@ def test_only_a_range_that_changes_nothing_is_called_idle():
     assert grid.idle == ["colour"] and "changed nothing in any episode: colour" in str(grid)
 
 
+def test_a_range_that_acts_seldom_is_not_called_idle():
+    class Hail(Crop):
+        def step(self, action):
+            return np.float32([1]), -self.frost * (self._luck < 0.05), True, False, {}
+
+        def reset(self, *, seed=None, options=None):
+            self._luck = np.random.default_rng(seed).random()
+            return super().reset()
+
+    grids = [robustness_grid(lambda _: 0, Hail, {"frost": (1, 2)}, 2, 5, seed=seed) for seed in range(10)]
+    hit_late = [grid for grid in grids if grid.mean_return == 0 and grid.worst_return < 0]
+    assert hit_late and not any(grid.idle for grid in hit_late)
+
+
 def test_a_point_with_no_finite_return_is_the_worst_and_is_shown():
     grid = robustness_grid(lambda _: 0, Crop, {"frost": (0, 1), "harvest": (-5, 10)}, 3, 1)
     assert grid.worst_point["frost"] == 0.5 and np.isnan([grid.worst_return, grid.mean_return]).all()
@@ -226,7 +240,7 @@ def test_a_randomized_slip_gives_way_to_the_grids_and_the_score_is_exact_again()
     ("options", "cause"),
     [
         ({"points": 101}, "10,201 points"),
-        ({"n_eval_episodes": 10**6}, "138,000,000 episodes"),
+        ({"n_eval_episodes": 10**6}, "158,000,000 episodes"),
         ({"points": 1}, "points"),
     ],
 )
