@@ -9,8 +9,8 @@ from sb3_robust.kernels.jit import inline, kernel
 from sb3_robust.kernels.pointers import generator_at
 from sb3_robust.perturbations.adversary import N_AIMS, N_NEIGHBOURS, find_aims
 
-SCALES = ("linear", "log", "int")
-_LINEAR, _LOG, _INT = range(3)
+# A range's scale is the sum of those that apply.
+LOG, WHOLE = 1, 2
 _LOW, _HIGH, _SCALE = range(3)
 # Of the episodes that have ended, of the current one's steps, and of all steps since the parameter adversary took aim.
 # Then the number of episodes when it did, or SHARED if a SharedAdversary aims for it. And how many that has taken.
@@ -26,7 +26,7 @@ class Draws(NamedTuple):
     """Each array has a row for each environment. A position is a place within a range, from 0 to 1."""
 
     ranges: np.ndarray
-    """``[env, name]``: the low end, the high end, and the index of the scale."""
+    """``[env, name]``: the low end, the high end, and the scale."""
     adversary: np.ndarray
     values: np.ndarray
     """``[env, name]``: the current draw."""
@@ -69,13 +69,13 @@ class Draws(NamedTuple):
 
 @inline
 def value_at(low: float, high: float, scale: float, position: float) -> float:
-    if scale == _INT:
-        value = low + math.floor(position * (high - low + 1))
-    elif scale == _LOG:
-        value = math.exp(math.log(low) + position * (math.log(high) - math.log(low)))
+    is_whole = int(scale) & WHOLE
+    top = high + 1 if is_whole else high  # Rounding down then gives the high end its share.
+    if int(scale) & LOG:
+        value = math.exp(math.log(low) + position * (math.log(top) - math.log(low)))
     else:
-        value = low + position * (high - low)
-    return min(max(value, low), high)
+        value = low + position * (top - low)
+    return min(max(math.floor(value) if is_whole else value, low), high)
 
 
 @inline
@@ -83,7 +83,7 @@ def standard_position(draws: Draws, env: int, name: int) -> float:
     """Where the current draw lies in a range, centred, and scaled to unit variance under uniform draws."""
     low, high = draws.ranges[env, name, _LOW], draws.ranges[env, name, _HIGH]
     position = draws.episode[env, name] if low < high else 0.5
-    if draws.ranges[env, name, _SCALE] == _INT:
+    if draws.ranges[env, name, _SCALE] == WHOLE:
         position = (draws.values[env, name] - low + 0.5) / (high - low + 1)
     return (position - 0.5) * math.sqrt(12)
 

@@ -5,7 +5,7 @@ import numpy as np
 
 from sb3_robust.common import validation
 from sb3_robust.perturbations.parameters import default_parameter, find_parameters
-from sb3_robust.perturbations.ranges import check_values, range_of
+from sb3_robust.perturbations.ranges import read_ranges
 from sb3_robust.perturbations.setting import Setting, free_from_draws
 
 
@@ -30,10 +30,9 @@ class ParameterShift(Setting):
         level = validation.number(argument, int(given) if isinstance(given, bool | np.bool_) else given)
         self.parameter = parameter or default_parameter(env.unwrapped)
         free_from_draws(env, [each.name for each in find_parameters(env.unwrapped, self.parameter, False)])
-        shifted = find_parameters(env.unwrapped, self.parameter, scale is not None)
-        fixed = range_of(str(self.parameter), level, level, "linear", scale is not None, shifted)
-        check_values([[fixed]], env.unwrapped)
-        super().__init__(env, [fixed], scale=scale, parameter=parameter, value=value)
+        fixed = read_ranges({str(self.parameter): (level, level, "shared")}, env, scale is not None)
+        super().__init__(env, fixed, scale=scale, parameter=parameter, value=value)
         self.move_to([level])
+        shifted = self._parameters()
         self.value = shifted[0].read()
         self.distance = max(abs(float(each.read()) - each.unshifted) for each in shifted)

@@ -10,7 +10,7 @@ from sb3_robust.common import validation
 from sb3_robust.envs.perturbation import Perturbation, ResetResult, StepResult
 from sb3_robust.envs.wrappers import layers_of
 from sb3_robust.kernels.pointers import generator_address
-from sb3_robust.perturbations.draws import SCALES, Draws, count_step, draw_once, standard_position
+from sb3_robust.perturbations.draws import Draws, count_step, draw_once, standard_position
 from sb3_robust.perturbations.parameters.base import Parameter
 from sb3_robust.perturbations.ranges import Range, RangesByName, read_ranges
 from sb3_robust.perturbations.setting import Setting
@@ -35,7 +35,7 @@ class DomainRandomization(Setting):
     def __init__(self, env: gym.Env, ranges: RangesByName, *, relative: bool = False, adversary: float = 0.0) -> None:
         share, checked = validation.fraction("adversary", adversary), read_ranges(ranges, env, relative)
         super().__init__(env, checked, ranges=dict(ranges), relative=relative, adversary=adversary)
-        ends = np.array([[(each.low, each.high, SCALES.index(each.scale)) for each in checked]])
+        ends = np.array([[(each.low, each.high, each.scale) for each in checked]])
         self._draws = Draws.start(ends, np.array([share]))
 
     def give_up(self, names: Collection[str]) -> None:
@@ -66,7 +66,7 @@ class DomainRandomization(Setting):
         values, parameters = self._draws.values[0].tolist(), dict(info.get("parameters", {}))
         for place in sorted({target.place for target in self.targets}):
             each = self.ranges[place]
-            parameters[each.name] = int(values[place]) if each.scale == "int" else values[place]
+            parameters[each.name] = int(values[place]) if each.is_whole else values[place]
         return {**info, "parameters": parameters}
 
     def step(self, action: Any) -> StepResult:

@@ -10,7 +10,7 @@ import numpy as np
 
 from sb3_robust.common import validation
 from sb3_robust.envs.perturbation import Perturbation
-from sb3_robust.perturbations.draws import SCALES, value_at
+from sb3_robust.perturbations.draws import LOG, WHOLE, value_at
 from sb3_robust.perturbations.hardware import place_for
 from sb3_robust.perturbations.names import wrapper_named
 from sb3_robust.perturbations.parameters import find_parameter, find_parameters, is_pattern
@@ -18,7 +18,7 @@ from sb3_robust.perturbations.parameters.base import Parameter
 
 RangesByName = Mapping[str, Sequence[float | str]]
 """From a name or a pattern to ``(low, high)``, followed by any of the words below."""
-_WORDS = (*SCALES, "relative", "shared")
+_WORDS = ("log", "linear", "int", "float", "relative", "shared")
 
 
 class Range(NamedTuple):
@@ -27,53 +27,59 @@ class Range(NamedTuple):
     name: str
     low: float
     high: float
-    scale: str
-    is_relative: bool
-    nominal: float
+    words: tuple[str, ...]
+    """Those after its ends, with "int" and "relative" wherever they apply."""
+    nominal: float = math.nan
     """The value at which nothing is shifted, or NaN if its parameters differ in that."""
     parameters: tuple[str, ...] = ()
     """The names of those that it sets."""
     wrapper: type[Perturbation] | None = None
     """In place of those, the perturbation whose level it is."""
 
+    @property
+    def is_log(self) -> bool:
+        return "log" in self.words
+
+    @property
+    def is_whole(self) -> bool:
+        return "int" in self.words
+
+    @property
+    def is_relative(self) -> bool:
+        return "relative" in self.words
+
+    @property
+    def scale(self) -> int:
+        """As kernels know it."""
+        return LOG * self.is_log + WHOLE * self.is_whole
+
     def at(self, position: float) -> float:
         """The value at a place from 0 to 1. The ends are exact."""
         ends: dict[float, float] = {0: self.low, 1: self.high}
-        return ends.get(position, value_at(self.low, self.high, SCALES.index(self.scale), position))
+        return ends.get(position, value_at(self.low, self.high, self.scale, position))
 
     def position_of(self, value: float) -> float:
         """The place from 0 to 1 at which :meth:`at` gives the value."""
         if self.low == self.high:
             return 0.0
-        if self.scale == "log":
+        if self.is_log:
             return math.log(value / self.low) / math.log(self.high / self.low)
         return (value - self.low) / (self.high - self.low)
 
     def levels(self, count: int) -> list[float]:
         """Evenly spaced in its scale, with both ends and no repeats."""
-        if self.scale == "int":
-            return np.unique(np.linspace(self.low, self.high, count).round()).tolist()
-        if self.low == self.high:
-            return [self.low]
+        if self.is_whole:
+            spaced = np.geomspace if self.is_log else np.linspace
+            return np.unique(spaced(self.low, self.high, count).round()).tolist()
         inner = [float(f"{self.at(position):.12g}") for position in np.linspace(0, 1, count)[1:-1]]
-        return list(dict.fromkeys([self.low, *inner, self.high]))
+        return list(dict.fromkeys([self.low, *inner, self.high])) if self.low < self.high else [self.low]
 
     def as_written(self, fixed: float | None = None) -> tuple[float | str, ...]:
         """As users write it, or fixed at one value."""
-        words = ["relative"] * self.is_relative + ["shared"] * is_pattern(self.name)
-        if fixed is not None:
-            return (fixed, fixed, *words)
-        needs_no_scale = self.scale == "linear" and not (self.low.is_integer() and self.high.is_integer())
-        return (self.low, self.high, *([] if needs_no_scale else [self.scale]), *words)
+        return (self.low, self.high, *self.words) if fixed is None else (fixed, fixed, *self.words)
 
 
-class _Written(NamedTuple):
-    low: float
-    high: float
-    words: tuple[str, ...]
-
-
-def _read_written(name: str, given: object) -> _Written:
+def _read_written(name: str, given: object) -> Range:
     if not isinstance(given, list | tuple | np.ndarray) or len(given) < 2:
         raise ValueError(
             f'The range of {name} must be (low, high), then any of "log", "int", "relative" and "shared", not '
@@ -82,67 +88,75 @@ def _read_written(name: str, given: object) -> _Written:
     ends = [int(end) if isinstance(end, bool) else end for end in given[:2]]
     low, high = (validation.number(f"Each end of the range of {name}", end) for end in ends)
     words = tuple(validation.one_of(f"A word after the range of {name}", word, _WORDS) for word in given[2:])
-    if len(set(words) & set(SCALES)) > 1:
-        raise ValueError(f'The range of {name} can be only one of "linear", "log" and "int".')
+    for one, other in (("log", "linear"), ("int", "float")):
+        if one in words and other in words:
+            raise ValueError(f'The range of {name} cannot be both "{one}" and "{other}".')
     if low > high:
         raise ValueError(f"The range of {name} is reversed. Write the lower end first: ({high:g}, {low:g}).")
     if not math.isfinite(high - low):
         raise ValueError(f"The range of {name} is too wide to draw from. Narrow it.")
     if "log" in words and low <= 0:
         raise ValueError(f'The range of {name} is "log", so it must lie above 0, but starts at {low:g}.')
-    return _Written(low, high, words)
+    return Range(name, low, high, words)
 
 
-def _scale_of(name: str, written: _Written, is_always_whole: bool, may_be_whole: bool) -> str:
-    given = [word for word in written.words if word in SCALES]
-    has_whole_ends = written.low.is_integer() and written.high.is_integer()
-    if may_be_whole and has_whole_ends and written.low < written.high and not (given or is_always_whole):
+def _with_word(each: Range, word: str, applies: bool) -> Range:
+    others = tuple(own for own in each.words if own != word)
+    return each._replace(words=(*others, word) if applies else others)
+
+
+def _with_wholeness(each: Range, is_always_whole: bool, is_count: bool) -> Range:
+    each = _with_word(each, "int", each.is_whole or is_always_whole)
+    has_whole_ends = each.low.is_integer() and each.high.is_integer()
+    if each.is_whole and not has_whole_ends:
         raise ValueError(
-            f'{name} is a whole number, and so are the ends of its range. Add "int" to draw whole numbers, or "linear" '
-            "to draw any."
+            f"The range of {each.name} holds whole numbers, so its ends must be whole, not {each.low:g} and "
+            f"{each.high:g}."
         )
-    if is_always_whole or given == ["int"]:
-        if not has_whole_ends:
-            raise ValueError(
-                f"The range of {name} holds whole numbers, so its ends must be whole, not {written.low:g} and "
-                f"{written.high:g}."
-            )
-        return "int"
-    return given[0] if given else "linear"
+    is_settled = each.is_whole or "float" in each.words or "linear" in each.words
+    if is_count and has_whole_ends and each.low < each.high and not is_settled:
+        raise ValueError(
+            f'{each.name} is a whole number, and so are the ends of its range. Add "int" to draw whole numbers, or '
+            '"float" to draw any.'
+        )
+    return each
 
 
-def range_of(name: str, low: float, high: float, scale: str, multiplies: bool, parameters: list[Parameter]) -> Range:
-    """One that sets these parameters. A switch is never multiplied."""
-    is_relative = multiplies and not any(each.is_switch for each in parameters)
+def _setting(written: Range, name: str, parameters: list[Parameter], multiplies: bool) -> Range:
+    """The range that sets these parameters. A switch is never multiplied."""
+    has_switch = any(each.is_switch for each in parameters)
+    is_relative = multiplies and not has_switch
     nominals = {each.unshifted / each.nominal if is_relative else each.unshifted for each in parameters}
     nominal = nominals.pop() if len(nominals) == 1 else math.nan
-    return Range(name, low, high, scale, is_relative, nominal, tuple(each.name for each in parameters))
+    checked = written._replace(name=name, nominal=nominal, parameters=tuple(each.name for each in parameters))
+    is_count = not is_relative and any(isinstance(each.nominal, Integral) for each in parameters)
+    return _with_wholeness(_with_word(checked, "relative", is_relative), has_switch, is_count)
 
 
-def _ranges_of(name: str, written: _Written, env: gym.Env, relative: bool, named: set[str]) -> list[Range]:
+def _ranges_of(written: Range, env: gym.Env, relative: bool, named: set[str]) -> list[Range]:
     """:param named: The parameters that have a range under their own name, which a pattern leaves alone."""
+    name = written.name
     wrapper = None if is_pattern(name) else wrapper_named(name, env)
     if wrapper is not None:
-        if "relative" in written.words:
+        if written.is_relative:
             raise ValueError(f'The range of {name} is a perturbation\'s level, which cannot be "relative".')
-        scale = _scale_of(name, written, wrapper.has_whole_levels, False)
-        return [Range(name, written.low, written.high, scale, False, wrapper.neutral_level, wrapper=wrapper)]
-    relative = relative or "relative" in written.words
-    parameters = find_parameters(env.unwrapped, name, relative)
-    groups = {name: parameters}
+        checked = _with_wholeness(written, wrapper.has_whole_levels, False)
+        try:
+            for level in (checked.low, checked.high):
+                place_for(env, wrapper, level)
+        except ValueError as error:
+            raise ValueError(f"The range of {name} is impossible. {error}") from None
+        return [checked._replace(nominal=wrapper.neutral_level, wrapper=wrapper)]
+    multiplies = relative or written.is_relative
+    parameters = find_parameters(env.unwrapped, name, multiplies)
     if is_pattern(name):
         parameters = [each for each in parameters if each.name not in named]
-        is_shared = "shared" in written.words and parameters
-        groups = {name: parameters} if is_shared else {each.name: [each] for each in parameters}
-    ranges = []
-    for own_name, group in groups.items():
-        is_count = not relative and any(isinstance(each.nominal, Integral) for each in group)
-        scale = _scale_of(own_name, written, any(each.is_switch for each in group), is_count)
-        ranges.append(range_of(own_name, written.low, written.high, scale, relative, group))
-    return ranges
+        if "shared" not in written.words or not parameters:
+            return [_setting(written, each.name, [each], multiplies) for each in parameters]
+    return [_setting(written, name, parameters, multiplies)]
 
 
-def check_values(groups: Sequence[Sequence[Range]], core: gym.Env) -> None:
+def _check_values(groups: Sequence[Sequence[Range]], core: gym.Env) -> None:
     """
     Refuse a value that is impossible, or at which a parameter would change nothing.
 
@@ -178,15 +192,6 @@ def read_ranges(ranges: RangesByName, env: gym.Env, relative: bool) -> list[Rang
     if not isinstance(relative, bool | np.bool_):
         raise ValueError(f"relative must be True or False, not {relative!r}.")
     named = {name for name in ranges if not is_pattern(name)}
-    groups = [
-        _ranges_of(name, _read_written(name, given), env, bool(relative), named) for name, given in ranges.items()
-    ]
-    checked = [each for group in groups for each in group]
-    for each in checked:
-        try:
-            for level in (each.low, each.high) if each.wrapper else ():
-                place_for(env, each.wrapper, level)
-        except ValueError as error:
-            raise ValueError(f"The range of {each.name} is impossible. {error}") from None
-    check_values(groups, env.unwrapped)
-    return checked
+    groups = [_ranges_of(_read_written(name, given), env, bool(relative), named) for name, given in ranges.items()]
+    _check_values(groups, env.unwrapped)
+    return [each for group in groups for each in group]

@@ -45,14 +45,14 @@ def _draw_lines(ax: Axes, column: str, tables: Tables, each: Range | None, has_o
             ax.fill_between(table[column], table["low"], table["high"], color=line.get_color(), alpha=0.15)
     if each and each.low <= each.nominal <= each.high:
         ax.axvline(each.nominal, color="0.4", linestyle=":", gid="nominal")
-    ax.set_xscale("log" if each and each.scale == "log" else "linear")
+    ax.set_xscale("log" if each and each.is_log else "linear")
     ax.set_ylabel("mean return, and its lowest" if has_others else "mean return, with 95% interval")
     ax.grid(True, alpha=0.3)
 
 
 def _cell_of(each: Range, levels: np.ndarray, value: float) -> float:
     """Where a value lies along an axis that has a cell for each level."""
-    scale = np.log if each.scale == "log" else np.asarray
+    scale = np.log if each.is_log else np.asarray
     return float(np.interp(scale(value), scale(levels), np.arange(len(levels))))
 
 

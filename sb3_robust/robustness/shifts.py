@@ -68,7 +68,7 @@ class Shifts:
 
 def point_of(ranges: list[Range], values: Iterable[float]) -> Point:
     pairs = zip(ranges, values, strict=True)
-    return tuple((each.name, int(value) if each.scale == "int" else value) for each, value in pairs)
+    return tuple((each.name, int(value) if each.is_whole else value) for each, value in pairs)
 
 
 def _corners(ranges: list[Range]) -> list[tuple[float, ...]]:

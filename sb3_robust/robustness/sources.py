@@ -10,7 +10,8 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_robust.common import validation
 from sb3_robust.mdp.finite_mdp import FiniteMDP
-from sb3_robust.perturbations.parameters import attributes, list_parameters
+from sb3_robust.perturbations.parameters import list_parameters
+from sb3_robust.perturbations.parameters.attributes import Attribute
 
 EnvSource = str | FiniteMDP | Callable[[], gym.Env]
 Perturb = Callable[[gym.Env, Any], gym.Env]
@@ -64,7 +65,7 @@ def check_shift(source: EnvSource, perturbation: Perturb, levels: Iterable[float
             changed = [name for name, value in before.items() if repr(after.get(name, value)) != repr(value)]
             if changed:
                 for name in changed:
-                    attributes.write_in_place(other.unwrapped, name, before[name])
+                    Attribute(other.unwrapped, name).write_in_place(before[name])
                 raise ValueError(
                     f"Shifting one environment also changes {changed[0]} in the others, so the levels would compound. "
                     "Give each environment its own copy of what they share, or use ParameterShift, which copies it."

@@ -106,6 +106,29 @@ def test_gymnasiums_hopper_does_so_too(name, value, before, after):
     np.testing.assert_allclose(trajectory(shifted), expected, atol=1e-9)
 
 
+PAIRED = ROBOT.replace(
+    "<actuator>", '<contact><pair name="sole" geom1="floor" geom2="foot" friction="0.7 0.7"/></contact><actuator>'
+)
+
+
+def test_a_pair_has_a_friction_of_its_own():
+    expected = trajectory(Robot(PAIRED.replace("0.7 0.7", "0.1 0.1").replace('friction="0.8"', 'friction="0.1"')))
+    np.testing.assert_allclose(trajectory(ParameterShift(Robot(PAIRED), None, "*_friction.*", value=0.1)), expected)
+    assert np.abs(trajectory(Robot(PAIRED.replace('friction="0.8"', 'friction="0.1"'))) - expected).max() > 1e-3
+
+
+def test_a_model_that_environments_share_is_refused_before_shifts_compound():
+    model = mujoco.MjModel.from_xml_string(ROBOT)
+
+    def sharing():
+        robot = Robot()
+        robot.sim.model = model
+        return robot
+
+    with pytest.raises(ValueError, match="share one MjModel"):
+        robustness_grid(lambda _: np.ones(6), sharing, {"body_mass.leg": (1, 2, "relative")}, 2, 1)
+
+
 PUCK = """<mujoco><option gravity="0 0 0"/>
 <worldbody><body name="puck"><freejoint/><geom size="0.1" mass="2"/></body></worldbody></mujoco>"""
 
@@ -116,6 +139,8 @@ PUCK = """<mujoco><option gravity="0 0 0"/>
         (ROBOT, {"geom_friction.floor": (0.5, 2)}, "larger friction.*geom_friction.belly"),
         (ROBOT, {"geom_friction.f[o]*": (0.5, 2)}, "geom_friction.floor is 0.8"),
         (ROBOT, {"geom_friction.4": (0.5, 2)}, "no contact"),
+        (PAIRED, {"geom_friction.*": (0.5, 2, "shared")}, "pair_friction.sole"),
+        (PAIRED.replace('friction="0.8"', 'contype="0"'), {"geom_friction.*": (0.5, 2)}, "pair_friction.sole"),
         (ROBOT, {"jnt_stiffness.hip": (0.5, 2, "relative")}, "is 0"),
         (ROBOT, {"jnt_stiffness.*": (0.5, 2, "relative")}, "only parameters that are 0"),
         (ROBOT, {"gravity": (5, 15)}, "wrong sign"),

@@ -102,7 +102,7 @@ class Corner(Dial):
 
 
 def test_a_shared_adversary_reaches_the_corner_alike_in_any_process_and_logs_its_aim(monkeypatch):
-    monkeypatch.setattr("sb3_robust.base.shared_adversary._STEPS_BETWEEN_AIMS", 100)
+    monkeypatch.setattr("sb3_robust.base.shared_adversary.STEPS_BETWEEN_AIMS", 100)
     keywords, found = {"ranges": {"depth": (0, 1), "width": (0, 1)}, "adversary": 0.5}, []
     for kind in (DummyVecEnv, SubprocVecEnv):
         env = make_vec_env(Corner, 2, vec_env_cls=kind, wrapper_class=DomainRandomization, wrapper_kwargs=keywords)
@@ -179,7 +179,17 @@ def test_a_bad_range_is_refused_by_name_and_changes_nothing(ranges, cause):
     assert list_parameters(env) == list_parameters("CartPole-v1")
 
 
-def test_a_count_needs_a_range_of_whole_numbers():
-    with pytest.raises(ValueError, match=r'gears is a whole number.*"int".*"linear"'):
-        DomainRandomization(Dial(), {"gears": (1, 4)})
-    assert set(draws(DomainRandomization(Dial(), {"gears": (1, 4, "int")}), 100)["gears"]) == {1, 2, 3, 4}
+@pytest.mark.parametrize(("words", "share_of_ones"), [((), 0.25), (("log",), np.log(2) / np.log(5))])
+def test_a_count_needs_a_range_of_whole_numbers(words, share_of_ones):
+    with pytest.raises(ValueError, match=r'gears is a whole number.*"int".*"float"'):
+        DomainRandomization(Dial(), {"gears": (1, 4, *words)})
+    whole = np.array(draws(DomainRandomization(Dial(), {"gears": (1, 4, "int", *words)}), 1000)["gears"])
+    assert set(whole) == {1, 2, 3, 4} and np.mean(whole == 1) == pytest.approx(share_of_ones, abs=0.05)
+    assert DomainRandomization(Dial(), {"gears": (1, 4, "float", *words)}).reset(seed=0)[1]["parameters"]["gears"] % 1
+
+
+def test_a_pattern_reaches_into_a_large_dict_of_names():
+    dial = Dial()
+    dial.loads = {f"leg{number}": 0.5 for number in range(300)}
+    DomainRandomization(dial, {"loads.*": (2, 3)}).reset(seed=0)
+    assert min(dial.loads.values()) >= 2

@@ -5,7 +5,7 @@ import fnmatch
 import math
 import re
 from collections.abc import Callable
-from itertools import islice
+from contextlib import suppress
 
 import gymnasium as gym
 
@@ -13,7 +13,7 @@ from sb3_robust.perturbations.parameters import attributes, built_in, mujoco_mod
 from sb3_robust.perturbations.parameters.base import Parameter
 
 _N_LISTED = 20
-_FOR_RENDERING = re.compile(r"^(mujoco_renderer\.|screen_|isopen$|camera_id$)")
+_FOR_RENDERING = re.compile(r"^(mujoco_renderer\.|observation_structure\.|screen_|isopen$|camera_id$)")
 
 
 def list_parameters(env: gym.Env | str | Callable[[], gym.Env]) -> dict[str, float]:
@@ -47,8 +47,9 @@ def find_parameter(core: gym.Env, name: str | None) -> Parameter:
     if isinstance(name, str):
         if name in built_in.parameters_of(core):
             return built_in.parameters_of(core)[name](core, name)
-        if not built_in.is_stock(core) and attributes.is_parameter(core, name):
-            return attributes.Attribute(core, name)
+        if not built_in.is_stock(core):
+            with suppress(KeyError):
+                return attributes.Attribute(core, name)
         parameter = mujoco_model.find(core, name)
         if parameter is not None:
             return parameter
@@ -59,7 +60,7 @@ def find_parameter(core: gym.Env, name: str | None) -> Parameter:
     more = ", and more that list_parameters gives" if len(names) > _N_LISTED else ""
     raise ValueError(
         f"{type(core).__name__} has no parameter {name!r} to shift.{guess} "
-        f"It has: {', '.join(islice(names, _N_LISTED)) or 'none'}{more}."
+        f"It has: {', '.join(names[:_N_LISTED]) or 'none'}{more}."
     )
 
 
@@ -76,10 +77,13 @@ def find_parameters(core: gym.Env, name: str | None, are_multiplied: bool) -> li
         return [parameter]
     names = list(list_parameters(core))
     matches = [find_parameter(core, each) for each in names if fnmatch.fnmatchcase(each, str(name))]
+    if not matches:
+        nearest = ", ".join(difflib.get_close_matches(str(name), names, n=3, cutoff=0)) or "none"
+        raise ValueError(f"The pattern {name!r} matches no parameter. The nearest of list_parameters are: {nearest}.")
     together = dict.fromkeys(names, -math.inf)
     usable = [each for each in matches if (each.nominal or not are_multiplied) and not each.why_idle(0, together)]
     if not usable:
-        nearest = ", ".join(difflib.get_close_matches(str(name), names, n=3, cutoff=0.3))
-        why = "matches only parameters that are 0 or idle" if matches else f"matches no parameter. Near it: {nearest}"
-        raise ValueError(f"The pattern {name!r} {why}. list_parameters gives all of them.")
+        first = matches[0]
+        reason = first.why_idle(0, together) or "it is 0. Give absolute values."
+        raise ValueError(f"{name!r} matches only parameters that are 0 or idle. For {first.name}, {reason}")
     return usable

@@ -1,6 +1,7 @@
 """Any environment's numbers and switches, by dotted paths through its attributes and dict keys."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Iterator, Mapping, MutableMapping
 from numbers import Real
@@ -12,7 +13,7 @@ import numpy as np
 from sb3_robust.perturbations.parameters.base import Parameter
 from sb3_robust.perturbations.parameters.sharing import own_copy
 
-# How far a listing looks. A longer path can still be named. A larger dict is data, such as a transition table.
+# How far a listing looks. A longer path can still be named. A larger dict with no names is data, such as a table.
 _DEEPEST, _LARGEST_DICT = 4, 200
 _GYMNASIUMS_OWN = frozenset(dir(gym.Env))
 
@@ -47,9 +48,14 @@ def _get(holder: Any, key: Any) -> Any:
         return None
 
 
+def _is_data(holder: object) -> bool:
+    is_large = isinstance(holder, Mapping) and len(holder) > _LARGEST_DICT
+    return is_large and not all(isinstance(key, str) for key in holder)  # type: ignore[attr-defined]
+
+
 def _walk(holder: object, path: tuple[str, ...], above: tuple[int, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Every value below ``holder``, with its path."""
-    if len(path) == _DEEPEST or id(holder) in above or (isinstance(holder, Mapping) and len(holder) > _LARGEST_DICT):
+    if len(path) == _DEEPEST or id(holder) in above or _is_data(holder):
         return
     for name, key in _names_in(holder).items():
         yield (*path, name), (value := _get(holder, key))
@@ -62,39 +68,36 @@ def values_of(core: gym.Env) -> dict[str, Any]:
     return {".".join(path): value for path, value in found}
 
 
-def _follow(core: gym.Env, name: str) -> tuple[list[Any], Any]:
-    """The objects along a path, from the environment to the value, and the last key. May raise a KeyError."""
-    objects, key = [core], None
-    for step in name.split("."):
-        key = _names_in(objects[-1])[step]
-        objects.append(_get(objects[-1], key))
-    return objects, key
-
-
-def is_parameter(core: gym.Env, name: str) -> bool:
-    try:
-        return _is_number(_follow(core, name)[0][-1])
-    except KeyError:
-        return False
-
-
-def write_in_place(core: gym.Env, name: str, value: float) -> None:
-    (*_, holder, _), key = _follow(core, name)
-    if isinstance(holder, MutableMapping):
-        holder[key] = value
-    elif isinstance(holder, Mapping):
-        raise ValueError(f"{name} lies in a {type(holder).__name__}, which cannot be changed. Make that a dict.")
-    elif dataclasses.is_dataclass(holder):
-        object.__setattr__(holder, key, value)  # It may be frozen.
-    else:
-        setattr(holder, key, value)
-
-
 class Attribute(Parameter):
+    """Making one raises a KeyError if the path leads to no number."""
+
+    def __init__(self, core: gym.Env, name: str) -> None:
+        self._keys, value = [], core
+        for step in name.split("."):
+            self._keys.append(_names_in(value)[step])
+            value = _get(value, self._keys[-1])
+        if not _is_number(value):
+            raise KeyError(name)
+        super().__init__(core, name)
+
+    def _holder(self) -> Any:
+        return functools.reduce(_get, self._keys[:-1], self.core)
+
     def read(self) -> Any:
-        return _follow(self.core, self.name)[0][-1]
+        return _get(self._holder(), self._keys[-1])
 
     def _write(self, value: float) -> None:
-        if "." in self.name:
-            own_copy(self.core, self.name, _follow(self.core, self.name)[0][-2])
-        write_in_place(self.core, self.name, value)
+        if len(self._keys) > 1:
+            own_copy(self.core, self.name, self._holder())
+        self.write_in_place(value)
+
+    def write_in_place(self, value: float) -> None:
+        holder, key = self._holder(), self._keys[-1]
+        if isinstance(holder, MutableMapping):
+            holder[key] = value
+        elif isinstance(holder, Mapping):
+            raise ValueError(f"{self.name} lies in a {type(holder).__name__}, which cannot be changed. Make it a dict.")
+        elif dataclasses.is_dataclass(holder):
+            object.__setattr__(holder, key, value)  # It may be frozen.
+        else:
+            setattr(holder, key, value)

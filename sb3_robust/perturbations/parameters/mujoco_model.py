@@ -1,6 +1,6 @@
 """The parameters of a MuJoCo model. Each changes the model as an edit of its XML file would."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import gymnasium as gym
@@ -46,6 +46,10 @@ class _Entry(Parameter):
     def check(self, value: float) -> None:
         if value < 0:
             raise ValueError(f"{self.name} must not be negative, but would be {value:g}.")
+
+    def write(self, value: float) -> None:
+        self._simulation.claim_model()
+        super().write(value)
 
     def _write(self, value: float) -> None:
         self._entries()[:] = value
@@ -116,10 +120,16 @@ class _Friction(_Entry):
 
     def why_idle(self, value: float, others: Mapping[str, float]) -> str | None:
         model, partners = self._model, self._partners()
-        if not len(partners):
-            return "the geom has no contact with friction, other than those of a <pair>, which has its own."
         # Which parts touch is not known. Any may touch the ground, but seldom do they touch each other.
         is_ground = model.body_weldid[model.geom_bodyid] == 0
+        for pair in np.flatnonzero(model.pair_dim > 1):
+            geoms = [model.pair_geom1[pair], model.pair_geom2[pair]]
+            name = f"pair_friction.{model.pair(pair).name or pair}"
+            is_overruled = is_ground[geoms].any() and name not in others
+            if self._part in geoms and (is_overruled or not len(partners)):
+                return f'the contact of a <pair> has its own friction. Shift {name}, or "pair_friction.*".'
+        if not len(partners):
+            return "the geom has no contact with friction."
         if is_ground[partners].any():
             partners = partners[is_ground[partners]]
         for other in partners:
@@ -131,6 +141,19 @@ class _Friction(_Entry):
                     'Shift both at once, as "geom_friction.*" does. For one draw, end its range with "shared".'
                 )
         return None
+
+
+class _PairFriction(_Entry):
+    """The sliding friction of a ``<pair>``, in both directions."""
+
+    part_kind = "pair"
+
+    @staticmethod
+    def is_had_by(model: Any, part: int) -> bool:
+        return model.pair_dim[part] > 1
+
+    def _entries(self) -> np.ndarray:
+        return self._model.pair_friction[self._part, :2]
 
 
 class _Stiffness(_Entry):
@@ -235,6 +258,7 @@ class _TimeStep(_Entry):
 _OF_PARTS: dict[str, type[_Entry]] = {
     "body_mass.{}": _Mass,
     "geom_friction.{}": _Friction,
+    "pair_friction.{}": _PairFriction,
     "dof_damping.{}": _OfEachAxis,
     "actuator_gear.{}": _Gear,
     "actuator_kp.{}": _PositionGain,
@@ -249,32 +273,32 @@ _OF_THE_WHOLE: dict[str, type[_Entry]] = {"gravity": _Gravity, "timestep": _Time
 
 def _part_names(model: Any, kind: str) -> list[str]:
     """A part that has no name goes by its number."""
-    counts = {"body": model.nbody, "geom": model.ngeom, "joint": model.njnt, "actuator": len(model.actuator_gaintype)}
+    counts = {"body": model.nbody, "geom": model.ngeom, "pair": model.npair, "joint": model.njnt}
+    counts["actuator"] = len(model.actuator_gaintype)
     return [getattr(model, kind)(part).name or str(part) for part in range(counts[kind])]
 
 
-def values_of(core: gym.Env) -> dict[str, float]:
-    simulation, parameters = simulation_of(core), []
-    if simulation is None:
-        return {}
-    for pattern, kind in _OF_PARTS.items():
-        for part, name in enumerate(_part_names(simulation.model, kind.part_kind)):
-            if kind.is_had_by(simulation.model, part):
-                parameters.append(kind(core, pattern.format(name), part))
-    parameters += [kind(core, name, 0) for name, kind in _OF_THE_WHOLE.items()]
-    return {parameter.name: parameter.nominal for parameter in parameters}
-
-
-def find(core: gym.Env, name: str) -> Parameter | None:
-    """A part may be given by its number, though it has a name."""
+def _entries_of(core: gym.Env, prefix: str = "") -> Iterator[tuple[str, str, type[_Entry], int]]:
+    """The name, the name by number, the class and the part of each parameter whose name starts so."""
     simulation = simulation_of(core)
     if simulation is None:
-        return None
-    if name in _OF_THE_WHOLE:
-        return _OF_THE_WHOLE[name](core, name, 0)
+        return
     for pattern, kind in _OF_PARTS.items():
-        if name.startswith(pattern.partition("{")[0]):
-            for part, own in enumerate(_part_names(simulation.model, kind.part_kind)):
-                if name in (pattern.format(own), pattern.format(part)) and kind.is_had_by(simulation.model, part):
-                    return kind(core, pattern.format(own), part)
+        if pattern.startswith(prefix):
+            for part, name in enumerate(_part_names(simulation.model, kind.part_kind)):
+                if kind.is_had_by(simulation.model, part):
+                    yield pattern.format(name), pattern.format(part), kind, part
+    for name, kind in _OF_THE_WHOLE.items():
+        yield name, name, kind, 0
+
+
+def values_of(core: gym.Env) -> dict[str, float]:
+    return {name: kind(core, name, part).nominal for name, _, kind, part in _entries_of(core)}
+
+
+def find(core: gym.Env, wanted: str) -> Parameter | None:
+    """A part may be given by its number, though it has a name."""
+    for name, by_number, kind, part in _entries_of(core, wanted.partition(".")[0]):
+        if wanted in (name, by_number):
+            return kind(core, name, part)
     return None

@@ -3,10 +3,13 @@
 import functools
 import sys
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import gymnasium as gym
 
 _DEEPEST = 4
+# For each model that has been changed, the mark of the Simulation that changed it.
+_CHANGED_BY: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
 
 
 def _path_to(core: gym.Env, kind: type) -> tuple[str, ...] | None:
@@ -34,6 +37,7 @@ class Simulation:
     def __init__(self, core: gym.Env, model_path: tuple[str, ...], data_path: tuple[str, ...]) -> None:
         self._core, self._model_path, self._data_path = core, model_path, data_path
         self._scratch: Any = None
+        self._mark = object()
         self.is_stale = False
 
     @property
@@ -43,6 +47,14 @@ class Simulation:
     @property
     def data(self) -> Any:
         return functools.reduce(getattr, self._data_path, self._core)
+
+    def claim_model(self) -> None:
+        """Call it before any change."""
+        if _CHANGED_BY.setdefault(self.model, self._mark) is not self._mark:
+            raise ValueError(
+                "Several environments share one MjModel, so a shift of one would reach the others. Load the model in "
+                "the environment's constructor, or give each environment copy.copy(model)."
+            )
 
     def settle(self) -> None:
         if self.is_stale:
