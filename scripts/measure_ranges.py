@@ -5,10 +5,16 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
+import numpy as np
+import torch as th
 import yaml
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_robust import RobustTDC
-from sb3_robust.robustness import choose, robustness_grid
+from sb3_robust import RobustPPO, RobustTDC
+from sb3_robust.robustness import DomainRandomization, choose, robustness_grid
+from sb3_robust.robustness.summaries import half_width
 
 PROBLEMS: dict[str, dict[str, tuple[float, float]]] = {
     "CartPole-v1": {"length": (0.125, 4), "force_mag": (2, 20), "masspole": (0.1, 1)},
@@ -17,6 +23,7 @@ PROBLEMS: dict[str, dict[str, tuple[float, float]]] = {
 }
 # The seed of episodes that have chosen nothing: choose scores each model on those of its own seed.
 FRESH_EPISODES = 1000
+N_STEPS = 1_000_000
 
 
 def zoo_settings(env_id: str) -> dict[str, Any]:
@@ -26,6 +33,20 @@ def zoo_settings(env_id: str) -> dict[str, Any]:
     }
 
 
+def show_ppo(env_id: str, seeds: range) -> None:
+    """What most people would do: PPO under randomization. With R = 0, RobustPPO is PPO, and is quicker."""
+    ranges, worst, means = PROBLEMS[env_id], [], []
+    for seed in seeds:
+        env = VecNormalize(make_vec_env(lambda: DomainRandomization(gym.make(env_id), ranges), 128))
+        model = RobustPPO(
+            "MlpPolicy", env, "lin_3e-3", n_steps=32, batch_size=512, n_epochs=4, seed=seed, contamination=0
+        )
+        grid = robustness_grid(model.learn(N_STEPS), env_id, ranges, seed=seed)
+        worst.append(grid.worst_return)
+        means.append(grid.mean_return)
+    print(f"PPO, randomized: worst {np.mean(worst):.4g} +- {half_width(worst):.3g}, mean {np.mean(means):.4g}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--envs", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
@@ -33,14 +54,18 @@ def main() -> None:
     parser.add_argument("--n-jobs", type=int, default=-1)
     parser.add_argument("-o", "--output", type=Path, default=Path("results/ranges"))
     arguments = parser.parse_args()
+    th.set_num_threads(1)
     for env_id in arguments.envs:
         options: dict[str, Any] = {"ranges": PROBLEMS[env_id], "seed": arguments.seed, "n_jobs": arguments.n_jobs}
-        choice = choose(RobustTDC, env_id, total_timesteps=1_000_000, **options, **zoo_settings(env_id))
+        options["folder"] = arguments.output / "runs"
+        choice = choose(RobustTDC, env_id, total_timesteps=N_STEPS, **options, **zoo_settings(env_id))
         grid = robustness_grid(choice.model, env_id, PROBLEMS[env_id], seed=FRESH_EPISODES)
         print(f"\n{env_id}\n{choice}\n\nThe chosen model, on fresh episodes:\n{grid}\n", flush=True)
         name = arguments.output / env_id.rpartition("/")[2]
         choice.to_csv(name.with_suffix(".csv"))
         choice.plot().savefig(name.with_suffix(".png"), dpi=90)
+        if "Inventory" not in env_id:  # PPO takes no masks of legal actions.
+            show_ppo(env_id, range(arguments.seed + 5, arguments.seed + 10))
 
 
 if __name__ == "__main__":

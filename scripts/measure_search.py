@@ -2,14 +2,18 @@
 
 import argparse
 import itertools
+import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import gymnasium as gym
+import numpy as np
 import pandas as pd
 
 from measure_ranges import FRESH_EPISODES, PROBLEMS, zoo_settings
-from sb3_robust import RobustTDC
-from sb3_robust.robustness import DomainRandomization
+from sb3_robust import RobustQLearning, RobustTDC
+from sb3_robust.envs import Simulator
+from sb3_robust.robustness import DomainRandomization, robustness_grid
 from sb3_robust.robustness.grids import grid_of
 from sb3_robust.robustness.scorer import Scorer, Scoring
 from sb3_robust.robustness.shifts import over_ranges, point_of
@@ -43,9 +47,52 @@ def worst_returns(model: RobustTDC, env_id: str, n_levels: int, seed: int) -> di
     return found
 
 
+# Made-up problems with 100 ranges from 0 to 1. Each return is 0 at the best point, and -100 at the worst.
+PLACES = np.random.default_rng(0).uniform(0.1, 0.9, 100)
+SIDES = PLACES.round()
+
+
+def _start(state: np.ndarray, parameters: np.ndarray, rng: np.random.Generator) -> None:
+    pass
+
+
+def _corner(state: np.ndarray, action: int, parameters: np.ndarray, rng: np.random.Generator) -> tuple[float, bool]:
+    """Every range counts a little, and the worst point is a corner."""
+    return -np.abs(parameters - SIDES).sum() + rng.normal(0, 5), True
+
+
+def _inside(state: np.ndarray, action: int, parameters: np.ndarray, rng: np.random.Generator) -> tuple[float, bool]:
+    """Every range is worst at a place of its own between its ends."""
+    return -np.exp(-10 * (parameters - PLACES) ** 2).sum() + rng.normal(0, 5), True
+
+
+def _together(state: np.ndarray, action: int, parameters: np.ndarray, rng: np.random.Generator) -> tuple[float, bool]:
+    """Nothing happens unless ten ranges are all in their upper halves."""
+    return -100.0 * (parameters[:10].min() > 0.5) + rng.normal(0, 5), True
+
+
+def with_many_ranges(step: Callable[..., tuple[float, bool]], seed: int) -> dict[str, float]:
+    def make_env() -> Simulator:
+        parameters = {f"part{number}": 0.5 for number in range(100)}
+        return Simulator(_start, step, gym.spaces.Discrete(1), gym.spaces.Discrete(1), parameters)
+
+    model, found = RobustQLearning("TabularPolicy", make_env(), seed=seed), {}
+    for name, search in (("grid", False), ("search", True)):
+        began = time.process_time()
+        grid = robustness_grid(model, make_env, {"part*": (0, 1)}, seed=seed, search=search)
+        found[name], found[f"points of {name}"] = grid.worst_return, len(grid.table) + grid.n_searched
+    return found | {"seconds": time.process_time() - began}
+
+
+def show(title: str, rows: dict[tuple[str, int], dict[str, float]]) -> None:
+    table = pd.DataFrame(rows).T
+    means = table.groupby(level=0, sort=False).mean()
+    print(f"\n{title}\n{table.round(1).to_string()}\n\nMeans\n{means.round(1).to_string()}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--envs", nargs="+", choices=DENSE_LEVELS, default=list(DENSE_LEVELS))
+    parser.add_argument("--envs", nargs="*", choices=DENSE_LEVELS, default=list(DENSE_LEVELS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--quick", action="store_true", help="short training and a coarse grid: a look, not a result")
     arguments = parser.parse_args()
@@ -54,9 +101,10 @@ def main() -> None:
         rows = {}
         for agent, seed in itertools.product(AGENTS, arguments.seeds):
             rows[agent, seed] = worst_returns(train(env_id, agent, n_steps, seed), env_id, n_levels, seed)
-        table = pd.DataFrame(rows).T
-        means = table.groupby(level=0, sort=False).mean()
-        print(f"\n{env_id}\n{table.round(1).to_string()}\n\nMeans\n{means.round(1).to_string()}", flush=True)
+        show(env_id, rows)
+    if not arguments.quick:
+        problems = itertools.product((_corner, _inside, _together), arguments.seeds)
+        show("100 ranges", {(step.__name__[1:], seed): with_many_ranges(step, seed) for step, seed in problems})
 
 
 if __name__ == "__main__":
