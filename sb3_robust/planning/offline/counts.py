@@ -76,9 +76,11 @@ def count_log(sheet: Sheet, start: Any, drop_reset_rows: bool | None) -> Counts:
     counted = Entries(pairs, pairs, steps.next_states, steps.rewards, steps.terminated).where(examples)
     counted = counted._replace(probabilities=np.bincount(outcomes))
     by_pair = np.bincount(pairs, minlength=len(states) * n_actions).reshape(len(states), n_actions)
-    episodes = find_episodes(steps)
-    first = episodes.start_distribution(len(states)) if start is None else start_by_label(start, states)
-    check_endings_are_marked(sheet, steps, labels, len(episodes.first_states))
-    n_starts = len(episodes.first_states) if start is None else math.inf
+    episodes, first_states = find_episodes(steps, needs_starts=start is None)
+    check_endings_are_marked(sheet, steps, labels, len(first_states))
+    if start is None:
+        first, n_starts = np.bincount(first_states, minlength=len(states)) / len(first_states), float(len(first_states))
+    else:
+        first, n_starts = start_by_label(start, states), math.inf
     may_end = "terminated" in sheet.columns or "done" in sheet.columns
-    return Counts(labels, counted, by_pair, first, n_starts, outcomes, episodes.numbers, sheet.state_columns, may_end)
+    return Counts(labels, counted, by_pair, first, n_starts, outcomes, episodes, sheet.state_columns, may_end)

@@ -1,7 +1,5 @@
 """Tells the episodes of a log apart."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from sb3_robust.mdp.readers.sheet import Sheet
@@ -11,25 +9,8 @@ from sb3_robust.tables.layout import Labels
 _OFTEN = 3
 
 
-class Episodes(NamedTuple):
-    numbers: np.ndarray
-    """For each row, its episode, counted from 0."""
-    first_states: np.ndarray
-    n_doubtful: int
-    """How many of them may be no episodes of their own, but rows that are out of order."""
-
-    def start_distribution(self, n_states: int) -> np.ndarray:
-        if self.n_doubtful and np.ptp(self.first_states):
-            raise ValueError(
-                f"Where the log's episodes start cannot be told: {self.n_doubtful:,} of its rows do not go on from the "
-                "row before, so they may be out of order or have gaps. Pass start (--start), or sort the rows by time "
-                "and tell the episodes apart in a column episode or truncated."
-            )
-        return np.bincount(self.first_states, minlength=n_states) / len(self.first_states)
-
-
-def _in_order(steps: Steps, order: np.ndarray) -> Episodes:
-    """With the rows taken in this order of time."""
+def _in_order(steps: Steps, order: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+    """With the rows in this order of time: their episodes, the first states, and how many rows seem out of order."""
     states, histories, follows_end = steps.states[order], steps.histories[order], steps.ends[order[:-1]]
     is_new_history = histories[1:] != histories[:-1]
     breaks = ~follows_end & ~is_new_history & (states[1:] != steps.next_states[order[:-1]])
@@ -38,17 +19,24 @@ def _in_order(steps: Steps, order: np.ndarray) -> Episodes:
     # If no history has two endings, each is one episode, and nothing should follow its ending.
     if is_new_history.any() and np.bincount(steps.histories, steps.ends).max() <= 1:
         breaks |= follows_end & ~is_new_history
-    return Episodes(numbers, states[is_first], int(np.count_nonzero(breaks)))
+    return numbers, states[is_first], int(np.count_nonzero(breaks))
 
 
-def find_episodes(steps: Steps) -> Episodes:
-    """The rows of different histories may be mixed, and the newest row may come first."""
+def find_episodes(steps: Steps, needs_starts: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's episode, and each episode's first state. Histories may be mixed, and the newest row may come first."""
     order = np.argsort(steps.histories, kind="stable")
-    forward = _in_order(steps, order)
-    if not forward.n_doubtful:
-        return forward
-    backward = _in_order(steps, order[::-1])
-    return forward if backward.n_doubtful else backward
+    numbers, first_states, n_breaks = _in_order(steps, order)
+    if n_breaks:
+        backward_numbers, backward_states, n_backward_breaks = _in_order(steps, order[::-1])
+        if not n_backward_breaks:
+            return backward_numbers, backward_states
+    if n_breaks and needs_starts and np.ptp(first_states):
+        raise ValueError(
+            f"Where the log's episodes start cannot be told: {n_breaks:,} of its rows do not go on from the row "
+            "before, so they may be out of order or have gaps. Pass start (--start), or sort the rows by time and "
+            "tell the episodes apart in a column episode or truncated."
+        )
+    return numbers, first_states
 
 
 def check_endings_are_marked(sheet: Sheet, steps: Steps, labels: Labels, n_episodes: int) -> None:

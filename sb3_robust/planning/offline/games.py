@@ -12,7 +12,6 @@ import numpy as np
 
 from sb3_robust.common import validation
 from sb3_robust.planning.offline.counts import Counts
-from sb3_robust.planning.offline.given_policy import LogPolicy
 from sb3_robust.planning.offline.results import LogEvaluation, ThinState
 from sb3_robust.planning.solvers.discounted import best_actions, discounted_values
 from sb3_robust.planning.solvers.game import Game
@@ -20,7 +19,7 @@ from sb3_robust.planning.solvers.linear_systems import LinearSolver
 from sb3_robust.sets import Ball
 from sb3_robust.sets.balls import likelihood
 from sb3_robust.sets.interface import Problem, model_of
-from sb3_robust.tables.layout import Entries
+from sb3_robust.tables.layout import Entries, Label
 
 _N_THIN_STATES = 20
 
@@ -72,9 +71,19 @@ class LogGames:
         """``[S]`` actions. In a state that was never acted from, that is the one for all untried actions."""
         return best_actions(*self._solved(caution, None))
 
-    def assess(self, policy: LogPolicy, confidence: float) -> tuple[LogEvaluation, np.ndarray, np.ndarray]:
-        """The result, and each state's estimate and bound."""
-        start, labels, shares = self.counts.start, self.counts.labels, policy.probabilities
+    def assess(
+        self, policy: np.ndarray, others: list[Label], confidence: float
+    ) -> tuple[LogEvaluation, np.ndarray, np.ndarray]:
+        """
+        The result, and each state's estimate and bound.
+
+        :param policy: Each state's probabilities of the log's actions, and then of the ``others``.
+        """
+        start, labels, n_actions = self.counts.start, self.counts.labels, self.counts.by_pair.shape[1]
+        names = [*(labels.actions or ()), *others]
+        never_tried = policy * np.pad(self.counts.by_pair == 0, ((0, 0), (0, len(others))), constant_values=True)
+        shares = np.column_stack([(policy - never_tried)[:, :n_actions], never_tried.sum(axis=1)])
+        shares[~self.acted, -1] = 1.0
         nominal, (robust, error) = self._solved(0.0, shares)[0], self._solved(-math.log1p(-confidence), shares)
         estimates, bounds = nominal.updated[: len(start)].copy(), robust.updated[: len(start)] - error
         estimate, lower_bound = float(start @ estimates), float(start @ bounds)
@@ -85,16 +94,16 @@ class LogGames:
         # An untried action is taken at its worst by the estimate too. It might be as good as the best state.
         costs += visits * shares[:, -1] * np.maximum(estimates[self.acted].max() - nominal.choices.q_values[:, -1], 0)
         n_untried = visits * shares[:, -1] * self.acted
-        thin, actions = [], shares.argmax(axis=1)
+        thin, actions, likeliest_untried = [], shares.argmax(axis=1), never_tried.argmax(axis=1)
         for state in np.argsort(-costs, kind="stable")[:_N_THIN_STATES]:
             if costs[state] > 10 * error or n_untried[state] > 1e-6:
                 n_rows = int(self.n_rows[state, actions[state]])
-                action = labels.action(actions[state]) if n_rows else policy.untried.get(state)
+                action = names[actions[state] if n_rows else likeliest_untried[state]] if self.acted[state] else None
                 thin.append(ThinState(labels.state(state), action, n_rows, float(costs[state])))
         is_tight = estimate - lower_bound < min(abs(estimate), estimate - self.floor) / 2
         is_useful = bool(is_tight and n_untried.sum() < visits.sum() / 10 and estimate - self.floor > 10 * error)
         first = {labels.state(each): float(start[each]) for each in np.argsort(-start, kind="stable") if start[each]}
-        untried = {labels.state(state): action for state, action in policy.untried.items() if n_untried[state] > 1e-6}
+        untried = {labels.state(state): names[likeliest_untried[state]] for state in np.flatnonzero(n_untried > 1e-6)}
         has_endings = bool(self.counts.outcomes.terminated.any())
         figures = (estimate, lower_bound, confidence, self.worst_reward, thin, is_useful, first)
         result = LogEvaluation(*figures, gamma=self.gamma, _untried=untried, _has_endings=has_endings)

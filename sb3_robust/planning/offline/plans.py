@@ -9,7 +9,7 @@ from sb3_robust.common import validation
 from sb3_robust.planning.offline.counts import Counts, count_log
 from sb3_robust.planning.offline.gain import CAUTIONS, DEFAULT_CAUTION, KEEPS_TO_LOG, find_candidate
 from sb3_robust.planning.offline.games import LogGames
-from sb3_robust.planning.offline.given_policy import among_tried_actions, policy_on_log
+from sb3_robust.planning.offline.given_policy import policy_on_log
 from sb3_robust.planning.offline.results import LogEvaluation, LogPlan
 from sb3_robust.planning.offline.steps import read_log
 from sb3_robust.planning.solvers.settings import required_gamma
@@ -85,7 +85,7 @@ def plan_from_log(
     actions = candidate.actions if is_taken else np.full_like(candidate.actions, KEEPS_TO_LOG)
     held_out = candidate.value if is_taken else candidate.logged_value
     probabilities = _probabilities(counts, actions)
-    evaluation, estimates, bounds = games.assess(among_tried_actions(probabilities), confidence)
+    evaluation, estimates, bounds = games.assess(probabilities, [], confidence)
     states, taken = np.nonzero(probabilities)
     columns = {
         "state": [*map(labels.state, states)],
@@ -145,4 +145,4 @@ def evaluate_on_log(
     confidence = _checked_confidence(confidence)
     counts = count_log(read_log(log, state, check_spelling), start, drop_reset_rows)
     games = LogGames(counts, required_gamma(policy, gamma), worst_reward)
-    return games.assess(policy_on_log(policy, counts, check_spelling), confidence)[0]
+    return games.assess(*policy_on_log(policy, counts, check_spelling), confidence)[0]
