@@ -7,6 +7,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
@@ -308,6 +309,23 @@ def test_in_an_environment_with_its_labels_in_another_order_a_solution_and_a_mod
     assert robustness_curve(best, reordered.to_env, ActionSlip, [0], 2).means == [2.5]
     for model in (tabular(mdp.to_env(9), seed=0).learn(500), make(RobustDQN, mdp.to_env(), buffer_size=1)):
         assert evaluate(reordered, model).policy == evaluate(mdp, model).policy
+
+
+def test_a_solution_plays_its_tables_own_numbers_in_an_environment_that_has_no_table():
+    class Dial(gym.Env):
+        """One step, which pays the action's number."""
+
+        observation_space, action_space = gym.spaces.Discrete(9), gym.spaces.Discrete(6)
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            return 7, {}
+
+        def step(self, action):
+            return 8, float(action), True, False, {}
+
+    best = solve(from_text("state,action,next_state,probability,reward\n7,3,8,1,3\n7,5,8,1,5\n"), 0.9, 0)
+    assert robustness_curve(best, Dial, ActionSlip, [0], 2).means == [5]
 
 
 def test_a_solution_with_a_horizon_is_looked_up_at_every_step():

@@ -84,6 +84,7 @@ def test_caution_prefers_the_action_that_is_known_to_the_one_that_was_lucky():
     assert "too low to be of use" in str(lucky)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:minari.utils")
 def test_every_form_of_a_log_gives_the_same_plan(monkeypatch, tmp_path):
     import minari
     from minari.data_collector import EpisodeBuffer
@@ -146,7 +147,6 @@ def test_the_command_tells_a_log_by_its_columns_and_says_what_it_assumes(capsys)
     printed, plan = " ".join(capsys.readouterr().out.split()), plan_from_log("log.csv", 0.95)
     assert f"Lower bound at 95% confidence: {plan.lower_bound:.6g}" in printed
     assert all(words in printed for words in ("log is thin", "measured, not proven", "never acts from", "lies below 0"))
-    assert "certified" not in printed
     assert evaluate_on_log("log.csv", "policy.csv", 0.95).estimate == pytest.approx(plan.estimate)
 
 

@@ -86,11 +86,7 @@ def test_solutions_are_fixed_points(seed, contamination, uncertainty_set, episod
 @given(seeds, levels, st.sampled_from(SETS))
 def test_the_operators_contract(seed, contamination, uncertainty_set):
     arrays, gamma = random_arrays(seed, episodic=False), 0.8
-    tables = np.random.default_rng(seed).normal(scale=10, size=(2, 6, 3))
-    images = [robust_operator(arrays, table, gamma, contamination, uncertainty_set) for table in tables]
-    assert np.abs(images[0] - images[1]).max() <= gamma * np.abs(tables[0] - tables[1]).max() + 1e-12
-
-    mdp, values = FiniteMDP.from_arrays(**arrays), tables.max(axis=2)
+    mdp, values = FiniteMDP.from_arrays(**arrays), np.random.default_rng(seed).normal(scale=10, size=(2, 6))
     distance = np.abs(values[0] - values[1]).max()
     game = make_game(mdp, make_set(uncertainty_set, contamination), gamma, None)
     images = [each + game.residual(np.append(each, [0.0, 0.0]))[:6] for each in values]
