@@ -103,7 +103,9 @@ def _solve_each_size(mdp: FiniteMDP, arguments: argparse.Namespace) -> tuple[lis
 def plan_table(sheet: Sheet, arguments: argparse.Namespace, terms: Terms) -> Report:
     mdp = FiniteMDP.from_rows(sheet, arguments.start)
     policies, ordinary = _solve_each_size(mdp, arguments)
-    settings, sets = policies[-1]._settings, [policy._settings.uncertainty() for policy in policies]
+    sets = [policy._settings.uncertainty() for policy in policies]
+    sizes = [each.size for each in sets]
+    settings = policies[sizes.index(max(sizes))]._settings
     scores = []
     for policy in policies:
         own = policy._settings.set_settings
@@ -119,8 +121,7 @@ def plan_table(sheet: Sheet, arguments: argparse.Namespace, terms: Terms) -> Rep
         *notes_on(mdp, settings),
         "",
     ]
-    note = f"  The worst case holds mean {terms.reward}s fixed: a shift that also changes them can do worse."
-    name, notes, columns = sets[0].name, [note] if sets[0].jumps else [], policies[0]._columns()
+    name, columns = sets[0].name, policies[0]._columns()
     if len(sets) == 1:
         lines += [
             f"{title}, {precision}, under {name} with {sets[0].size_in_words}:",
@@ -128,10 +129,9 @@ def plan_table(sheet: Sheet, arguments: argparse.Namespace, terms: Terms) -> Rep
             f"  ordinary policy {_cells(terms, _score(mdp, ordinary, NO_ADVERSARY)[0], figures[0, 2])}",
             f"  robust policy   {_cells(terms, *figures[0, :2])}",
         ]
-        return Report([*lines, *notes, "", *_differences(mdp, ordinary, policies[0])], columns)
+        return Report([*lines, "", *_differences(mdp, ordinary, policies[0])], columns)
 
     size_name, columns = sets[0].size_name, {key: columns[key] for key in ("step", "state") if key in columns}
-    sizes = [each.size for each in sets]
     lines += [
         f"{title}, {precision}, of the robust policy for each size of {name}:",
         f"{size_name:>15}{'nominal':>16}{'worst case':>16}{'states changed':>16}{'ordinary policy, worst case':>30}",
@@ -141,7 +141,7 @@ def plan_table(sheet: Sheet, arguments: argparse.Namespace, terms: Terms) -> Rep
         lines.append(f"{size:15g}{_cells(terms, *row[:2])}{n_changed:16,}{_cells(terms, row[2]):>30}")
         columns[f"action at {size_name} {size:.15g}"] = policy._columns()["action"]
     when = " at the first step" if settings.n_steps else ""
-    lines += [f"  A state is changed if its action{when} is not the ordinary policy's.", *notes]
+    lines.append(f"  A state is changed if its action{when} is not the ordinary policy's.")
     if arguments.plot:
         _draw(arguments.plot, sizes, terms.sign * figures, f"{size_name} of {name}", title)
         lines += ["", f"The trade-off is drawn in {arguments.plot}."]

@@ -89,6 +89,16 @@ def test_a_ball_that_changes_nothing_says_so():
     assert "Every move is certain" not in str(solve(MDP, uncertainty_set="kl", radius=1))
 
 
+def test_global_says_that_it_holds_mean_rewards_fixed_where_they_depend_on_the_next_state(capsys):
+    lake, note = FiniteMDP.from_env("FrozenLake-v1"), "holds mean rewards or costs fixed"
+    assert note in str(solve(lake))
+    for result in (solve(lake, contamination=0), solve(lake, uncertainty_set="action"), solve(MDP)):
+        assert note not in str(result)
+    lake.to_rows().to_csv("lake.csv")
+    main(["plan", "lake.csv", "--contamination", "0.1,0"])
+    assert note in capsys.readouterr().out
+
+
 def test_the_time_limit_is_the_horizon_at_gamma_1_and_is_otherwise_said_to_be_left_out():
     rows = ("a", "near", "end", 1, 1), ("a", "far", "b", 1, 0), ("b", "far", "end", 1, 10)
     mdp, far = table(*rows, start="a", max_episode_steps=1), {"a": "far", "b": "far"}

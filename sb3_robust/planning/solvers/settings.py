@@ -107,11 +107,13 @@ def notes_on(mdp: FiniteMDP, settings: Settings) -> list[str]:
     notes = [starting_from(mdp._labels, mdp.start_distribution)]
     if mdp._implied_endings:
         notes.append(f"Terminal states: {listed(mdp._implied_endings)} (they have no rows, so episodes end there)")
-    uncertainty, limit = settings.uncertainty(), mdp.max_episode_steps
+    uncertainty, limit, table = settings.uncertainty(), mdp.max_episode_steps, mdp._table
     if limit is not None and (settings.n_steps or math.inf) > limit:
         notes.append(f"The time limit of {limit:,} steps is not counted. A horizon of {limit} would count it.")
     if mdp._bounds is not None and uncertainty.size is not None:
         notes.append("The bounds on the probabilities are not used. The set 'interval' plans for the worst of them.")
     elif isinstance(uncertainty, Ball) and mdp._model.most_outcomes == 1 and np.any(uncertainty.size):
         notes.append("Every move is certain, so this set changes nothing. The sets 'adjacent' and 'action' would.")
+    if uncertainty.jump and not np.allclose(table.rewards, mdp._model.mean_rewards[table.pairs()], atol=0):
+        notes.append("The worst case holds mean rewards or costs fixed. A shift that also changes them can do worse.")
     return notes
