@@ -40,6 +40,7 @@ _STEPS = {
         {
             "_wrapping": None,
             "visit_horizon": 1.0,
+            "sharing": 0.0,
             "_learns_raw_rewards": False,
             "_reward_scale": 1.0,
             "_default_features": {},

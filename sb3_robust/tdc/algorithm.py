@@ -28,7 +28,8 @@ from sb3_robust.tdc.learner import LinearLearner, Settings
 from sb3_robust.tdc.policy import LinearPolicy
 
 _FIRST_STEPS_OF_TILES = {"tiles": 0.6, "partial_tiles": 0.9}
-_OWN_HYPERPARAMETERS = ("secondary_learning_rate", "regularization", "projection_radius", "smoothing")
+_SHARING_OF_TILES = {"tiles": 0.9, "partial_tiles": 0.98}
+_OWN_HYPERPARAMETERS = ("secondary_learning_rate", "regularization", "projection_radius", "smoothing", "sharing")
 _SET_BY_THE_ALGORITHM = ("target_policy", "n_anchors")
 
 
@@ -68,6 +69,9 @@ class RobustTDC(OnlineModel):
     :param seed: Seeds the agent and the environment.
     :param device: Accepted for SB3's sake. Everything runs on the CPU.
     :param use_masking: As for :class:`RobustQLearning`.
+    :param sharing: In control, the share of an action's step that the other actions' weights make too, in [0, 1). It
+        keeps the value of a state from passing for the merit of the action tried there. By default it is 0.9 for
+        tiles and 0.98 for partial tiles, or 0 with other features or with a ``learning_rate``.
     :param radius: Refused. The sets that have a radius need ``RobustQLearning`` or a ``FiniteMDP``.
     :param set_kwargs: Refused likewise.
     :param unknown: Refused, with the nearest name that is known.
@@ -81,6 +85,7 @@ class RobustTDC(OnlineModel):
     learning_rate: float | Schedule
     secondary_learning_rate: float | Schedule
     regularization: float
+    sharing: float
     projection_radius: float | None
     smoothing: float | None
     n_anchors: Any = validation.FixedOnceBuilt("Make a new model.")
@@ -115,6 +120,7 @@ class RobustTDC(OnlineModel):
         _init_setup_model: bool = True,
         *,
         use_masking: bool | None = None,
+        sharing: float | None = None,
         radius: None = None,
         set_kwargs: None = None,
         **unknown: Any,
@@ -128,11 +134,14 @@ class RobustTDC(OnlineModel):
     def _check_settings(self) -> None:
         super()._check_settings()
         evaluates = self.target_policy is not None
-        if None in (self.learning_rate, self.secondary_learning_rate, self.regularization):
+        if None in (self.learning_rate, self.secondary_learning_rate, self.regularization, self.sharing):
             self._fill_in_steps()
         self.learning_rate = step_size("learning_rate", self.learning_rate)
         self.secondary_learning_rate = step_size("secondary_learning_rate", self.secondary_learning_rate)
         self.regularization = validation.number("regularization", self.regularization, 0.0)
+        self.sharing = validation.fraction("sharing", self.sharing)
+        if self.sharing == 1:
+            raise ValueError("sharing must be below 1, or all actions would keep the same value.")
         self.projection_radius = validation.positive_or_none("projection_radius", self.projection_radius)
         self.smoothing = check_smoothing(self.smoothing, self.uncertainty)
         if evaluates and not self.uncertainty.jumps:
@@ -149,16 +158,20 @@ class RobustTDC(OnlineModel):
             self.secondary_learning_rate = 0.05 if is_papers else 0.005
         if self.regularization is None:
             self.regularization = 0.0 if is_papers else 1.0
-        if self.learning_rate is None:
-            self.learning_rate = LinearSchedule(self._first_step(), 0.0, 1.0)
-
-    def _first_step(self) -> float:
-        if self.behavior_policy is not None:  # A step is multiplied by a weight, of about the number of actions.
-            return min(0.1, 0.5 / Actions(self.action_space).n)
         features = self.policy_kwargs.get("features")
         if features is None:
             features = default_features(Observations(self.observation_space), self.policy_kwargs)
-        if not isinstance(features, str):  # A user's own may be longer than 1.
+        name = features if isinstance(features, str) else ""
+        if self.sharing is None:
+            self.sharing = _SHARING_OF_TILES.get(name, 0.0) if self.learning_rate is None else 0.0
+        if self.learning_rate is None:
+            self.learning_rate = LinearSchedule(self._first_step(name), 0.0, 1.0)
+
+    def _first_step(self, features: str) -> float:
+        """:param features: The name of built-in ones, or "" for a user's own."""
+        if self.behavior_policy is not None:  # A step is multiplied by a weight, of about the number of actions.
+            return min(0.1, 0.5 / Actions(self.action_space).n)
+        if not features:  # They may be longer than 1.
             return 0.2 if self.target_policy is None else 0.02
         return _FIRST_STEPS_OF_TILES.get(features, 0.3) if self.target_policy is None else 0.3
 

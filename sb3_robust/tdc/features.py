@@ -18,8 +18,8 @@ from sb3_robust.kernels.jit import for_types_of, kernel
 MAX_DENSE_FEATURES = 100_000
 MAX_TILES = 1_000_000_000
 HASH_FACTOR, HASH_SHIFT = 0x9E3779B97F4A7C15, 29
-# Up to so many dimensions, the default is full grids, and then fine partial ones.
-_MOST_FOR_FULL_TILES, _MOST_FOR_FINE_TILES = 4, 6
+# Up to so many dimensions, the default is full grids.
+_MOST_FOR_FULL_TILES = 4
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 Filler = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
 
@@ -145,11 +145,11 @@ def _encode_partial_tiles(encoder: Encoder, point: np.ndarray, indices: np.ndarr
     return 0
 
 
-def _spread_over_pairs(n_dimensions: int, size: int, n_groups: int) -> list[list[int]]:
-    """Groups of ``size`` dimensions. Each member has been in the fewest groups, and with the others least."""
+def _spread_over_pairs(n_dimensions: int, sizes: list[int]) -> list[list[int]]:
+    """Groups of dimensions, of these sizes. Each member has been in the fewest groups, and with the others least."""
     meetings = np.zeros((n_dimensions, n_dimensions))
     groups = []
-    for _ in range(n_groups):
+    for size in sizes:
         group: list[int] = []
         for _ in range(size):
             costs = meetings[group].sum(axis=0) + meetings.diagonal()
@@ -165,14 +165,15 @@ class PartialTiles(CompiledFeatures):
     Shifted grids that each cover only ``n_dimensions`` of the dimensions.
 
     Among many dimensions, hardly two points share a tile of a full grid. Here those that are close in a few do.
+    Every third grid covers one dimension fewer, which carries values to places that the agent has seldom seen.
     """
 
     def __init__(
         self,
         observations: Observations,
         n_tilings: int | None = None,
-        n_tiles: Any = None,
-        n_dimensions: int | None = None,
+        n_tiles: Any = 8,
+        n_dimensions: int = 3,
         low: Any = None,
         high: Any = None,
     ) -> None:
@@ -180,14 +181,13 @@ class PartialTiles(CompiledFeatures):
         n_tilings = max(64, observations.n_dimensions) if n_tilings is None else n_tilings
         self.width = validation.whole_number("n_tilings", n_tilings, 1, MAX_DENSE_FEATURES)
         validation.check_size("The table of pairs of dimensions", observations.n_dimensions**2, "Use RobustDQN.")
-        usual_size, usual_tiles = (4, 10) if observations.n_dimensions <= _MOST_FOR_FINE_TILES else (3, 6)
-        size = validation.whole_number("n_dimensions", usual_size if n_dimensions is None else n_dimensions)
-        size = min(size, observations.n_dimensions)
-        counts = _counts("n_tiles", usual_tiles if n_tiles is None else n_tiles, observations)
+        size = min(validation.whole_number("n_dimensions", n_dimensions), observations.n_dimensions)
+        sizes = [size if tiling % 3 else max(size - 1, 1) for tiling in range(self.width)]
+        counts = _counts("n_tiles", n_tiles, observations)
         self._n_tiles = np.array(counts, dtype=np.int64)
         self._table, self.size = np.zeros((self.width, 1 + 3 * size)), 0
         n_uses = np.zeros(observations.n_dimensions)
-        for row, group in zip(self._table, _spread_over_pairs(len(counts), size, self.width), strict=True):
+        for row, group in zip(self._table, _spread_over_pairs(len(counts), sizes), strict=True):
             row[0], stride = self.size, 1
             for slot, dimension in enumerate(group):
                 # Multiples of the golden ratio lie evenly, however many of them a dimension comes to need.

@@ -25,6 +25,7 @@ class Settings(NamedTuple):
     gamma: float
     smoothing: float | None
     regularization: float
+    sharing: float
     projection_radius: float | None
     behavior_policy: Any
     strays: bool
@@ -84,6 +85,7 @@ class LinearLearner(Learner):
             slip=uncertainty.slip,
             smoothing=settings.smoothing or np.inf,
             regularization=settings.regularization,
+            sharing=settings.sharing,
         )
         self._absorb_scales()
         refresh_tree(self.arrays)

@@ -74,6 +74,8 @@ class LinearArrays(NamedTuple):
     smoothing: float
     """Infinite for the hard minimum."""
     regularization: float
+    sharing: float
+    """The share of a step of one action's weights that every other action's make too."""
 
 
 @inline
@@ -216,12 +218,15 @@ def _move_theta(arrays: LinearArrays, action: int, row: int, amount: float) -> N
     weights, indices, features = arrays.weights, arrays.indices, arrays.features
     if amount == 0:
         return
-    if weights.radius == np.inf:
-        add(weights.theta, action, indices, features, row, amount)
-        arrays.anchors.drift[0] += abs(amount)
-    else:
-        amount /= weights.scales[THETA]
-        weights.squared_norms[THETA] += add_measured(weights.theta, action, indices, features, row, amount, 0.0)
+    arrays.anchors.drift[0] += abs(amount)
+    first, last = (0, len(weights.theta)) if arrays.sharing > 0 else (action, action + 1)
+    for moved in range(first, last):
+        own = amount if moved == action else amount * arrays.sharing
+        if weights.radius == np.inf:
+            add(weights.theta, moved, indices, features, row, own)
+        else:
+            own /= weights.scales[THETA]
+            weights.squared_norms[THETA] += add_measured(weights.theta, moved, indices, features, row, own, 0.0)
     if len(arrays.anchors.tree):
         _refresh_leaf(arrays, row)
 
@@ -299,7 +304,8 @@ def _update(
     theta += alpha * w * (delta * phi - gamma * ((1 - R) * grad V(s') + R * grad W) * (phi . omega))
     omega += beta * ((w * delta - phi . omega) * phi - regularization * omega)
 
-    With the ``action`` set, R is 0 here and V(s') mixes the best action with the worst.
+    With the ``action`` set, R is 0 here and V(s') mixes the best action with the worst. In control, each
+    action's row of theta also makes ``sharing`` times the steps of the other rows.
     """
     weights, anchors, indices, features = arrays.weights, arrays.anchors, arrays.indices, arrays.features
     jump, slip = arrays.jump, arrays.slip

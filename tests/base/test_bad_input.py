@@ -61,6 +61,7 @@ def test_a_schedule_that_turns_bad_stops_training_there(algorithm, rollout):
         ({"smoothing": 0}, "smoothing"),
         ({"projection_radius": -1}, "projection_radius"),
         ({"n_anchors": 0}, "n_anchors"),
+        ({"sharing": 1}, "sharing"),
     ],
 )
 def test_bad_settings_of_tdc(options, cause):

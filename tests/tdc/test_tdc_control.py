@@ -46,7 +46,8 @@ class DenseLearner:
         future = (1 - jump) * np.vdot(ahead, self.theta) + jump * worst
         error = float(scope["rewards"][0]) + model.gamma * future - np.vdot(phi, self.theta)
         expected, bracket = np.vdot(phi, self.omega), (1 - jump) * ahead + jump * worst_gradient
-        self.theta += model.learning_rate * (error * phi - model.gamma * bracket * expected)
+        step = model.learning_rate * (error * phi - model.gamma * bracket * expected)
+        self.theta += step + model.sharing * (step.sum(axis=0) - step)
         decay = model.regularization * self.omega * (phi != 0)
         self.omega += model.secondary_learning_rate * ((error - expected) * phi - decay)
         for vector in (self.theta, self.omega):
@@ -59,8 +60,9 @@ class DenseLearner:
     st.sampled_from([("action", None), ("global", None), ("global", 3.0)]),
     st.sampled_from([None, 0.05, 2.0]),
     st.booleans(),
+    st.sampled_from([0.0, 0.7]),
 )
-def test_the_kernel_follows_the_equations(seed, set_and_smoothing, radius, one_hot):
+def test_the_kernel_follows_the_equations(seed, set_and_smoothing, radius, one_hot, sharing):
     generator = np.random.default_rng(seed)
     features = np.eye(6) if one_hot else generator.uniform(size=(6, 4)) / 2
     initial = generator.normal(size=(3, features.shape[1]))
@@ -72,6 +74,7 @@ def test_the_kernel_follows_the_equations(seed, set_and_smoothing, radius, one_h
         uncertainty_set=set_and_smoothing[0],
         smoothing=set_and_smoothing[1],
         projection_radius=radius,
+        sharing=sharing,
         policy_kwargs={"features": "one_hot" if one_hot else features, "initial_weights": initial},
         seed=seed,
     )
@@ -121,6 +124,28 @@ def test_the_default_features_find_two_dimensions_among_many(n_dimensions):
     points = np.random.default_rng(0).uniform(-1, 1, (1000, n_dimensions))
     actions, _ = model.learn(100_000).predict(points, deterministic=True)
     assert np.mean(actions == (points[:, 1] * points[:, -2] > 0)) > 0.9
+
+
+def steer(state, action, parameters, rng):
+    """A puck's position, and then its velocity. Each step pays for being near the middle."""
+    n_axes = len(state) // 2
+    state[n_axes + action // 2] += 0.4 * (action % 2) - 0.2
+    distance = 0.0
+    for axis in range(n_axes):
+        state[n_axes + axis] = min(max(0.9 * state[n_axes + axis], -1.0), 1.0)
+        state[axis] = min(max(state[axis] + 0.2 * state[n_axes + axis], -1.0), 1.0)
+        distance += abs(state[axis]) / n_axes
+    return 1 - distance, False
+
+
+@pytest.mark.parametrize("n_dimensions", [6, 10])
+def test_the_defaults_steer_in_many_dimensions_and_their_values_stay_possible(n_dimensions):
+    def puck():
+        return Simulator(scatter, steer, spaces.Box(-1, 1, (n_dimensions,)), spaces.Discrete(n_dimensions), None, 100)
+
+    model = linear(puck()).learn(500_000, log_interval=None)
+    assert robustness_curve(model, puck, ActionSlip, [0], 20).means[0] > 80  # Random actions give about 45.
+    assert 0 < model.predict_values(np.zeros(n_dimensions)) < 1 / (1 - model.gamma)
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "MountainCar-v0"])
