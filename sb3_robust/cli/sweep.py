@@ -23,7 +23,7 @@ from sb3_robust.common.files import csv_of_frame, png_of, write_keeping_earlier
 from sb3_robust.robustness.selection.criteria import CRITERIA
 from sb3_robust.robustness.selection.evidence import draw_evidence, summary, table_in_words
 from sb3_robust.robustness.selection.fingerprint import modules_named_in
-from sb3_robust.robustness.selection.runner import Recipe, Runner
+from sb3_robust.robustness.selection.runner import Runner
 from sb3_robust.robustness.selection.study import Study, checked_trainings
 from sb3_robust.robustness.selection.variants import NO_SET, NOMINAL, ORDINARY, TRAININGS, Variant
 from sb3_robust.robustness.selection.verdict import advice, finalists, verdict
@@ -147,13 +147,13 @@ def _advise(runner: Runner, evidence: pd.DataFrame, seeds: list[int]) -> None:
         return
     best = finalists(study, evidence, runner.variants)
     if len(candidates) > 1 and len(seeds) > 1:
-        evidence = runner.run(best, range(max(seeds) + 1, max(seeds) + 1 + len(seeds)))
-        if not evidence.empty:
-            print(f"\nThe best candidate and the baselines again, on fresh seeds:\n{table_in_words(study, evidence)}")
+        deciding = runner.run(best, range(max(seeds) + 1, max(seeds) + 1 + len(seeds)))
+        if not deciding.empty:
+            print(f"\nThe best candidate and the baselines again, on fresh seeds:\n{table_in_words(study, deciding)}")
     else:  # Nothing has been picked, or one seed shows nothing anyway.
-        evidence = pd.concat([evidence[evidence["candidate"] == study.label(each)] for each in best])
-    chosen = verdict(study, evidence, runner.variants)
-    print(f"\n{advice(study, evidence, runner.variants, chosen) if chosen else 'No candidate can be chosen.'}")
+        deciding = pd.concat([evidence[evidence["candidate"] == study.label(each)] for each in best])
+    chosen = verdict(study, deciding, runner.variants, evidence)
+    print(f"\n{advice(study, deciding, runner.variants, chosen) if chosen else 'No candidate can be chosen.'}")
 
 
 def main(flags: list[str]) -> None:
@@ -166,8 +166,8 @@ def main(flags: list[str]) -> None:
     settings = (arguments.algo, arguments.env, entry, arguments.gym_packages)
     _build(*settings, study, study.sizes[0], 0)[0].get_env().close()  # It imports the modules that the entry names.
     code = [*modules_named_in(entry), *map(import_module, arguments.gym_packages)]
-    recipe = Recipe(partial(_build, *settings, study), (settings, code))
-    runner = Runner(recipe, study, checked_n_jobs(arguments.n_jobs), arguments.scheduler)
+    build = partial(_build, *settings, study)
+    runner = Runner(build, (settings, code), study, checked_n_jobs(arguments.n_jobs), arguments.scheduler)
     output = arguments.output or Path("results", arguments.algo, arguments.env.replace("/", "-"))
 
     with tqdm(total=len(seeds) * study.most_variants(), unit="run", smoothing=0) as bar:

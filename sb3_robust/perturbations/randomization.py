@@ -27,6 +27,7 @@ class DomainRandomization(Setting):
     :param ranges: From names to ``(low, high)``, which is drawn from uniformly. A name is one that
         :func:`list_parameters` gives, a pattern such as ``"body_mass.*"``, or a perturbation's, such as
         ``"action_slip"``. After the ends come any of "log", "int", "relative" and "shared". ``(x, x)`` fixes a value.
+        Whole ends on a whole-number parameter need "int" or "float".
     :param relative: Whether every parameter's draw multiplies the value that it had at first.
     :param adversary: The probability of a draw by the parameter adversary, which aims where returns have been lowest.
         Alone, it learns from this environment's episodes. :class:`SharedAdversaryCallback` pools those of several.

@@ -4,10 +4,13 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+import cloudpickle
+import numpy as np
 import psutil
 import pytest
 from stable_baselines3.common.env_util import make_vec_env
@@ -18,7 +21,7 @@ from helpers import cliff, sb3_robust, tabular
 from sb3_robust.cli.main import main
 from sb3_robust.planning import FiniteMDP, episode_return
 from sb3_robust.robustness import ActionSlip
-from sb3_robust.robustness.workers import perform_all
+from sb3_robust.robustness.workers import _attempt_pickled, perform_all
 
 SWEEP = "sweep --env CliffWalking-v1 -n 30000 --seeds 0 1 2 --sets global action --shift action_slip=0,0.2"
 
@@ -150,6 +153,23 @@ def test_a_job_that_kills_its_process_is_found_and_the_other_finishes():
     fine, deadly = sorted(perform_all([partial(abs, -1), partial(os._exit, 1)], 2, None))
     assert (fine.result, fine.error) == (1, None)
     assert "death of its process" in deadly.error
+
+
+def test_a_job_may_write_to_its_large_array():
+    jobs = [partial(np.ndarray.fill, np.zeros(200_000), 1)] * 2
+    assert [outcome.error for outcome in perform_all(jobs, 2, None)] == [None, None]
+
+
+def test_jobs_on_the_threads_of_one_worker_do_not_disturb_each_others_seeds():
+    def draw(seed):
+        np.random.seed(seed)
+        time.sleep(0.05)
+        return np.random.random()
+
+    jobs = [cloudpickle.dumps(partial(draw, seed)) for seed in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        outcomes = threads.map(_attempt_pickled, range(4), jobs)
+    assert [outcome.result for outcome in outcomes] == [draw(seed) for seed in range(4)]
 
 
 class Unreadable:

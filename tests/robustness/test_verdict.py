@@ -77,3 +77,8 @@ def test_the_highest_mean_that_was_asked_for_wins_unless_a_plainer_way_is_as_goo
 def test_nothing_is_chosen_if_all_that_was_asked_for_costs_too_much():
     evidence = evidence_of({PLAIN: [39, 40], RANDOMIZED: [20, 21]})
     assert verdict(study_of(["randomized"], max_cost=5), evidence, VARIANTS) is None
+
+
+def test_a_finalist_that_diverged_on_the_first_seeds_is_not_chosen():
+    first, fresh = (evidence_of({PLAIN: [39, 40], RANDOMIZED: [99, last]}) for last in (np.nan, 100))
+    assert verdict(study_of(), fresh, VARIANTS, first) == PLAIN

@@ -19,7 +19,6 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from tqdm.auto import tqdm
 
 from sb3_robust.base.robust_model import RobustModel
-from sb3_robust.base.wrapping import restore_statistics
 from sb3_robust.common import validation
 from sb3_robust.common.files import csv_of_frame, write_bytes
 from sb3_robust.perturbations.ranges import RangesByName
@@ -27,13 +26,14 @@ from sb3_robust.robustness.plots import new_figure
 from sb3_robust.robustness.scorer import Scoring
 from sb3_robust.robustness.selection.criteria import score_policy
 from sb3_robust.robustness.selection.evidence import draw_evidence, summary, table_in_words
-from sb3_robust.robustness.selection.runner import Recipe, Runner
+from sb3_robust.robustness.selection.runner import Runner
 from sb3_robust.robustness.selection.study import Study, checked_trainings
 from sb3_robust.robustness.selection.variants import NO_SET, ORDINARY, Variant
 from sb3_robust.robustness.selection.verdict import BASELINE, Variants, advice, eligible, finalists, gain, verdict
 from sb3_robust.robustness.shifts import read_shifts
 from sb3_robust.robustness.sources import EnvSource, Perturb, checked_levels, env_maker
 from sb3_robust.robustness.workers import checked_n_jobs
+from sb3_robust.robustness.worst_case import most_episodes
 from sb3_robust.sets import BALLS, CONTAMINATION_SETS
 from sb3_robust.sets.action import ActionSet
 
@@ -165,20 +165,17 @@ def _nothing_to_choose(runner: Runner, evidence: pd.DataFrame) -> ValueError:
     )
 
 
-def _conclude(runner: Runner, recipe: Recipe, evidence: pd.DataFrame, fresh: pd.DataFrame) -> Choice:
+def _conclude(runner: Runner, evidence: pd.DataFrame, fresh: pd.DataFrame) -> Choice:
     study = runner.study
-    chosen = verdict(study, fresh, runner.variants)
+    chosen = verdict(study, fresh, runner.variants, evidence)
     if chosen is None:
         raise _nothing_to_choose(runner, fresh)
     variant, rows = runner.variants[chosen], fresh[fresh["candidate"] == chosen]
     seed = int(rows.loc[rows[study.criterion].idxmax(), "seed"])
-    untrained, _ = recipe.build(variant, seed)
-    model = type(untrained).load(runner.path(variant, seed), env=untrained.get_env(), device=untrained.device)
-    restore_statistics(model, model.get_env())
     has_baseline = (fresh["candidate"] == BASELINE).any()
     return Choice(
         study.settings(variant),
-        model,
+        runner.load(variant, seed),
         advice(study, fresh, runner.variants, chosen),
         evidence,
         fresh,
@@ -274,14 +271,13 @@ def choose(
     if isinstance(algorithm, type):
         settings = {"policy": _default_policy(algorithm, shifts.make_env), **settings}
     identity = (algorithm, settings, total_timesteps)
-    recipe = Recipe(partial(_build, *identity, study), identity)
-    runner = Runner(recipe, study, n_jobs, scheduler)
+    runner = Runner(partial(_build, *identity, study), identity, study, n_jobs, scheduler)
 
     first_seeds, fresh_seeds = range(seed, seed + n_seeds), range(seed + n_seeds, seed + 2 * n_seeds)
     n_runs = n_seeds * study.most_variants()
     print(
         f"choose will make at most {n_runs:,} runs of {total_timesteps:,} steps, and score each on at most "
-        f"{study.episodes_a_run():,} episodes.",
+        f"{most_episodes(shifts, scoring):,} episodes.",
         flush=True,
     )
     own_rows = [
@@ -295,4 +291,4 @@ def choose(
             raise _nothing_to_choose(runner, evidence)
         fresh = runner.run(finalists(study, evidence, runner.variants), fresh_seeds)
         bar.total = bar.n
-        return _conclude(runner, recipe, evidence, pd.DataFrame(fresh.to_dict("records") + own_rows))
+        return _conclude(runner, evidence, pd.DataFrame(fresh.to_dict("records") + own_rows))

@@ -4,7 +4,7 @@ import io
 import json
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,14 @@ from typing import Any
 import cloudpickle
 import pandas as pd
 import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import set_random_seed
 from tqdm.auto import tqdm
 
 from sb3_robust import __version__
 from sb3_robust.base.saving import saved_bytes
 from sb3_robust.base.shared_adversary import SharedAdversaryCallback, adversaries_in
+from sb3_robust.base.wrapping import restore_statistics
 from sb3_robust.common.files import check_writable, write_bytes
 from sb3_robust.robustness.scorer import Scorer
 from sb3_robust.robustness.selection.criteria import CRITERIA, score_policy
@@ -30,21 +32,12 @@ from sb3_robust.robustness.workers import perform_all
 _NORMALIZER, _MODEL = "vecnormalize.pkl", "zip"
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """
-    How a model is made and trained. It goes to the workers.
-
-    :ivar build: ``(variant, seed) -> (untrained model, keywords of learn)``.
-    :ivar identity: All that decides what is learned, apart from the environment, the variant and the seed.
-    """
-
-    build: Callable[[Variant, int], tuple[Any, dict[str, Any]]]
-    identity: Any
+Build = Callable[[Variant, int], tuple[Any, dict[str, Any]]]
+"""From a variant and a seed to an untrained model and the keywords of its ``learn``. It goes to the workers."""
 
 
 def _perform(
-    build: Callable[..., Any], study: Study, variant: Variant, seed: int, kept: bytes | None
+    build: Build, study: Study, variant: Variant, seed: int, kept: bytes | None
 ) -> tuple[dict[str, bytes], dict[str, Any]]:
     """A run's new files, and its scores. It may be on another machine, so it touches no file."""
     n_threads, files = th.get_num_threads(), {}
@@ -71,20 +64,21 @@ class Runner:
     """
     Trains and scores what its folder does not hold yet. Making one checks every setting, and trains nothing.
 
+    :param identity: All that decides what is learned, apart from the environment, the variant and the seed.
     :ivar variants: Those that have been asked for so far, by their labels.
     :ivar failures: A sentence for each run that failed.
     """
 
-    def __init__(self, recipe: Recipe, study: Study, n_jobs: int, scheduler: str | None) -> None:
-        self.study, self._recipe, self._n_jobs, self._scheduler = study, recipe, n_jobs, scheduler
+    def __init__(self, build: Build, identity: Any, study: Study, n_jobs: int, scheduler: str | None) -> None:
+        self.study, self._build, self._n_jobs, self._scheduler = study, build, n_jobs, scheduler
         self.variants: dict[str, Variant] = {}
         self.failures: list[str] = []
         self.n_runs = self.n_reused = 0
         for variant in study.sizes:
-            model, _ = recipe.build(variant, 0)
+            model, _ = build(variant, 0)
             with closing(model.get_env()), Scorer(model, study.shifts, study.scoring):
                 saved_bytes(model)
-        self._training = digest(__version__, recipe.identity, fingerprint(study.shifts.make_env))
+        self._training = digest(__version__, identity, fingerprint(study.shifts.make_env))
         shifts = study.shifts
         self._scoring = digest(shifts.points, shifts.ranges, shifts.perturbations, study.scoring, list(CRITERIA))
 
@@ -100,10 +94,17 @@ class Runner:
         name = f"{variant.name}_{variant.size:g}{training}_seed{seed}_{checksum}"
         return self._folder / f"{name.replace('/', '-')}.{suffix}"
 
+    def load(self, variant: Variant, seed: int) -> BaseAlgorithm:
+        """A finished run's model, with the wrappers that it trained in."""
+        untrained, _ = self._build(variant, seed)
+        model = type(untrained).load(self.path(variant, seed), env=untrained.get_env(), device=untrained.device)
+        restore_statistics(model, model.get_env())
+        return model
+
     def _job(self, variant: Variant, seed: int, model: Path) -> Callable[[], Any]:
         kept = model.read_bytes() if model.exists() else None
         self.n_reused += kept is not None
-        return partial(_perform, self._recipe.build, self.study, variant, seed, kept)
+        return partial(_perform, self._build, self.study, variant, seed, kept)
 
     def run(self, variants: list[Variant], seeds: Sequence[int]) -> pd.DataFrame:
         """The evidence: a row for each run that finished, now or earlier."""

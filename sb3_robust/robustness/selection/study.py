@@ -65,7 +65,7 @@ class Study:
             validation.number("max_cost", self.max_cost, 0.0)
         if len({self.label(each) for each in self.sizes}) < len(self.sizes):
             raise ValueError("Two candidates have the same name and size. Give each function its own name.")
-        self.episodes_a_run()
+        most_episodes(self.shifts, self.scoring)  # It refuses too many.
 
     def label(self, variant: Variant) -> str:
         return variant.label(self.ordinary)
@@ -73,9 +73,6 @@ class Study:
     def settings(self, variant: Variant) -> dict[str, Any]:
         """The algorithm's keywords."""
         return variant.settings if self.ordinary == NO_SET else {}
-
-    def episodes_a_run(self) -> int:
-        return most_episodes(self.shifts, self.scoring)
 
     def first_variants(self) -> list[Variant]:
         """Over ranges, plain training is always among them, since costs and the worst point are measured from it."""

@@ -92,9 +92,15 @@ def finalists(study: Study, evidence: pd.DataFrame, variants: Variants) -> list[
     return list(dict.fromkeys(study.baselines(list(variants.values())) + leader))
 
 
-def verdict(study: Study, evidence: pd.DataFrame, variants: Variants) -> str | None:
-    """The highest mean, or an earlier and so plainer finalist that is within its noise and nearly as high."""
+def verdict(study: Study, evidence: pd.DataFrame, variants: Variants, first: pd.DataFrame | None = None) -> str | None:
+    """
+    The highest mean, or an earlier and so plainer finalist that is within its noise and nearly as high.
+
+    :param first: The evidence of the first seeds. A finalist that diverged on those is not chosen either.
+    """
     scores = eligible(study, evidence, variants)
+    if first is not None:
+        scores = scores.drop(first.loc[first["n_diverged"] > 0, "candidate"], errors="ignore")
     for label, score in scores.items():
         shortfall = gain(evidence, study.criterion, scores.idxmax(), label)
         if shortfall.low <= 0 and scores.max() - score <= _MOST_GIVEN_UP * abs(scores.max()):
@@ -132,7 +138,7 @@ def _finding(study: Study, evidence: pd.DataFrame, chosen: str, other: str, is_p
     hidden_gain = found.high if is_plainer else -found.low
     if hidden_gain > _WORTHWHILE_GAIN * _size_of_returns(other_rows):
         return f"the choice's gain is {figures}, so these seeds are too few to tell."
-    return f"the choice's gain is {figures}, so {'it' if is_plainer else 'more robustness'} buys nothing here."
+    return f"the choice's gain is {figures}, so {'switching' if is_plainer else 'more robustness'} buys nothing here."
 
 
 def advice(study: Study, evidence: pd.DataFrame, variants: Variants, chosen: str) -> str:
