@@ -15,7 +15,6 @@ import pandas as pd
 from matplotlib.figure import Figure
 from rl_zoo3 import ALGOS
 from rl_zoo3.utils import StoreDict
-from tqdm.auto import tqdm
 
 from sb3_robust.cli.shift_flags import add_shift_flags, scoring_of, shifts_of
 from sb3_robust.common import validation
@@ -170,14 +169,12 @@ def main(flags: list[str]) -> None:
     runner = Runner(build, (settings, code), study, checked_n_jobs(arguments.n_jobs), arguments.scheduler)
     output = arguments.output or Path("results", arguments.algo, arguments.env.replace("/", "-"))
 
-    with tqdm(total=len(seeds) * study.most_variants(), unit="run", smoothing=0) as bar:
-        print(f"The sweep makes at most {bar.total} runs, in up to three rounds.", flush=True)
-        runner.open(output / "runs", bar)
+    print(f"The sweep makes at most {len(seeds) * study.most_variants()} runs, in up to three rounds.", flush=True)
+    with runner.working_in(output / "runs", len(seeds), True):
         evidence = runner.run_all(seeds)
         if not evidence.empty:
             _summarise(runner, evidence, f"{arguments.algo} on {arguments.env}", output)
             _advise(runner, evidence, seeds)
-        bar.total = bar.n
     print(f"\n{runner.n_reused} of the {runner.n_runs} runs had been trained before.")
     if runner.failures:
         sys.exit(

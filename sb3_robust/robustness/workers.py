@@ -7,11 +7,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import cloudpickle
 import joblib
+from joblib.externals.loky import get_reusable_executor
 
 from sb3_robust.common import validation
 from sb3_robust.common.extras import require
@@ -113,6 +114,16 @@ def checked_n_jobs(n_jobs: int) -> int:
     if validation.whole_number("n_jobs", n_jobs, -1) == 0:
         raise ValueError("n_jobs must be a number of processes, or -1 for one on each core, not 0.")
     return joblib.effective_n_jobs(int(n_jobs))
+
+
+@contextmanager
+def own_workers(n_jobs: int) -> Iterator[None]:
+    """joblib would keep its workers for the next call, and with them the user's modules as they were before an edit."""
+    try:
+        yield
+    finally:
+        if n_jobs > 1:
+            get_reusable_executor(reuse=True).shutdown(kill_workers=True)
 
 
 def perform_all(jobs: Sequence[Callable[[], Any]], n_jobs: int, scheduler: str | None) -> Iterator[Outcome]:

@@ -1,4 +1,5 @@
 import csv
+import multiprocessing
 import re
 import shutil
 from pathlib import Path
@@ -223,7 +224,7 @@ def test_a_failed_run_is_reported_and_loses_no_other():
     assert "randomized on seed 0 failed with OSError: The plug" in str(choice)
 
 
-def test_one_process_and_several_give_the_same_evidence():
+def test_one_process_and_several_give_the_same_evidence_and_no_worker_stays():
     def build(make_env, seed):
         return A2C("MlpPolicy", make_vec_env(make_env, 2), n_steps=50, seed=seed)
 
@@ -232,6 +233,7 @@ def test_one_process_and_several_give_the_same_evidence():
         choose(build, "CartPole-v1", total_timesteps=200, n_eval_episodes=1, n_jobs=n, **options) for n in (1, 2)
     )
     assert here.evidence.equals(there.evidence) and here.randomization["adversary"] == 0.5
+    assert not [child for child in multiprocessing.active_children() if child.name.startswith("Loky")]
 
 
 def test_a_function_may_build_any_model_and_its_normalizer_comes_back():

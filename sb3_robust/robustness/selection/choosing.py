@@ -16,7 +16,6 @@ import gymnasium as gym
 import pandas as pd
 from matplotlib.figure import Figure
 from stable_baselines3.common.base_class import BaseAlgorithm
-from tqdm.auto import tqdm
 
 from sb3_robust.base.robust_model import RobustModel
 from sb3_robust.common import validation
@@ -284,11 +283,9 @@ def choose(
         {"candidate": BASELINE, "seed": each, **score_policy(baseline, shifts, replace(scoring, seed=each))}
         for each in (() if baseline is None else fresh_seeds)
     ]
-    with _kept_in(folder) as path, tqdm(total=n_runs, unit="run", smoothing=0, disable=not progress_bar) as bar:
-        runner.open(path, bar)
+    with _kept_in(folder) as path, runner.working_in(path, n_seeds, progress_bar):
         evidence = runner.run_all(first_seeds)
         if eligible(study, evidence, runner.variants).empty:
             raise _nothing_to_choose(runner, evidence)
         fresh = runner.run(finalists(study, evidence, runner.variants), fresh_seeds)
-        bar.total = bar.n
         return _conclude(runner, evidence, pd.DataFrame(fresh.to_dict("records") + own_rows))

@@ -2,8 +2,8 @@
 
 import io
 import json
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,7 +26,7 @@ from sb3_robust.robustness.selection.criteria import CRITERIA, score_policy
 from sb3_robust.robustness.selection.fingerprint import digest, fingerprint
 from sb3_robust.robustness.selection.study import Study
 from sb3_robust.robustness.selection.variants import NOMINAL, Variant
-from sb3_robust.robustness.workers import perform_all
+from sb3_robust.robustness.workers import own_workers, perform_all
 
 # The suffixes of a run's files. The model is written last, so its file shows that the run is whole.
 _NORMALIZER, _MODEL = "vecnormalize.pkl", "zip"
@@ -82,9 +82,14 @@ class Runner:
         shifts = study.shifts
         self._scoring = digest(shifts.points, shifts.ranges, shifts.perturbations, study.scoring, list(CRITERIA))
 
-    def open(self, folder: Path, bar: tqdm) -> None:
+    @contextmanager
+    def working_in(self, folder: Path, n_seeds: int, progress_bar: bool) -> Iterator[None]:
         check_writable(folder / "run")
-        self._folder, self._bar = folder, bar
+        self._folder = folder
+        self._bar = tqdm(total=n_seeds * self.study.most_variants(), unit="run", smoothing=0, disable=not progress_bar)
+        with self._bar, own_workers(self._n_jobs):
+            yield
+            self._bar.total = self._bar.n
 
     def path(self, variant: Variant, seed: int, suffix: str = _MODEL) -> Path:
         """Its name changes with every setting, so that a kept run is never taken for another."""
