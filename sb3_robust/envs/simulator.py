@@ -51,6 +51,35 @@ def _legal_once(address: int, state: np.ndarray, parameters: np.ndarray, mask: n
     program.run_legal(Program(0, 0, address, False), state, parameters, mask)
 
 
+# On vectors this short, NumPy's own checks would take ten times as long as the step.
+@kernel
+def _clip_rounding(action: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
+    """An agent that scales its actions in float32 can overshoot a bound. False if it is by more than rounding."""
+    for entry in range(len(action)):
+        inside, size = min(max(action[entry], low[entry]), high[entry]), max(abs(low[entry]), abs(high[entry]))
+        if not (math.isfinite(action[entry]) and abs(action[entry] - inside) <= 1e-6 * (size if size < np.inf else 1)):
+            return False
+        action[entry] = inside
+    return True
+
+
+@kernel
+def _holds_nan(state: np.ndarray) -> bool:
+    n_nans = 0
+    for value in state:
+        n_nans += math.isnan(value)
+    return n_nans > 0
+
+
+@kernel
+def _lies_inside(point: np.ndarray, low: np.ndarray, high: np.ndarray, whole: np.ndarray) -> bool:
+    for entry in range(len(point)):
+        is_inside = math.isfinite(point[entry]) and low[entry] <= point[entry] <= high[entry]
+        if not is_inside or (whole[entry] and point[entry] != np.floor(point[entry])):
+            return False
+    return True
+
+
 class Simulator(gym.Env):
     """
     A Gymnasium environment from two plain functions, which numba compiles.
@@ -195,10 +224,9 @@ class Simulator(gym.Env):
         point = self.state[: observations.n_dimensions]
         if space.dtype == np.float32:
             point = point.astype(np.float32)
-        if np.isnan(self.state).any():
+        if _holds_nan(self.state):
             raise ValueError(f"The Simulator's state {self.state.tolist()} holds NaN. Check reset and step.")
-        inside = (point >= observations.low) & (point <= observations.high) & np.isfinite(point)
-        if not inside.all() or (observations.whole[0] and (point != np.floor(point)).any()):
+        if not _lies_inside(point, observations.low, observations.high, observations.whole):
             raise observations.refuse(point)
         return int(point[0]) if isinstance(space, spaces.Discrete) else point.astype(space.dtype).reshape(space.shape)
 
@@ -224,12 +252,9 @@ class Simulator(gym.Env):
     def _checked_action(self, action: ArrayLike) -> np.ndarray:
         """As a new flat vector."""
         if isinstance(space := self.action_space, spaces.Box):
-            vector, low, high = np.array(action, dtype=np.float64).ravel(), space.low.ravel(), space.high.ravel()
-            # An agent that scales its actions in float32 can overshoot a bound by a rounding error.
-            inside = np.clip(vector, low, high) if vector.shape == low.shape and np.isfinite(vector).all() else None
-            slack = 1e-6 * np.nan_to_num(np.maximum(abs(low), abs(high)), posinf=1.0)
-            if inside is not None and (abs(vector - inside) <= slack).all():
-                return inside
+            vector, low, high = (np.array(each, dtype=np.float64).ravel() for each in (action, space.low, space.high))
+            if len(vector) == len(low) and _clip_rounding(vector, low, high):
+                return vector
         elif self.actions.holds(components := np.array(action, dtype=np.int64).ravel()):
             return components
         raise ValueError(f"The action {action!s} lies outside {space}.")

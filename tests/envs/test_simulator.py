@@ -208,8 +208,8 @@ def test_a_parameter_is_an_attribute_too():
     env = gym.wrappers.TimeLimit(walk(), 5)
     env.set_wrapper_attr("grip", 1.0)
     env.unwrapped.cost = 7
-    env.reset()
-    assert env.step(1)[:2] == (1, -7)
+    start, _ = env.reset(seed=0)
+    assert env.step(1)[:2] == (start + 1, -7)
     assert (env.unwrapped.cost, env.unwrapped.parameters) == (7, {"cost": 7, "grip": 1})
     with pytest.raises(ValueError, match="cost"):
         env.unwrapped.cost = np.nan

@@ -12,7 +12,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from rl_zoo3 import ALGOS
-from sb3_contrib import MaskablePPO, RecurrentPPO
+from sb3_contrib import MaskablePPO
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import FlattenExtractor
@@ -173,6 +173,11 @@ class InNumpy(FlattenExtractor):
         return th.tensor(np.sort(observations.numpy()))
 
 
+class WithOwnMemory(PPO):
+    def predict(self, *arguments, **named):
+        return super().predict(*arguments, **named)[0], (np.zeros(1),)
+
+
 class Contrary(PPO):
     def predict(self, *arguments, **named):
         return 1 - super().predict(*arguments, **named)[0], None
@@ -183,7 +188,7 @@ class Contrary(PPO):
     [
         (lambda: linear("MountainCar-v0", policy_kwargs={"features": np.tanh}), "Python function"),
         (lambda: linear("FrozenLake-v1", target_policy="uniform"), "evaluates a target_policy"),
-        (lambda: RecurrentPPO("MlpLstmPolicy", "CartPole-v1"), "recurrent"),
+        (lambda: WithOwnMemory("MlpPolicy", "CartPole-v1"), "recurrent"),
         (lambda: PPO("MlpPolicy", VecFrameStack(VecNormalize(make_vec_env("CartPole-v1")), 2)), "ize, VecFrameS"),
         (lambda: tabular(Noise(spaces.Dict(action=spaces.Discrete(2)), spaces.Discrete(2))), "name 'action'"),
         (lambda: PPO("MlpPolicy", "CartPole-v1", policy_kwargs={"features_extractor_class": InNumpy}), "cannot be exp"),
