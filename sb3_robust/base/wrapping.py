@@ -110,7 +110,11 @@ def was_trained_on_scores(model: object) -> bool:
     if raw is None or not isinstance(space, spaces.Box | spaces.Dict):
         return False
     if not hasattr(model, "replay_buffer"):
-        return True
+        # The on-policy ones keep it under any VecNormalize, even one that scales only the rewards.
+        if getattr(model, "_wrapping", None) is not None:
+            return any(layer.kind == NORMALIZE for layer in wrapping_of(model) or ())
+        normalizer = getattr(model, "_vec_normalize_env", None)
+        return normalizer is None or normalizer.norm_obs
     # The off-policy ones always keep it. Then only a z-score's type, float32, or one out of bounds tells.
     if not isinstance(space, spaces.Box) or seen is None:
         return False

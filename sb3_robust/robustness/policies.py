@@ -85,9 +85,8 @@ def _looked_up(choices: Mapping[Any, Any], env: gym.Env) -> Rule:
 
 def _is_repeatable(function: Callable[[Any], Any], mdp: FiniteMDP) -> bool:
     """One that remembers, or draws at random, has no table."""
-    if mdp.state_labels is not None:
-        return True
-    rule, states = Rule(function, spaces.Discrete(mdp.n_actions)), np.flatnonzero(mdp.live).tolist()
+    rule, labels = Rule(function, spaces.Discrete(mdp.n_actions)), mdp.state_labels
+    states = [labels[state] for state in np.flatnonzero(mdp.live)]
     rule.start_episode()
     answers = [repr(rule._function(state)) for state in states]
     return all(answers == [repr(rule._function(state)) for state in states[::-1]][::-1] for _ in range(3))
@@ -110,6 +109,11 @@ def as_player(policy: Any, env: gym.Env) -> Any:
             return policy
         if not is_function or _is_repeatable(policy, mdp):
             return _tabulated(loaded(policy, mdp._state_columns), mdp)
+        if mdp.state_labels != list(range(mdp.n_states)) or mdp.action_labels != list(range(mdp.n_actions)):
+            raise ValueError(
+                "The function gives different actions in the same state, so it has no table by labels. Return "
+                "{action: probability} for a random choice, and put what it remembers into the state."
+            )
     if is_function:
         return Rule(policy, env.action_space)
     if is_model and (not is_plan or policy.labels.states is None):

@@ -70,6 +70,17 @@ def test_a_model_of_sb3s_ppo_opens_and_is_made_robust():
     assert model.learn(64, reset_num_timesteps=False)._by_adversary.any()
 
 
+@pytest.mark.parametrize("algorithm", [PPO, RobustPPO])
+def test_a_model_with_only_its_rewards_normalised_is_scored_on_raw_observations(algorithm):
+    env = VecNormalize(make_vec_env("CartPole-v1", 2, seed=0), norm_obs=False)
+    model = algorithm("MlpPolicy", env, n_steps=32, seed=0).learn(64)
+    model.save("model")
+    loaded = algorithm.load("model", env=env if algorithm is PPO else None)
+    policies = (model, loaded, lambda observation: model.predict(observation, deterministic=True)[0])
+    first, *others = (robustness_curve(policy, "CartPole-v1", ActionSlip, [0], 2).means.tolist() for policy in policies)
+    assert others == [first, first]
+
+
 def test_it_logs_what_ppo_does_and_the_robust_values():
     models = PPO("MlpPolicy", randomized(), **SMALL), small(randomized(), learning_rate=0)
     theirs, ours = map(Recorder, models)

@@ -2,6 +2,7 @@ import csv
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 import torch as th
 from matplotlib.figure import Figure
@@ -259,3 +260,24 @@ def test_a_later_callback_keeps_a_better_model_and_refuses_one_that_it_cannot_sc
     assert [train(tabular(cliff()), n_steps) for n_steps in (10, 50_000, 20)] == [10, 50_000, 50_000]
     with pytest.raises(ValueError, match="another folder"):
         train(make(RobustTDC, cliff()), 10)
+
+
+class Alternating:
+    """Takes the two actions in turn."""
+
+    def reset(self):
+        self.n_calls = 0
+
+    def __call__(self, state):
+        self.n_calls += 1
+        return self.n_calls % 2
+
+
+def test_a_rule_with_a_memory_is_played_and_not_read_as_a_table():
+    columns = ["state", "action", "next_state", "probability", "reward"]
+    mdp = FiniteMDP.from_rows(pd.DataFrame([(0, 0, 0, 1, 0), (0, 1, 0, 1, 1)], columns=columns))
+    curve = robustness_curve(Alternating(), mdp, ActionSlip, [0], 2, max_episode_steps=10)
+    assert curve.means.tolist() == [5]
+    labelled = FiniteMDP.from_rows(pd.DataFrame([("a", 0, "a", 1, 0), ("a", 1, "a", 1, 1)], columns=columns))
+    with pytest.raises(ValueError, match="different actions in the same state"):
+        robustness_curve(Alternating(), labelled, ActionSlip, [0], 2, max_episode_steps=10)
