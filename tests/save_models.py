@@ -5,24 +5,42 @@ from pathlib import Path
 
 import numpy as np
 from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 from helpers import linear, make, tabular
-from sb3_robust import RobustDQN, RobustSAC
-from sb3_robust.base.saving import FORMAT_VERSION
+from sb3_robust import RobustDQN, RobustPPO, RobustSAC
+from sb3_robust.base.migrations import FORMAT_VERSION
+from sb3_robust.robustness import DomainRandomization
 
 FOLDER = Path(__file__).parent / "saved_models"
+
+
+def normalized(env_id, ranges=None):
+    wrapper = {"wrapper_class": DomainRandomization, "wrapper_kwargs": {"ranges": ranges}} if ranges else {}
+    return VecNormalize(make_vec_env(env_id, 2, seed=0, **wrapper))
 
 
 def describe(model, observations):
     """What a later release must find in the file."""
     observations = np.array(observations)
-    return {
+    first = np.ones(len(observations), dtype=bool)
+    actions, state = model.predict(observations, episode_start=first, deterministic=True)
+    found = {
         "values": model.predict_values(observations).tolist(),
-        "actions": model.predict(observations, deterministic=True)[0].tolist(),
+        "actions": actions.tolist(),
         "settings": [model.num_timesteps, model.gamma, model.contamination, model.uncertainty_set],
         "step sizes": [model.lr_schedule(0.5), getattr(model, "exploration_rate", 0.0)],
         "sums": {name: tensor.sum().item() for name, tensor in model.policy.state_dict().items()},
     }
+    if state is not None:
+        found["next actions"] = model.predict(observations[::-1].copy(), state, ~first, deterministic=True)[0].tolist()
+    if isinstance(model, RobustPPO):
+        found["adversary"] = [tensor.sum().item() for tensor in model.adversary.state_dict().values()]
+    if model.get_vec_normalize_env() is not None:
+        statistics = model.get_vec_normalize_env().obs_rms
+        found["statistics"] = [*statistics.mean.tolist(), *statistics.var.tolist()]
+    return found
 
 
 def models():
@@ -54,16 +72,28 @@ def models():
     yield "sac", "Pendulum-v1", make(RobustSAC, "Pendulum-v1", **small | {"train_freq": 50, "batch_size": 16})
     agent = PPO("MlpPolicy", car, policy_kwargs={"net_arch": [4]}, seed=0)
     yield "tdc_of_ppo", car, linear(car, target_policy=agent, n_anchors=4, policy_kwargs={"features": "fourier"})
+    pole, pendulum, few_tiles = "CartPole-v1", "Pendulum-v1", {"n_tilings": 6, "n_tiles": 2}
+    partial_tiles = {"features": "partial_tiles", "features_kwargs": few_tiles}
+    yield "tdc_partial_tiles", "Acrobot-v1", linear("Acrobot-v1", n_anchors=4, policy_kwargs=partial_tiles)
+    short = {"n_steps": 100, "batch_size": 100, "n_epochs": 1, "policy_kwargs": {"net_arch": [4]}}
+    yield "ppo", pole, make(RobustPPO, pole, **short)
+
+    world = {"env_id": pole}
+    yield "q_normalized", world, tabular(normalized(**world), policy_kwargs={"bins": 3})
+    small["policy_kwargs"] = {"net_arch": [4]}  # SAC has added to the last.
+    yield "dqn_normalized", world, make(RobustDQN, normalized(**world), **small)
+    world = {"env_id": pendulum, "ranges": {"m": (0.5, 2.0)}}
+    yield "ppo_history", world, make(RobustPPO, normalized(**world), history=2, privileged_critic=True, **short)
 
 
 if __name__ == "__main__":
     folder = FOLDER / f"format_{FORMAT_VERSION}"
     folder.mkdir(exist_ok=True)
-    for name, env_id, model in models():
+    for name, world, model in models():
         if (folder / f"{name}.zip").exists():
             continue
         model.learn(2000).save(folder / name)
         model.observation_space.seed(0)
         observations = [model.observation_space.sample().tolist() for _ in range(8)]
-        record = {"env": env_id, "algorithm": model.algorithm, "observations": observations}
+        record = {"env": world, "algorithm": model.algorithm, "observations": observations}
         (folder / f"{name}.json").write_text(json.dumps({**record, "found": describe(model, observations)}) + "\n")

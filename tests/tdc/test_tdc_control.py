@@ -144,7 +144,7 @@ def test_the_defaults_steer_in_many_dimensions_and_their_values_stay_possible(n_
         return Simulator(scatter, steer, spaces.Box(-1, 1, (n_dimensions,)), spaces.Discrete(n_dimensions), None, 100)
 
     model = linear(puck()).learn(500_000, log_interval=None)
-    assert robustness_curve(model, puck, ActionSlip, [0], 20).means[0] > 80  # Random actions give about 45.
+    assert robustness_curve(model, puck, ActionSlip, [0], 20).means[0] > 80  # Random actions give about 33.
     assert 0 < model.predict_values(np.zeros(n_dimensions)) < 1 / (1 - model.gamma)
 
 
