@@ -15,7 +15,7 @@ FrozenLake8x8-v1:
 # The cliffs have no time limit of their own, and evaluation would never end.
 CliffWalking-v1:
   policy: TabularPolicy
-  n_timesteps: !!float 2e5
+  n_timesteps: !!float 1e6
   uncertainty_set: adjacent
   contamination: 0.1
   env_kwargs:
