@@ -16,8 +16,8 @@ from sb3_robust.perturbations.draws import Draws
 from sb3_robust.ppo.compiled import CompiledRollout
 from sb3_robust.ppo.policy import HistoryPolicy, clipped
 from sb3_robust.ppo.quick_update import on_one_thread, why_no_plain_mlp
-from sb3_robust.rollout.callbacks import quiet_span, skip_steps, why_unpredictable
-from sb3_robust.rollout.eligibility import choose_rollout, stepwise_because
+from sb3_robust.rollout.callback_timing import quiet_span, skip_steps, why_unpredictable
+from sb3_robust.rollout.why_stepwise import choose_rollout, stepwise_because
 
 # Handing the environments over and back costs about as much as this many real steps.
 _HANDOVER_STEPS = 8

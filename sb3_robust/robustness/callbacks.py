@@ -19,7 +19,7 @@ from sb3_robust.robustness.episodes import keeping_global_streams
 from sb3_robust.robustness.scorer import Scorer, Scoring
 from sb3_robust.robustness.shifts import at_levels
 from sb3_robust.robustness.sources import EnvSource, Perturb, checked_levels, env_maker, name_of_perturbation
-from sb3_robust.rollout.callbacks import fires_every_eval_freq
+from sb3_robust.rollout.callback_timing import fires_every_eval_freq
 
 
 @fires_every_eval_freq

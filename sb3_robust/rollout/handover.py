@@ -13,11 +13,11 @@ from sb3_robust.compiled.stacks import StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource
 from sb3_robust.kernels.interrupts import interrupt_deferred
 from sb3_robust.kernels.jit import for_types_of
-from sb3_robust.rollout.callbacks import quiet_span, skip_steps
-from sb3_robust.rollout.compiled_steps import Record, Schedule, run_steps
-from sb3_robust.rollout.eligibility import choose_rollout, shortest_worthwhile_run, stepwise_because
+from sb3_robust.rollout.callback_timing import quiet_span, skip_steps
 from sb3_robust.rollout.monitors import update_monitors
+from sb3_robust.rollout.step_kernel import Record, Schedule, run_steps
 from sb3_robust.rollout.update_interface import Learner
+from sb3_robust.rollout.why_stepwise import choose_rollout, shortest_worthwhile_run, stepwise_because
 
 # A batch's buffers are all the memory that the rollout needs, and its duration is how long Ctrl-C waits.
 _MAX_BATCH_TRANSITIONS = 1 << 18

@@ -17,7 +17,7 @@ from sb3_robust.base.vec_env_step import Stepper, last_observation, refuse_rewar
 from sb3_robust.common.masks import parse_masks
 from sb3_robust.envs.legal_actions import MaskSource, mask_source, tabled_masks
 from sb3_robust.kernels.jit import for_types_of
-from sb3_robust.rollout.callbacks import why_unpredictable
+from sb3_robust.rollout.callback_timing import why_unpredictable
 from sb3_robust.rollout.env_watch import EnvWatch
 from sb3_robust.rollout.handover import Handover
 from sb3_robust.rollout.update_interface import BAD_REWARD, DIVERGED, SKIPPED, TERMINATED, act_in_all, update_from_all

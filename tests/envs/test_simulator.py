@@ -15,7 +15,7 @@ from helpers import ALGORITHMS, UNIFORM, assert_same_model, counting_compiled_st
 from sb3_robust import RobustSAC
 from sb3_robust.envs import Simulator
 from sb3_robust.robustness import ParameterShift, robustness_curve
-from sb3_robust.rollout.compiled_steps import run_steps
+from sb3_robust.rollout.step_kernel import run_steps
 
 EXAMPLES = ["sb3_robust/Inventory-v0", "sb3_robust/Reservoir-v0"]
 
