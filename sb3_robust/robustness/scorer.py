@@ -122,9 +122,12 @@ class Scorer:
             return known
         self._go_to(point)
         env, episodes = self._envs[0], []
-        cap = self.scoring.max_episode_steps or time_limit_of(env) or DEFAULT_CAP
+        time_limit = time_limit_of(env)
+        cap = self.scoring.max_episode_steps or time_limit or DEFAULT_CAP
         exact = exact_return(self.model, env, cap) if self._can_be_exact else None
-        if exact is None or wants_episodes:
+        # An exact mean does not show what the cap has cut.
+        may_be_cut = time_limit is None or cap < time_limit
+        if exact is None or wants_episodes or may_be_cut:
             seeds = np.random.SeedSequence(self.scoring.seed).generate_state(numbers.stop)[numbers.start :].tolist()
             episodes = play_episodes(self.model, self._view, self._first_envs, seeds, cap, self._deterministic)
         if self._bar is not None:
