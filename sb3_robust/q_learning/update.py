@@ -1,4 +1,4 @@
-"""The update of robust Q-learning."""
+"""The update of robust Q-learning. Each set writes its own target, as in ``sets/global_.py``."""
 
 from typing import Any, NamedTuple
 
