@@ -85,7 +85,9 @@ def random_arrays(seed, n_states=6, n_actions=3, episodic=True, n_unreachable=0,
 
 
 def random_mdp(seed, max_episode_steps=None, **options):
-    return FiniteMDP.from_arrays(**random_arrays(seed, **options), max_episode_steps=max_episode_steps)
+    return FiniteMDP.from_arrays(
+        **random_arrays(seed, **options), action_first=False, max_episode_steps=max_episode_steps
+    )
 
 
 def masked_arrays(seed, **options):

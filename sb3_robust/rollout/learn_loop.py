@@ -38,6 +38,8 @@ def _next_reading(earliest: int, n_envs: int) -> int:
 class LearnLoop:
     """One call of an ``OnlineModel``'s ``learn``, as up to 100 rollouts of even length."""
 
+    _states: np.ndarray
+
     def __init__(self, model: Any, callback: Any, starts_anew: bool) -> None:
         self._model, self._callback, self._handover = model, callback, Handover(model)
         watched = ("env", "policy", "policy.revision", "use_masking", "radius", "set_kwargs")

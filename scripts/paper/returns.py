@@ -81,7 +81,7 @@ def _training_env(experiment: Experiment, jump: float, seed: int) -> tuple[gym.E
     return (
         PoleJump(gym.make(env_id), jump),
         {"bins": 6, "low": -POLE_LIMITS, "high": POLE_LIMITS},
-        lambda model: robustness_curve(model, make_true, Discounted, [gamma], 20, seed).means[0],
+        lambda model: robustness_curve(model, make_true, Discounted, [gamma], 20, seed, already_wrapped=True).means[0],
     )
 
 

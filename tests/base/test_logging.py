@@ -1,12 +1,13 @@
 import re
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3.common.env_util import make_vec_env
 
 from helpers import ALGORITHMS, ROOT, UNIFORM, Recorder, Scripted, linear, make, random_mdp, read_tensorboard, tabular
 from sb3_robust.planning import solve
-from sb3_robust.robustness import ExactErrorCallback, RobustnessCallback
+from sb3_robust.robustness import DomainRandomization, ExactErrorCallback, RobustnessCallback, SharedAdversaryCallback
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -69,13 +70,19 @@ def test_the_manual_lists_exactly_the_logged_keys():
             return 0, 0.0, True, False, {"is_success": True}
 
     logged = set()
+    randomized = DomainRandomization(gym.make("FrozenLake-v1"), {"action_slip": (0, 0.5)}, adversary=0.5)
     for model, callbacks in (
         (tabular("FrozenLake-v1"), [ExactErrorCallback(), RobustnessCallback("FrozenLake-v1", eval_freq=500)]),
         (linear("FrozenLake-v1", target_policy="uniform"), [ExactErrorCallback()]),
         (tabular(make_vec_env(lambda: Succeeding([]))), []),
+        (
+            tabular(randomized),
+            [SharedAdversaryCallback()],
+        ),
     ):
         recorder = Recorder(model)
-        model.learn(500, callbacks)
+        model.learn(40_000 if model.env.has_attr("adversary") else 500, callbacks)
         logged |= {re.sub(r"_at_.*", "_at_LEVEL", key) for dump in recorder.dumps for key in dump if "/" in key}
+    logged = {key.replace("action_slip", "NAME") if key.startswith("adversary/") else key for key in logged}
     manual = (ROOT / "docs/guides/logging.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"`(?!eval/)(\w+/\w+)`", manual)) == logged
+    assert set(re.findall(r"`(?!eval/)(\w+/[\w/]+)`", manual)) == logged

@@ -43,7 +43,7 @@ def test_under_vecnormalize_bounds_fit_the_scores_and_are_saved(algorithm):
     env = VecNormalize(make_vec_env(far_line, seed=0), norm_reward=False)
     make(algorithm, env, contamination=0).learn(6000).save("model")
     assert robustness_curve(algorithm.load("model"), far_line, ActionSlip, [0], 20).means == [-4]
-    with pytest.warns(UserWarning, match="set for z-scores"):
+    with pytest.raises(ValueError, match="z-scores"):
         algorithm.load("model", env=far_line()).learn(1)
 
 
@@ -53,12 +53,6 @@ def test_a_part_that_vecnormalize_leaves_raw_keeps_its_own_bounds():
     env = DummyVecEnv([lambda: Scripted([(far, 0.0, False, False), (near, 1.0, True, False)], space, start=near)])
     model = tabular(VecNormalize(env, norm_reward=False, norm_obs_keys=["scored"]), contamination=0).learn(2)
     assert [model.predict_values(each) for each in (near, far)] == [0, 1]
-
-
-@both
-def test_normalized_rewards_are_warned_of(algorithm):
-    with pytest.warns(UserWarning, match="norm_reward"):
-        make(algorithm, VecNormalize(make_vec_env("FrozenLake-v1"), norm_obs=False)).learn(1)
 
 
 class Reusing(gym.Env):

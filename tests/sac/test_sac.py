@@ -182,7 +182,7 @@ def test_every_tensor_is_made_on_the_models_device(uncertainty_set, n_dimensions
     monkeypatch.setattr(th.distributions.Distribution, "_validate_args", False)
     model = tiny(RobustSAC, Flat([1] * n_dimensions), uncertainty_set=uncertainty_set, device="meta")
     model.replay_buffer.pos = 5
-    samples = model._with_adversary(model.replay_buffer.sample(8))
+    samples = model._robust_batch(model.replay_buffer, 8)
     assert {each.device.type for each in samples} == {"meta"}
 
 
