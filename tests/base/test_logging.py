@@ -75,13 +75,10 @@ def test_the_manual_lists_exactly_the_logged_keys():
         (tabular("FrozenLake-v1"), [ExactErrorCallback(), RobustnessCallback("FrozenLake-v1", eval_freq=500)]),
         (linear("FrozenLake-v1", target_policy="uniform"), [ExactErrorCallback()]),
         (tabular(make_vec_env(lambda: Succeeding([]))), []),
-        (
-            tabular(randomized),
-            [SharedAdversaryCallback()],
-        ),
+        (tabular(randomized), [SharedAdversaryCallback()]),
     ):
         recorder = Recorder(model)
-        model.learn(40_000 if model.env.has_attr("adversary") else 500, callbacks)
+        model.learn(40_000 if model.env.env_is_wrapped(DomainRandomization)[0] else 500, callbacks)
         logged |= {re.sub(r"_at_.*", "_at_LEVEL", key) for dump in recorder.dumps for key in dump if "/" in key}
     logged = {key.replace("action_slip", "NAME") if key.startswith("adversary/") else key for key in logged}
     manual = (ROOT / "docs/guides/logging.md").read_text(encoding="utf-8")
