@@ -9,6 +9,9 @@ FrozenLake-v1:
 FrozenLake8x8-v1:
   policy: TabularPolicy
   n_timesteps: !!float 5e6
+  # Actions differ little here, so smaller steps than the default's tell them apart sooner.
+  visit_horizon: 1
+  visit_decay: 0.6
   uncertainty_set: action
   contamination: 0.1
 
