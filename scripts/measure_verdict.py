@@ -75,8 +75,8 @@ def measure(noise: Noise, n_studies: int, seed: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--n-studies", type=int, default=500)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--n-studies", type=int, default=2000)
+    parser.add_argument("--seed", type=int, default=2)
     arguments = parser.parse_args()
     results = {name: measure(noise, arguments.n_studies, arguments.seed) for name, noise in NOISES.items()}
     print(pd.DataFrame(results).round(1).to_string())

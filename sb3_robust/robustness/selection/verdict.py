@@ -62,9 +62,9 @@ def gain(evidence: pd.DataFrame, criterion: str, label: str, over: str) -> Gain:
     variances, noise = np.array([own.var(ddof=1), other.var(ddof=1)]) / sizes, 0.0
     if variances.sum() > 1e-100:
         freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum()
-        # Any finalist might be chosen, and is then set against each other one and the baseline.
+        # Any finalist might be chosen, and is then set against each other one and the baseline. They share one tail.
         n_claims = len(set(evidence["candidate"]) - {BASELINE}) ** 2
-        noise = float(stats.t.ppf(1 - 0.05 / max(n_claims, 2), freedom) * np.sqrt(variances.sum()))
+        noise = float(stats.t.ppf(1 - 0.025 / max(n_claims, 1), freedom) * np.sqrt(variances.sum()))
     noise = max(noise, _LEAST_GAIN * _size_of_returns(_rows(evidence, over)))
     return Gain(difference, difference - noise, difference + noise)
 
