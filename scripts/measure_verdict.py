@@ -76,7 +76,7 @@ def measure(noise: Noise, n_studies: int, seed: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--n-studies", type=int, default=2000)
-    parser.add_argument("--seed", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=3)
     arguments = parser.parse_args()
     results = {name: measure(noise, arguments.n_studies, arguments.seed) for name, noise in NOISES.items()}
     print(pd.DataFrame(results).round(1).to_string())

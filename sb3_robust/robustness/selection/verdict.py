@@ -28,6 +28,8 @@ BASELINE = "baseline"
 # Shares of the returns' size. Exact scores can have no noise at all, so a smaller gain than the first counts as none.
 # A plainer way may give up the second. And while the noise could hide the third, the question is still open.
 _LEAST_GAIN, _MOST_GIVEN_UP, _WORTHWHILE_GAIN = 0.01, 0.05, 0.1
+# Thinner than the usual 2.5%: where a seed fails now and then, five that did not understate the noise.
+_TAIL = 0.015
 _TRAINED = {
     NOMINAL: "in the nominal environment",
     RANDOMIZED: "under DomainRandomization",
@@ -64,7 +66,7 @@ def gain(evidence: pd.DataFrame, criterion: str, label: str, over: str) -> Gain:
         freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum()
         # Any finalist might be chosen, and is then set against each other one and the baseline. They share one tail.
         n_claims = len(set(evidence["candidate"]) - {BASELINE}) ** 2
-        noise = float(stats.t.ppf(1 - 0.025 / max(n_claims, 1), freedom) * np.sqrt(variances.sum()))
+        noise = float(stats.t.ppf(1 - _TAIL / max(n_claims, 1), freedom) * np.sqrt(variances.sum()))
     noise = max(noise, _LEAST_GAIN * _size_of_returns(_rows(evidence, over)))
     return Gain(difference, difference - noise, difference + noise)
 
