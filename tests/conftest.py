@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Set before NumPy and torch are imported, and inherited by subprocesses.
@@ -11,6 +12,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("helpers")
+# numba makes so many objects that frequent collections take a twelfth of the suite's time.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
