@@ -40,9 +40,10 @@ Comparison = tuple[str, Work, str, Work, float | None]
 TABLES = ("FrozenLake8x8-v1", "Taxi-v4")
 N_COMPILED, N_STEPWISE, N_DQN, N_STATES = 20_000_000, 50_000, 4000, (1000, 100_000, 1_000_000)
 _FIRST_LEARN = """
-import time, sb3_robust
+import time
+from sb3_robust import RobustQLearning, RobustTDC
 began = time.perf_counter()
-sb3_robust.{}.learn(5000)
+{}.learn(5000)
 print(time.perf_counter() - began)
 """
 

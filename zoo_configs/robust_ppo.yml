@@ -36,6 +36,7 @@ CartPole-v1:
   contamination: 0.2
 
 # It needs the extra mujoco. The foot's friction is 2, so the floor's acts only above that.
+# Here plain randomization does as well: see docs/results/ppo.md.
 Hopper-v5:
   policy: MlpPolicy
   n_timesteps: !!float 2e6
