@@ -71,14 +71,14 @@ def test_the_manual_lists_exactly_the_logged_keys():
 
     logged = set()
     randomized = DomainRandomization(gym.make("FrozenLake-v1"), {"action_slip": (0, 0.5)}, adversary=0.5)
-    for model, callbacks in (
-        (tabular("FrozenLake-v1"), [ExactErrorCallback(), RobustnessCallback("FrozenLake-v1", eval_freq=500)]),
-        (linear("FrozenLake-v1", target_policy="uniform"), [ExactErrorCallback()]),
-        (tabular(make_vec_env(lambda: Succeeding([]))), []),
-        (tabular(randomized), [SharedAdversaryCallback()]),
+    for model, n_steps, callbacks in (
+        (tabular("FrozenLake-v1"), 500, [ExactErrorCallback(), RobustnessCallback("FrozenLake-v1", eval_freq=500)]),
+        (linear("FrozenLake-v1", target_policy="uniform"), 500, [ExactErrorCallback()]),
+        (tabular(make_vec_env(lambda: Succeeding([]))), 500, []),
+        (tabular(randomized), 40_000, [SharedAdversaryCallback()]),
     ):
         recorder = Recorder(model)
-        model.learn(40_000 if model.env.env_is_wrapped(DomainRandomization)[0] else 500, callbacks)
+        model.learn(n_steps, callbacks)
         logged |= {re.sub(r"_at_.*", "_at_LEVEL", key) for dump in recorder.dumps for key in dump if "/" in key}
     logged = {key.replace("action_slip", "NAME") if key.startswith("adversary/") else key for key in logged}
     manual = (ROOT / "docs/guides/logging.md").read_text(encoding="utf-8")

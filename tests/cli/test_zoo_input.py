@@ -44,8 +44,10 @@ def refusal(action, *arguments):
 def test_every_packaged_entry_trains_with_an_adversary(algo, env_id):
     main(["train", "--algo", algo, "--env", env_id, "-n", "320", "--eval-freq", "320", "--eval-episodes", "1"])
     model = ALGORITHMS[algo].load(f"logs/{algo}/{env_id.replace('/', '-')}_1/best_model.zip")
-    # PPO's evaluations fall on whole steps of its many environments.
-    assert model.num_timesteps == 320 or (algo == "robust_ppo" and model.num_timesteps > 0)
+    # PPO finishes its rollout, so its best model may be that of a later evaluation.
+    period = 320 - 320 % model.n_envs
+    end = model.n_steps * model.n_envs if algo == "robust_ppo" else 320
+    assert model.num_timesteps in range(period, end + 1, period)
     assert model.uncertainty.size > 0 or model.privileged_critic
 
 

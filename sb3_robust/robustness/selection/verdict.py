@@ -28,7 +28,7 @@ BASELINE = "baseline"
 # Shares of the returns' size. Exact scores can have no noise at all, so a smaller gain than the first counts as none.
 # A plainer way may give up the second. And while the noise could hide the third, the question is still open.
 _LEAST_GAIN, _MOST_GIVEN_UP, _WORTHWHILE_GAIN = 0.01, 0.05, 0.1
-# Thinner than the usual 2.5%: where a seed fails now and then, five that did not understate the noise.
+# Thinner than the usual 2.5%: if training fails now and then, five seeds with no failure understate the noise.
 _TAIL = 0.015
 _TRAINED = {
     NOMINAL: "in the nominal environment",
