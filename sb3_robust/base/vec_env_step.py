@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 from sb3_robust.common.classes import has_own_methods
 from sb3_robust.common.masks import MASK_KEY, parse_masks
 from sb3_robust.common.spaces import Actions, Observation, Observations
-from sb3_robust.envs.legal_actions import INFO_KEY, MaskSource, mask_in
+from sb3_robust.envs.legal_actions import MaskSource, mask_in
 
 
 def _steps_as(inner: VecEnv, kind: type[VecEnv]) -> bool:
@@ -82,8 +82,8 @@ class Stepper:
             info["TimeLimit.truncated"] = truncated and not terminated
             if terminated or truncated:
                 infos[index] = {**info, "terminal_observation": deepcopy(observation)}
-                if self.source is MaskSource.INFO and INFO_KEY in info:
-                    infos[index][INFO_KEY] = np.array(info[INFO_KEY])
+                if self.source is MaskSource.INFO and MASK_KEY in info:
+                    infos[index][MASK_KEY] = np.array(info[MASK_KEY])
                 elif self.source is MaskSource.METHOD and not terminated:
                     self._last_masks[index] = np.array(env.get_wrapper_attr("action_masks")())
                 observation, inner.reset_infos[index] = env.reset()

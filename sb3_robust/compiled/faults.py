@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_robust.common.spaces import Actions, Observations
+from sb3_robust.kernels.greedy import count_legal, nth_legal
 from sb3_robust.kernels.jit import inline
 from sb3_robust.kernels.pointers import generator_address, generator_at, integer_below
 from sb3_robust.perturbations.actions import ActionSlip, DelayedAction, StuckAction
@@ -40,6 +41,8 @@ class Faults(NamedTuple):
     """Whether the vector is float32."""
     n_choices: int
     """The number of discrete actions, or 0."""
+    vectors: np.ndarray
+    """``[env, entry]``: the observation or the action on its way through the faults."""
     levels: np.ndarray
     """``[env, layer, entry]``"""
     generators: np.ndarray
@@ -70,6 +73,7 @@ class CompiledFaults:
             bounds,
             bool(space.dtype == np.float32),
             self._choices.n if self._choices else 0,
+            np.zeros((len(wrappers), width)),
             np.zeros((*shape, width)),
             np.zeros(shape, dtype=np.int64),
             np.zeros((*shape, _QUEUE, width)),
@@ -100,9 +104,10 @@ class CompiledFaults:
 
 
 @inline
-def forget_queues(faults: Faults, env: int) -> None:
-    for layer in range(len(faults.kinds)):
-        faults.n_queued[env, layer] = 0
+def forget_queues(faults: Faults | None, env: int) -> None:
+    if faults is not None:
+        for layer in range(len(faults.kinds)):
+            faults.n_queued[env, layer] = 0
 
 
 @inline
@@ -144,9 +149,10 @@ def _distort(faults: Faults, env: int, layer: int, vector: np.ndarray) -> None:
 
 
 @inline
-def _slip(faults: Faults, generator: np.random.Generator, vector: np.ndarray) -> None:
+def _slip(faults: Faults, env: int, masks: np.ndarray | None, generator: np.random.Generator) -> None:
+    vector = faults.vectors[env]
     if faults.n_choices:
-        vector[0] = integer_below(generator, faults.n_choices)
+        vector[0] = nth_legal(masks, env, integer_below(generator, count_legal(masks, env, faults.n_choices)))
         return
     for entry in range(len(vector)):
         low, high = faults.bounds[_LOW, entry], faults.bounds[_HIGH, entry]
@@ -154,8 +160,9 @@ def _slip(faults: Faults, generator: np.random.Generator, vector: np.ndarray) ->
 
 
 @inline
-def apply_faults(faults: Faults, env: int, vector: np.ndarray) -> None:
-    """Change an observation or an action in place."""
+def apply_faults(faults: Faults, env: int, masks: np.ndarray | None) -> None:
+    """Change an environment's row of ``vectors`` in place."""
+    vector = faults.vectors[env]
     for layer in range(len(faults.kinds)):
         kind, level = faults.kinds[layer], faults.levels[env, layer, 0]
         generator = generator_at(faults.generators[env, layer])
@@ -163,7 +170,7 @@ def apply_faults(faults: Faults, env: int, vector: np.ndarray) -> None:
             _distort(faults, env, layer, vector)
         elif kind == _SLIP:
             if generator.random() < level:
-                _slip(faults, generator, vector)
+                _slip(faults, env, masks, generator)
         elif kind == _STUCK:
             if generator.random() < level and faults.n_queued[env, layer]:
                 _recall(faults, env, layer, 0, vector)
@@ -172,3 +179,16 @@ def apply_faults(faults: Faults, env: int, vector: np.ndarray) -> None:
             _enqueue(faults, env, layer, vector)
             if faults.n_queued[env, layer] > level or kind == _LATE_OBSERVATION:
                 _recall(faults, env, layer, min(int(level), faults.n_queued[env, layer] - 1), vector)
+
+
+@inline
+def action_played(actuators: Faults | None, env: int, action: int, masks: np.ndarray | None) -> int:
+    """The index that comes out of the faults. An action from a Box has the index 0, and is changed in ``vectors``."""
+    if actuators is None:
+        return action
+    if len(actuators.kinds) == 0:
+        return action
+    if actuators.n_choices:
+        actuators.vectors[env, 0] = action
+    apply_faults(actuators, env, masks)
+    return int(actuators.vectors[env, 0]) if actuators.n_choices else 0

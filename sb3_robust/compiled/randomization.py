@@ -13,7 +13,7 @@ from sb3_robust.perturbations.draws import Draws, draw_next
 from sb3_robust.perturbations.parameters.base import Parameter
 from sb3_robust.perturbations.setting import Target
 
-_PARAMETER, _SLIP, _ACTUATOR, _SENSOR = range(4)
+_PARAMETER, _ACTUATOR, _SENSOR = range(3)
 _call_set_parameter = caller(SET_PARAMETER)
 
 
@@ -28,20 +28,17 @@ class Randomization(NamedTuple):
     """``[env, target]``: what kind of thing it is, which of that kind, and the place of its range."""
     set_parameter: int
     """The address of the physics' function, or 0 for a Simulator, from whose parameters nothing derives."""
-    slip_probabilities: np.ndarray
 
 
 def _row_of(target: Target, stack: Stack, physics: Physics | None) -> tuple[int, int, int]:
     if isinstance(target.thing, Parameter):
         return _PARAMETER, (physics.names if physics else stack.core._names).index(target.name), target.place
-    if target.thing in stack.slips:
-        return _SLIP, stack.slips.index(target.thing), target.place
     if target.thing in stack.actuators:
         return _ACTUATOR, stack.actuators.index(target.thing), target.place
     return _SENSOR, stack.sensors.index(target.thing), target.place
 
 
-def compile_randomization(stacks: list[Stack], physics: Physics | None, slips: np.ndarray) -> Randomization:
+def compile_randomization(stacks: list[Stack], physics: Physics | None) -> Randomization:
     randomized = [stack for stack in stacks if stack.randomization]
     first = randomized[0].randomization if randomized else None
     shape = (len(randomized), len(first.targets) if first else 0)
@@ -53,7 +50,6 @@ def compile_randomization(stacks: list[Stack], physics: Physics | None, slips: n
         np.array(factors, dtype=np.float64).reshape(shape),
         np.array(rows, dtype=np.int64).reshape(*shape, 3),
         address_of(physics.set_parameter, SET_PARAMETER) if physics and randomized else 0,
-        slips,
     )
 
 
@@ -85,9 +81,7 @@ def randomize(compiled: Randomization, env: int, parameters: np.ndarray, actuato
     for target in range(compiled.factors.shape[1]):
         kind, index = compiled.targets[env, target, 0], compiled.targets[env, target, 1]
         value = compiled.draws.values[env, compiled.targets[env, target, 2]] * compiled.factors[env, target]
-        if kind == _SLIP:
-            compiled.slip_probabilities[env, index] = value
-        elif kind == _ACTUATOR:
+        if kind == _ACTUATOR:
             set_level(actuators, env, index, value)
         elif kind == _SENSOR:
             set_level(sensors, env, index, value)

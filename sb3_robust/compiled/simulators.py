@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.compiled import interface
-from sb3_robust.compiled.faults import CompiledFaults, Faults, apply_faults, forget_queues
+from sb3_robust.compiled.faults import CompiledFaults, Faults, action_played, apply_faults, forget_queues
 from sb3_robust.compiled.physics import PHYSICS
 from sb3_robust.compiled.randomization import (
     Randomization,
@@ -18,7 +18,7 @@ from sb3_robust.compiled.randomization import (
 )
 from sb3_robust.compiled.stacks import Stack, StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource
-from sb3_robust.envs.program import NO_FLAG, Program, run_legal, run_reset, run_step, run_step_with_vector
+from sb3_robust.envs.program import Program, is_sound, run_legal, run_reset, run_step
 from sb3_robust.envs.simulator import Simulator
 from sb3_robust.kernels.encoders import Locator, OutsideSpaceError, locate
 from sb3_robust.kernels.jit import implements, inline
@@ -35,25 +35,20 @@ class Simulators(NamedTuple):
 
     program: Program
     actions: np.ndarray
-    """The components of each discrete action. It has no rows for a Box."""
+    """The components of each discrete action. For a Box it has one empty row."""
     mask_places: np.ndarray
     """Where each of those stands in what ``legal`` fills."""
     flags: np.ndarray
     """Scratch for ``legal``."""
-    bounds: np.ndarray
     is_strict: bool
     """Whether an observation out of bounds is an error. Gymnasium's physics may leave theirs."""
     is_whole: bool
-    is_single: bool
-    """Whether observations are float32."""
     states: np.ndarray
     parameters: np.ndarray
     generators: np.ndarray
-    points: np.ndarray
-    commands: np.ndarray
-    """The action on its way through the actuators."""
     actuators: Faults
     sensors: Faults
+    """Its ``vectors`` are the latest observations."""
     randomization: Randomization
 
 
@@ -73,7 +68,7 @@ def _numbering_of(space: spaces.Space) -> tuple[np.ndarray, np.ndarray, int]:
     if isinstance(space, spaces.Box):
         if space.dtype not in (np.float32, np.float64):
             raise StepwiseOnlyError(f"the actions are a Box of {space.dtype}")
-        return np.zeros((0, 0), dtype=np.int64), np.zeros((0, 0), dtype=np.int64), 0
+        return np.zeros((1, 0), dtype=np.int64), np.zeros((1, 0), dtype=np.int64), 0
     actions = Actions(space)
     if actions.n > _MOST_ACTIONS:
         raise StepwiseOnlyError(f"there are more than {_MOST_ACTIONS:,} actions")
@@ -100,25 +95,20 @@ class CompiledSimulators(interface.CompiledEnvs):
             sizes = len(core.state), len(core.parameters)
         components, mask_places, n_flags = _numbering_of(core.action_space)
         super().__init__(stacks, masks, len(components))
-        self._actuators = CompiledFaults([stack.actuators for stack in stacks], core.action_space, True)
         self._sensors = CompiledFaults([stack.sensors for stack in stacks], core.observation_space, False)
         self.arrays = Simulators(
             self._program,
             components,
             mask_places,
             np.zeros(n_flags, dtype=bool),
-            np.array([self._observations.low, self._observations.high]),
             not self._physics,
             bool(self._observations.whole[0]),
-            bool(core.observation_space.dtype == np.float32),
             np.zeros((n_envs, sizes[0])),
             np.zeros((n_envs, sizes[1])),
             np.zeros(n_envs, dtype=np.int64),
-            np.zeros((n_envs, n_dimensions)),
-            np.zeros((n_envs, self._actuators.arrays.bounds.shape[1])),
             self._actuators.arrays,
             self._sensors.arrays,
-            compile_randomization(stacks, self._physics, self.wrappers.slips.probabilities),
+            compile_randomization(stacks, self._physics),
         )
         if not self.is_current():
             raise StepwiseOnlyError("the environments differ in their functions or in the sizes of their vectors")
@@ -132,7 +122,7 @@ class CompiledSimulators(interface.CompiledEnvs):
         )
 
     def points(self) -> np.ndarray:
-        return self.arrays.points.copy()
+        return self.arrays.sensors.vectors.copy()
 
     def _load_core(self, env: int, core: Any) -> None:
         arrays = self.arrays
@@ -144,16 +134,14 @@ class CompiledSimulators(interface.CompiledEnvs):
         else:
             arrays.states[env], arrays.parameters[env] = core.vectors()
         arrays.generators[env] = generator_address(core.np_random)
-        self._actuators.load(env)
         self._sensors.load(env)
-        if wrapper := self.stacks[env].randomization:
-            load_draws(arrays.randomization, env, wrapper, self._physics, arrays.parameters[env])
+        if self.stacks[env].randomization:
+            load_draws(arrays.randomization, env, self.stacks[env].randomization, self._physics, arrays.parameters[env])
 
     def _store_core(self, env: int, core: Any) -> None:
         core.state = self.arrays.states[env, self._physics.n_derived if self._physics else 0 :].copy()
-        if wrapper := self.stacks[env].randomization:
-            store_draws(self.arrays.randomization, env, wrapper)
-        self._actuators.store(env)
+        if self.stacks[env].randomization:
+            store_draws(self.arrays.randomization, env, self.stacks[env].randomization)
         self._sensors.store(env)
 
     def explain(self, error: Exception) -> Exception:
@@ -165,7 +153,8 @@ class CompiledSimulators(interface.CompiledEnvs):
                     stack.core.observe()
             except ValueError as clearer:
                 return clearer
-            return self._observations.refuse(self.arrays.points[np.isfinite(self.arrays.points).all(axis=1).argmin()])
+            points = self.points()
+            return self._observations.refuse(points[np.isfinite(points).all(axis=1).argmin()])
         return error
 
 
@@ -178,70 +167,39 @@ def _reset(envs: Simulators, env: int) -> None:
     run_reset(envs.program, envs.states[env], envs.parameters[env], envs.generators[env])
 
 
-@inline
-def _count_reward(envs: Simulators, env: int, reward: float) -> None:
+@implements(interface.step, Simulators)
+def _step(envs: Simulators, env: int, action: int, masks: np.ndarray | None) -> tuple[float, bool]:
+    components = envs.actions[action_played(envs.actuators, env, action, masks)]
+    state, command, parameters = envs.states[env], envs.actuators.vectors[env], envs.parameters[env]
+    reward, terminated = run_step(envs.program, state, components, command, parameters, envs.generators[env])
     if not abs(reward) <= _LARGEST_REWARD:
         raise ValueError("The Simulator's step gave a reward that is NaN or infinite. It must be a finite float32.")
     if len(envs.randomization.generators):
         count_step(envs.randomization.draws, env, reward)
-
-
-@implements(interface.step, Simulators)
-def _step(envs: Simulators, env: int, action: int) -> tuple[float, bool]:
-    if len(envs.actuators.kinds):
-        envs.commands[env, 0] = action
-        apply_faults(envs.actuators, env, envs.commands[env])
-        action = int(envs.commands[env, 0])
-    state, parameters = envs.states[env], envs.parameters[env]
-    reward, terminated = run_step(envs.program, state, envs.actions[action], parameters, envs.generators[env])
-    _count_reward(envs, env, reward)
     return reward, terminated
 
 
 @inline
-def step_with_command(envs: Simulators, env: int) -> tuple[float, bool]:
-    """``step`` for a Box of actions. The action is the environment's row of ``commands``, and lies in the Box."""
-    state, command = envs.states[env], envs.commands[env]
-    apply_faults(envs.actuators, env, command)
-    reward, flag = run_step_with_vector(envs.program.step, state, command, envs.parameters[env], envs.generators[env])
-    if flag != 0 and flag != 1:
-        raise ValueError(NO_FLAG)
-    _count_reward(envs, env, reward)
-    return reward, flag == 1
-
-
-@inline
-def _as_stored(envs: Simulators, value: float) -> float:
-    return np.float64(np.float32(value)) if envs.is_single else value
-
-
-@inline
 def sense(envs: Simulators, env: int) -> None:
-    """Look at an environment once, and leave the observation in its row of ``points``."""
-    state, point, bounds, is_inside = envs.states[env], envs.points[env], envs.bounds, True
+    """Look at an environment once, and leave the observation in its row of ``sensors.vectors``."""
+    state, point, bounds = envs.states[env], envs.sensors.vectors[env], envs.sensors.bounds
     for entry in range(len(point)):
-        point[entry] = _as_stored(envs, state[entry])
-    if envs.is_strict:
-        for entry in range(len(state)):
-            is_inside &= not np.isnan(state[entry])
-        for entry in range(len(point)):
-            is_inside &= bounds[_LOW, entry] <= point[entry] <= bounds[_HIGH, entry]
-            is_inside &= not envs.is_whole or point[entry] == np.floor(point[entry])
-        if not is_inside:
-            raise OutsideSpaceError
-    apply_faults(envs.sensors, env, point)
+        point[entry] = np.float32(state[entry]) if envs.sensors.is_single else state[entry]
+    if envs.is_strict and not is_sound(state, point, bounds[_LOW], bounds[_HIGH], envs.is_whole):
+        raise OutsideSpaceError
+    apply_faults(envs.sensors, env, None)
 
 
 @implements(interface.observe, Simulators)
 def _observe(envs: Simulators, env: int, locator: Locator, previous: int) -> int:
     sense(envs, env)
-    return locate(locator, envs.points[env], previous)
+    return locate(locator, envs.sensors.vectors[env], previous)
 
 
 @implements(interface.copy_point, Simulators)
 def _copy_point(envs: Simulators, env: int, point: np.ndarray) -> None:
-    for entry in range(envs.points.shape[1]):
-        point[entry] = envs.points[env, entry]
+    for entry in range(envs.sensors.vectors.shape[1]):
+        point[entry] = envs.sensors.vectors[env, entry]
 
 
 @implements(interface.fill_mask, Simulators)

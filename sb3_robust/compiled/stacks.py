@@ -10,7 +10,7 @@ from sb3_robust.common.classes import class_path, has_own_methods
 from sb3_robust.compiled.faults import ACTUATOR_FAULTS, LONGEST_DELAY, SENSOR_FAULTS, kind_of
 from sb3_robust.compiled.physics import PHYSICS
 from sb3_robust.envs.legal_actions import MaskSource
-from sb3_robust.envs.perturbation import Perturbation
+from sb3_robust.envs.perturbation import ActionPerturbation, Perturbation
 from sb3_robust.envs.simulator import Simulator
 from sb3_robust.envs.table_env import TABLE_ENVS, TableEnv
 from sb3_robust.envs.wrappers import CHECKERS, TIME_LIMITS, is_time_limit, layers_of
@@ -31,8 +31,6 @@ class Stack(NamedTuple):
 
     monitor: Monitor | None
     clocks: list[Any]
-    slips: list[Any]
-    """The ActionSlips of discrete actions, if no other fault acts on those. Only these know which are legal."""
     actuators: list[Any]
     sensors: list[Any]
     randomization: Any
@@ -58,15 +56,16 @@ def _check_masks(env: gym.Env, stack: Stack, masks: MaskSource | None) -> None:
             raise StepwiseOnlyError("action_masks() has been added or replaced")
     elif has_masks:
         raise StepwiseOnlyError("the environment has illegal actions, and the model does not read them")
-    # A slip that reads no masks has use_masking=False, and one that reads the infos has True.
-    if any(each.use_masking is False if masks else each.use_masking for each in stack.slips):
-        raise StepwiseOnlyError("ActionSlip and the model differ in use_masking")
+    # A fault that reads no masks has use_masking=False, and one that reads the infos has True.
+    for fault in stack.actuators:
+        if isinstance(fault, ActionPerturbation) and fault.use_masking not in (None, masks is not None):
+            raise StepwiseOnlyError(f"{type(fault).__name__} and the model differ in use_masking")
 
 
 def _check_faults(stack: Stack, masks: MaskSource | None) -> None:
     for fault in stack.actuators + stack.sensors:
         name = type(fault).__name__
-        if isinstance(stack.core, TABLE_ENVS):
+        if fault in stack.sensors and isinstance(stack.core, TABLE_ENVS):
             raise StepwiseOnlyError(f"{name} is not compiled for a table")
         if fault in stack.actuators and not isinstance(fault, ActionSlip) and masks is not None:
             raise StepwiseOnlyError(f"{name} is not compiled where some actions are illegal")
@@ -105,10 +104,7 @@ def _read_stack(env: gym.Env, masks: MaskSource | None) -> Stack:
         raise StepwiseOnlyError("only a single DomainRandomization of a Simulator or of known physics is compiled")
     actuators = [each for each in perturbations if isinstance(each, tuple(ACTUATOR_FAULTS))]
     sensors = [each for each in reversed(perturbations) if isinstance(each, tuple(SENSOR_FAULTS))]
-    slips = []
-    if all(isinstance(each, ActionSlip) and each.actions is not None for each in actuators):
-        slips, actuators = actuators, []
-    stack = Stack(monitor, clocks, slips, actuators, sensors, randomization, layers[-1])
+    stack = Stack(monitor, clocks, actuators, sensors, randomization, layers[-1])
     _check_faults(stack, masks)
     if env.observation_space is not stack.core.observation_space or env.action_space is not stack.core.action_space:
         raise StepwiseOnlyError("a wrapper has spaces of its own")
@@ -125,7 +121,7 @@ def read_stacks(envs: Sequence[gym.Env], masks: MaskSource | None) -> list[Stack
         core = stack.core
         kind = isinstance(core, TABLE_ENVS) or type(core)
         n_ranges = stack.randomization and (len(stack.randomization.ranges), len(stack.randomization.targets))
-        faults = [len(stack.slips), *map(kind_of, stack.actuators), len(stack.sensors), *map(kind_of, stack.sensors)]
+        faults = [*map(kind_of, stack.actuators)], [*map(kind_of, stack.sensors)]
         return kind, faults, n_ranges, core.observation_space, core.action_space
 
     first = outline(stacks[0])

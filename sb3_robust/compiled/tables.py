@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium.envs.toy_text import TaxiEnv
 
 from sb3_robust.compiled import interface
+from sb3_robust.compiled.faults import action_played, forget_queues
 from sb3_robust.compiled.snapshots import Snapshot, snapshot_of
 from sb3_robust.compiled.stacks import Stack, StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource
@@ -26,6 +27,8 @@ class Tables(NamedTuple):
     legal: np.ndarray
     status: np.ndarray
     streams: np.ndarray
+    actuators: Any
+    """:class:`Faults`, or None. With None their code is compiled away, which makes a step quicker."""
 
 
 def _join(arrays: list[np.ndarray]) -> np.ndarray:
@@ -74,7 +77,9 @@ class CompiledTables(interface.CompiledEnvs):
         legal = _join([snapshot.legal for snapshot in places]) if masks else np.zeros((0, 0), dtype=bool)
         status = np.zeros((len(stacks), LAST_START + 1), dtype=np.int64)
         status[:, FIRST_STATE : END_START + 1] = ranges[[places[snapshot] for snapshot in self._snapshots]]
-        self.arrays = Tables(table, start_states, legal, status, np.zeros((len(stacks), 4), dtype=np.uint64))
+        streams = np.zeros((len(stacks), 4), dtype=np.uint64)
+        actuators = self._actuators.arrays if stacks[0].actuators else None
+        self.arrays = Tables(table, start_states, legal, status, streams, actuators)
 
     def is_current(self) -> bool:
         pairs = zip(self._snapshots, self.stacks, strict=True)
@@ -112,11 +117,13 @@ def _reset(envs: Tables, env: int) -> None:
     start = pick(envs.table.start_distribution, status[env, FIRST_START], status[env, END_START], draw)
     status[env, STATE] = status[env, LAST_START] = envs.start_states[start]
     status[env, LAST_ACTION] = -1
+    forget_queues(envs.actuators, env)
 
 
 @implements(interface.step, Tables)
-def _step(envs: Tables, env: int, action: int) -> tuple[float, bool]:
+def _step(envs: Tables, env: int, action: int, masks: np.ndarray | None) -> tuple[float, bool]:
     table, status = envs.table, envs.status
+    action = action_played(envs.actuators, env, action, masks)
     pair = np.uint64((status[env, FIRST_STATE] + status[env, STATE]) * table.n_actions + action)
     first, end = table.offsets[pair], table.offsets[pair + np.uint64(1)]
     draw = next_uniform(envs.streams[env])

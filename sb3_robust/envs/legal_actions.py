@@ -14,7 +14,6 @@ from sb3_robust.envs.table_env import TableEnv
 from sb3_robust.envs.vec_envs import local_envs
 from sb3_robust.envs.wrappers import layers_of
 
-INFO_KEY = MASK_KEY
 _FOLLOW = ActionPerturbation.follow_info_masks.__name__
 
 
@@ -98,12 +97,12 @@ def tabled_masks(env: VecEnv) -> np.ndarray | None:
 
 
 def mask_in(info: dict[str, Any]) -> ArrayLike:
-    if INFO_KEY not in info:
+    if MASK_KEY not in info:
         raise ValueError(
             'use_masking=True needs action_masks(), or info["action_mask"] from every reset and step, and this '
             "environment gives neither. Leave use_masking at None."
         )
-    return info[INFO_KEY]
+    return info[MASK_KEY]
 
 
 def read_mask(env: gym.Env, source: MaskSource, observation: Any, info: dict[str, Any]) -> ArrayLike:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 from numba import types
 
 from sb3_robust.kernels.jit import inline
@@ -13,13 +14,14 @@ _PARAMETERS = types.Array(types.float64, 1, "C", readonly=True)
 _RESULT = types.UniTuple(types.float64, 2)
 NO_FLAG = "The Simulator's step must return (reward, terminated) in that order, but the second is not True or False."
 RESET = types.none(VECTOR, _PARAMETERS, GENERATOR)
-STEP = _RESULT(VECTOR, types.int64, _PARAMETERS, GENERATOR)
-STEP_WITH_COMPONENTS = _RESULT(VECTOR, INTEGERS.copy(readonly=True), _PARAMETERS, GENERATOR)
-STEP_WITH_VECTOR = _RESULT(VECTOR, VECTOR, _PARAMETERS, GENERATOR)
 LEGAL = types.none(VECTOR, _PARAMETERS, FLAGS)
+# An action arrives as a number, as whole components, or as a vector of floats.
+DISCRETE, MULTI_DISCRETE, BOX = range(3)
+_ACTIONS = (types.int64, INTEGERS.copy(readonly=True), VECTOR)
+STEPS = [_RESULT(VECTOR, action, _PARAMETERS, GENERATOR) for action in _ACTIONS]
+
 _call_reset, _call_legal = caller(RESET), caller(LEGAL)
-_call_step, _call_step_with_components = caller(STEP), caller(STEP_WITH_COMPONENTS)
-_call_step_with_vector = caller(STEP_WITH_VECTOR)
+_step_discrete, _step_multi_discrete, _step_box = map(caller, STEPS)
 
 
 class Program(NamedTuple):
@@ -29,8 +31,13 @@ class Program(NamedTuple):
     step: int
     legal: int
     """0 if every action is legal."""
-    takes_components: bool
-    """Whether an action is a vector of whole numbers."""
+    action_form: int
+
+
+def form_of(action_space: spaces.Space) -> int:
+    if isinstance(action_space, spaces.Box):
+        return BOX
+    return MULTI_DISCRETE if isinstance(action_space, spaces.MultiDiscrete) else DISCRETE
 
 
 @inline
@@ -42,23 +49,19 @@ def run_reset(program: Program, state: np.ndarray, parameters: np.ndarray, gener
 
 @inline
 def run_step(
-    program: Program, state: np.ndarray, action: np.ndarray, parameters: np.ndarray, generator: int
+    program: Program, state: np.ndarray, whole: np.ndarray, real: np.ndarray, parameters: np.ndarray, generator: int
 ) -> tuple[float, bool]:
-    if program.takes_components:
-        reward, flag = _call_step_with_components(program.step, (state, action, parameters, generator_at(generator)))
+    """The action is ``real`` if it is from a Box, and otherwise the components in ``whole``."""
+    rng = generator_at(generator)
+    if program.action_form == DISCRETE:
+        reward, flag = _step_discrete(program.step, (state, whole[0], parameters, rng))
+    elif program.action_form == MULTI_DISCRETE:
+        reward, flag = _step_multi_discrete(program.step, (state, whole, parameters, rng))
     else:
-        reward, flag = _call_step(program.step, (state, action[0], parameters, generator_at(generator)))
+        reward, flag = _step_box(program.step, (state, real, parameters, rng))
     if flag != 0 and flag != 1:
         raise ValueError(NO_FLAG)
     return reward, flag == 1
-
-
-@inline
-def run_step_with_vector(
-    address: int, state: np.ndarray, action: np.ndarray, parameters: np.ndarray, generator: int
-) -> tuple[float, float]:
-    """For a Box of actions. The caller checks the flag."""
-    return _call_step_with_vector(address, (state, action, parameters, generator_at(generator)))
 
 
 @inline
@@ -66,3 +69,15 @@ def run_legal(program: Program, state: np.ndarray, parameters: np.ndarray, mask:
     for action in range(len(mask)):
         mask[action] = False
     _call_legal(program.legal, (state, parameters, mask))
+
+
+@inline
+def is_sound(state: np.ndarray, point: np.ndarray, low: np.ndarray, high: np.ndarray, is_whole: bool) -> bool:
+    """Whether the state holds no NaN, and its observation lies in the space."""
+    is_inside = True
+    for entry in range(len(state)):
+        is_inside &= not np.isnan(state[entry])
+    for entry in range(len(point)):
+        is_inside &= np.isfinite(point[entry]) & (low[entry] <= point[entry] <= high[entry])
+        is_inside &= not is_whole or point[entry] == np.floor(point[entry])
+    return is_inside

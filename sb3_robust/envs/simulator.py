@@ -25,30 +25,24 @@ from sb3_robust.kernels.pointers import CompileError, address_of, compile_users,
 _TRIED: set[Program] = set()
 # A parameter with one of these names is reached only through the dict.
 _OWN_ATTRIBUTES = ("state", "parameters", "observations", "actions", "max_episode_steps", "elapsed_steps")
+_NO_COMPONENTS, _NO_VECTOR = np.zeros(0, dtype=np.int64), np.zeros(0)
 
 
 @kernel
 def _reset_once(address: int, state: np.ndarray, parameters: np.ndarray, generator: int) -> None:
-    program.run_reset(Program(address, 0, 0, False), state, parameters, generator)
+    program.run_reset(Program(address, 0, 0, 0), state, parameters, generator)
 
 
 @kernel
 def _step_once(
-    address: int, takes_components: bool, state: np.ndarray, action: np.ndarray, parameters: np.ndarray, generator: int
+    address: int, form: int, state: np.ndarray, whole: np.ndarray, real: np.ndarray, parameters: np.ndarray, rng: int
 ) -> tuple[float, bool]:
-    return program.run_step(Program(0, address, 0, takes_components), state, action, parameters, generator)
-
-
-@kernel
-def _step_once_with_vector(
-    address: int, state: np.ndarray, action: np.ndarray, parameters: np.ndarray, generator: int
-) -> tuple[float, float]:
-    return program.run_step_with_vector(address, state, action, parameters, generator)
+    return program.run_step(Program(0, address, 0, form), state, whole, real, parameters, rng)
 
 
 @kernel
 def _legal_once(address: int, state: np.ndarray, parameters: np.ndarray, mask: np.ndarray) -> None:
-    program.run_legal(Program(0, 0, address, False), state, parameters, mask)
+    program.run_legal(Program(0, 0, address, 0), state, parameters, mask)
 
 
 # On vectors this short, NumPy's own checks would take ten times as long as the step.
@@ -64,20 +58,8 @@ def _clip_rounding(action: np.ndarray, low: np.ndarray, high: np.ndarray) -> boo
 
 
 @kernel
-def _holds_nan(state: np.ndarray) -> bool:
-    n_nans = 0
-    for value in state:
-        n_nans += math.isnan(value)
-    return n_nans > 0
-
-
-@kernel
-def _lies_inside(point: np.ndarray, low: np.ndarray, high: np.ndarray, whole: np.ndarray) -> bool:
-    for entry in range(len(point)):
-        is_inside = math.isfinite(point[entry]) and low[entry] <= point[entry] <= high[entry]
-        if not is_inside or (whole[entry] and point[entry] != np.floor(point[entry])):
-            return False
-    return True
+def _is_sound(state: np.ndarray, point: np.ndarray, low: np.ndarray, high: np.ndarray, is_whole: bool) -> bool:
+    return program.is_sound(state, point, low, high, is_whole)
 
 
 class Simulator(gym.Env):
@@ -133,7 +115,7 @@ class Simulator(gym.Env):
         if isinstance(self.program, str):
             warnings.warn(f"{self.program} The Simulator runs as Python, and trains stepwise. {RULES}", stacklevel=2)
         elif self.program not in _TRIED:  # Only functions that compile are sure to have no side effects.
-            check_trial(self._trial, reset, step, self.vectors()[1], self.observations)
+            check_trial(self._trial, reset, step, self.vectors()[1])
             _TRIED.add(self.program)
             self.state, self.elapsed_steps, self._np_random, self._np_random_seed = np.zeros(size), 0, None, None
 
@@ -150,7 +132,8 @@ class Simulator(gym.Env):
             yield TrialStep(before.tolist(), self.state.tolist(), reward, terminated)
 
     def _random_action(self, rng: np.random.Generator) -> np.ndarray:
-        if isinstance(space := self.action_space, spaces.Box):
+        space = self.action_space
+        if isinstance(space, spaces.Box):
             return np.clip(rng.normal(size=space.shape), space.low, space.high)
         legal = self._action_masks() if self._functions[2] else np.ones(self.actions.n)
         return self.actions.from_indices(draw_legal(parse_masks(legal, self.actions, 1), rng.random(1)))[0]
@@ -158,10 +141,8 @@ class Simulator(gym.Env):
     @cached_property
     def program(self) -> Program | str:
         """:return: The compiled functions, or the reason that there are none."""
-        takes_components = isinstance(self.action_space, spaces.MultiDiscrete)
-        discrete_step = program.STEP_WITH_COMPONENTS if takes_components else program.STEP
-        is_box = isinstance(self.action_space, spaces.Box)
-        signatures = (program.RESET, program.STEP_WITH_VECTOR if is_box else discrete_step, program.LEGAL)
+        form = program.form_of(self.action_space)
+        signatures = (program.RESET, program.STEPS[form], program.LEGAL)
         try:
             reset, step, legal = (
                 0 if function is None else address_of(compile_users(function, signature), signature)
@@ -169,7 +150,7 @@ class Simulator(gym.Env):
             )
         except CompileError as error:
             return str(error)
-        return Program(reset, step, legal, takes_components)
+        return Program(reset, step, legal, form)
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("_names", ()):
@@ -224,9 +205,9 @@ class Simulator(gym.Env):
         point = self.state[: observations.n_dimensions]
         if space.dtype == np.float32:
             point = point.astype(np.float32)
-        if _holds_nan(self.state):
-            raise ValueError(f"The Simulator's state {self.state.tolist()} holds NaN. Check reset and step.")
-        if not _lies_inside(point, observations.low, observations.high, observations.whole):
+        if not _is_sound(self.state, point, observations.low, observations.high, bool(observations.whole[0])):
+            if np.isnan(self.state).any():
+                raise ValueError(f"The Simulator's state {self.state.tolist()} holds NaN. Check reset and step.")
             raise observations.refuse(point)
         return int(point[0]) if isinstance(space, spaces.Discrete) else point.astype(space.dtype).reshape(space.shape)
 
@@ -251,12 +232,15 @@ class Simulator(gym.Env):
 
     def _checked_action(self, action: ArrayLike) -> np.ndarray:
         """As a new flat vector."""
-        if isinstance(space := self.action_space, spaces.Box):
-            vector, low, high = (np.array(each, dtype=np.float64).ravel() for each in (action, space.low, space.high))
-            if len(vector) == len(low) and _clip_rounding(vector, low, high):
-                return vector
-        elif self.actions.holds(components := np.array(action, dtype=np.int64).ravel()):
-            return components
+        space, vector = self.action_space, np.ravel(action)
+        if isinstance(space, spaces.Box):
+            vector, low, high = (each.astype(np.float64).ravel() for each in (vector, space.low, space.high))
+            is_inside = len(vector) == len(low) and _clip_rounding(vector, low, high)
+        else:
+            vector = vector.astype(np.int64)
+            is_inside = self.actions.holds(vector)
+        if is_inside:
+            return vector
         raise ValueError(f"The action {action!s} lies outside {space}.")
 
     def step(self, action: ArrayLike) -> tuple[np.ndarray | int, float, bool, bool, dict[str, Any]]:
@@ -269,14 +253,12 @@ class Simulator(gym.Env):
         (state, parameters), rng = self.vectors(), self.np_random
         vector = self._checked_action(action)
         given = int(vector[0]) if isinstance(self.action_space, spaces.Discrete) else vector
-
-        def compiled_step(compiled: Program) -> tuple[float, float]:
-            arguments = state, vector, parameters, generator_address(rng)
-            if isinstance(self.action_space, spaces.Box):
-                return _step_once_with_vector(compiled.step, *arguments)
-            return _step_once(compiled.step, compiled.takes_components, *arguments)
-
-        result = self._call(compiled_step, lambda: self._functions[1](state, given, parameters, rng))
+        action_parts = (_NO_COMPONENTS, vector) if isinstance(self.action_space, spaces.Box) else (vector, _NO_VECTOR)
+        arguments: Any = (state, *action_parts, parameters, generator_address(rng))
+        result = self._call(
+            lambda compiled: _step_once(compiled.step, compiled.action_form, *arguments),
+            lambda: self._functions[1](state, given, parameters, rng),
+        )
         if not (isinstance(result, tuple) and len(result) == 2):
             raise ValueError(f"The Simulator's step must return (reward, terminated), not {result!r:.60}.")
         if result[1] not in (0, 1):

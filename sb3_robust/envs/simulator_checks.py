@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_robust.common.spaces import Observations
-
 RULES = "Draw only from rng, and change the state in place, as state[:] = ... does."
 _STEPS_TO_REPEAT, _STEPS_TO_CHANGE = 20, 1000
 
@@ -49,7 +47,6 @@ def check_trial(
     reset: Callable[..., None],
     step: Callable[..., object],
     parameters: np.ndarray,
-    seen: Observations,
 ) -> None:
     """:param trial: Starts the same seeded run each time."""
     try:

@@ -11,12 +11,11 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from sb3_robust.common import validation
+from sb3_robust.common.masks import MASK_KEY
 from sb3_robust.envs.perturbation import Perturbation, ResetResult, StepResult
 from sb3_robust.perturbations.vectors import is_float_box, level_by_dimension
 
 Level = ArrayLike | Mapping[str, ArrayLike]
-# In a Dict, this key says which actions are legal now. It is no sensor.
-_MASK_KEY = "action_mask"
 
 
 class _SensorFault(Perturbation):
@@ -35,7 +34,7 @@ class _SensorFault(Perturbation):
 def _by_part(name: str, level: Level, space: spaces.Space, lowest: float) -> Any:
     """An array for a Box of floats, a dict of such levels for a Dict, and None for a part that is left alone."""
     if isinstance(space, spaces.Dict):
-        given = level if isinstance(level, Mapping) else {key: level for key in space if key != _MASK_KEY}
+        given = level if isinstance(level, Mapping) else {key: level for key in space if key != MASK_KEY}
         validation.reject_unknown(name, given, list(space))
         parts = {key: _by_part(name, given[key], space[key], lowest) for key in space if key in given}
         if isinstance(level, Mapping) and (others := [key for key, part in parts.items() if part is None]):
@@ -134,6 +133,6 @@ class DelayedObservation(_SensorFault):
     def _sense(self, observation: Any) -> Any:
         self._earlier.append(deepcopy(observation))  # An environment may write the next one into the same array.
         late = deepcopy(self._earlier[0])
-        if isinstance(late, dict) and _MASK_KEY in late:
-            late[_MASK_KEY] = observation[_MASK_KEY]
+        if isinstance(late, dict) and MASK_KEY in late:
+            late[MASK_KEY] = observation[MASK_KEY]
         return late

@@ -98,8 +98,7 @@ class CompiledRollout:
     def release(self) -> None:
         """Leave the environments as real steps would have."""
         with interrupt_deferred():
-            self.envs.store()
-            self.envs.update_reset_infos(self._model.env.unwrapped.reset_infos)
+            self.envs.store(self._model.env.unwrapped.reset_infos)
 
     def _values_of(self, rows: np.ndarray) -> np.ndarray:
         values = np.empty(len(rows), np.float32)
@@ -117,7 +116,7 @@ class CompiledRollout:
         normalizer = _read_normalizer(wrapper, *record.last_points.shape)
         agent = Actor.of(model.policy)
         players = (agent, Actor.of(model.adversary) if contamination else agent, contamination, self._layout)
-        world = (self.envs.arrays, self.envs.wrappers, normalizer)
+        world = (self.envs.arrays, self.envs.clocks, normalizer)
         arguments = (*players, *world, record, n_steps, generator_address(model._generator))
         run = for_types_of(run_steps, *arguments)  # Compiled now, while Ctrl-C is still heard.
         with interrupt_deferred():

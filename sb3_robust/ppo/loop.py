@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_robust.compiled import interface as compiled_envs
-from sb3_robust.compiled.interface import ELAPSED, TIME_LIMIT, WrapperState
+from sb3_robust.compiled.interface import ELAPSED, TIME_LIMIT
 from sb3_robust.compiled.simulators import Simulators, sense
 from sb3_robust.kernels.jit import inline, kernel
 from sb3_robust.kernels.pointers import generator_at
@@ -88,13 +88,13 @@ def _observe(normalizer: Normalizer, layout: Layout, envs: Simulators, record: R
     """Finish the next rows. As in VecNormalize, all the new observations count before any is normalised."""
     scale, rows = normalizer.scale, record.rows[step + 1]
     if normalizer.learns_observations:
-        _update_moments(normalizer.observation_moments, envs.points)
+        _update_moments(normalizer.observation_moments, envs.sensors.vectors)
         for entry in range(len(scale.means)):
             scale.means[entry] = normalizer.observation_moments[MEAN, entry]
             scale.deviations[entry] = math.sqrt(normalizer.observation_moments[VARIANCE, entry] + normalizer.epsilon)
     for env in range(len(rows)):
         compiled_envs.copy_point(envs, env, record.points[step + 1, env])
-        write_observation(layout, scale, envs.points[env], rows[env])
+        write_observation(layout, scale, envs.sensors.vectors[env], rows[env])
         if record.endings[step, env] != GOES_ON:
             start_past(layout, envs, env, rows[env])
         if record.endings[step, env] == TRUNCATED:
@@ -108,14 +108,14 @@ def run_steps(
     contamination: float,
     layout: Layout,
     envs: Simulators,
-    wrappers: WrapperState,
+    clocks: np.ndarray,
     normalizer: Normalizer,
     record: Record,
     n_steps: int,
     generator_address: int,
 ) -> None:
     """:param contamination: The probability that the action adversary plays a step."""
-    generator, clocks = generator_at(generator_address), wrappers.clocks
+    generator = generator_at(generator_address)
     for step in range(n_steps):
         for env in range(len(clocks)):
             row, action = record.rows[step, env], record.actions[step, env]
@@ -127,7 +127,7 @@ def run_steps(
                 evaluate(adversary, row)
                 record.log_probs[step, env] = sample(adversary.head, adversary.outputs[-1], generator, action)
 
-            reward, terminated = play(envs, wrappers, env, agent.head, action)
+            reward, terminated = play(envs, env, agent.head, action)
             record.raw_rewards[step, env], record.rewards[step, env] = reward, reward
             clocks[env, ELAPSED] += 1
             is_late = clocks[env, ELAPSED] >= clocks[env, TIME_LIMIT]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_robust.compiled.interface import ELAPSED, CompiledEnvs, WrapperState
+from sb3_robust.compiled.interface import ELAPSED, CompiledEnvs
 from sb3_robust.compiled.simulators import Simulators
 from sb3_robust.kernels.jit import kernel
 from sb3_robust.ppo.network import Actor, evaluate, take_most_likely
@@ -18,7 +18,7 @@ def _play(
     layout: Layout,
     scale: Scale,
     envs: Simulators,
-    wrappers: WrapperState,
+    clocks: np.ndarray,
     row: np.ndarray,
     action: np.ndarray,
     point: np.ndarray,
@@ -26,15 +26,15 @@ def _play(
     total: float,
 ) -> tuple[float, bool]:
     write_observation(layout, scale, point, row)
-    if wrappers.clocks[0, ELAPSED] == 0:
+    if clocks[0, ELAPSED] == 0:
         start_past(layout, envs, 0, row)
     for _ in range(n_steps):
         evaluate(actor, row)
         take_most_likely(actor.head, actor.outputs[-1], action)
         carry_past(layout, envs, actor.head, row, action, row)
-        reward, terminated = play(envs, wrappers, 0, actor.head, action)
-        write_observation(layout, scale, envs.points[0], row)
-        wrappers.clocks[0, ELAPSED] += 1
+        reward, terminated = play(envs, 0, actor.head, action)
+        write_observation(layout, scale, envs.sensors.vectors[0], row)
+        clocks[0, ELAPSED] += 1
         total += reward
         if terminated:
             return total, True
@@ -47,4 +47,4 @@ def network_player(policy: Any, scale: Scale, envs: CompiledEnvs) -> Player:
     actor = Actor.of(policy)
     row = np.zeros(layout.width, np.float32)
     action = np.zeros(len(actor.head.log_std) + len(actor.head.n_choices), np.float32)
-    return Player(envs, _play, (actor, layout, scale, envs.arrays, envs.wrappers, row, action))
+    return Player(envs, _play, (actor, layout, scale, envs.arrays, envs.clocks, row, action))

@@ -6,8 +6,8 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_robust.compiled import interface as compiled_envs
-from sb3_robust.compiled.interface import CompiledEnvs, WrapperState
-from sb3_robust.compiled.simulators import CompiledSimulators, Simulators, sense, step_with_command
+from sb3_robust.compiled.interface import CompiledEnvs
+from sb3_robust.compiled.simulators import CompiledSimulators, Simulators, sense
 from sb3_robust.compiled.stacks import StepwiseOnlyError
 from sb3_robust.kernels.jit import inline
 from sb3_robust.perturbations.draws import standard_position
@@ -112,17 +112,13 @@ def carry_past(
 
 
 @inline
-def play(envs: Simulators, wrappers: WrapperState, env: int, head: Head, action: np.ndarray) -> tuple[float, bool]:
-    """Make a step, and leave the observation in ``envs.points``. Return the reward, and whether it terminated."""
-    if len(head.n_choices):
-        index = 0
-        for entry in range(len(head.n_choices)):
-            index = index * head.n_choices[entry] + int(action[entry])
-        played = compiled_envs.slipped(wrappers.slips, wrappers.n_actions, env, index, None)
-        reward, terminated = compiled_envs.step(envs, env, played)
-    else:
-        for entry in range(len(action)):
-            envs.commands[env, entry] = _clipped(envs, action, entry)
-        reward, terminated = step_with_command(envs, env)
+def play(envs: Simulators, env: int, head: Head, action: np.ndarray) -> tuple[float, bool]:
+    """Make a step, and look at the environment. Return the reward, and whether it terminated."""
+    index = 0
+    for entry in range(len(head.n_choices)):
+        index = index * head.n_choices[entry] + int(action[entry])
+    for entry in range(len(head.log_std)):
+        envs.actuators.vectors[env, entry] = _clipped(envs, action, entry)
+    reward, terminated = compiled_envs.step(envs, env, index, None)
     sense(envs, env)
     return reward, terminated

@@ -141,7 +141,7 @@ class CompiledRollout:
 
     def _arguments(self, n_steps: int, max_episodes: int) -> tuple[Any, ...]:
         envs, schedule = self.envs, Schedule(self._rates, n_steps, max_episodes)
-        moving = (self._learner.arrays, envs.arrays, envs.wrappers, envs.masks, self._locator)
+        moving = (self._learner.arrays, envs.arrays, envs.clocks, envs.masks, self._locator)
         return *moving, self._record, schedule, self._model._stream, self._model._tally, self._count
 
     def fill_rates(self, rates: Sequence[Rate], n_steps: int, max_episodes: int) -> int:
@@ -167,8 +167,7 @@ class CompiledRollout:
         self._steps_per_episode = n_steps / max(n_episodes, 1)
 
         model._last_obs = None
-        envs.store()
-        envs.update_reset_infos(model.env.reset_infos)
+        envs.store(model.env.reset_infos)
         monitors = [stack.monitor for stack in envs.stacks]
         rewards, endings, ring = record.rewards[:n_steps], record.endings[:n_episodes], len(record.starts)
         model.ep_info_buffer.extend(update_monitors(monitors, rewards, endings, model._stats_window_size))

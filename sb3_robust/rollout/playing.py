@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_robust.compiled import interface as compiled_envs
-from sb3_robust.compiled.interface import TIME_LIMIT, CompiledEnvs, WrapperState
+from sb3_robust.compiled.interface import TIME_LIMIT, CompiledEnvs
 from sb3_robust.kernels.encoders import Locator, locate
 from sb3_robust.kernels.greedy import is_legal
 from sb3_robust.kernels.jit import for_types_of, generic, implements, kernel
@@ -40,7 +40,7 @@ def _score(scores: ScoreTable, state: int, action: int) -> float:
 def _play(
     greedy: Greedy,
     envs: tuple,
-    wrappers: WrapperState,
+    n_actions: int,
     masks: np.ndarray | None,
     point: np.ndarray,
     n_steps: int,
@@ -51,13 +51,12 @@ def _play(
     for _ in range(n_steps):
         compiled_envs.read_mask(envs, 0, masks)
         best, chosen = -np.inf, -1
-        for action in range(wrappers.n_actions):
+        for action in range(n_actions):
             if is_legal(masks, 0, action):
                 value = score(greedy.scores, state, action)
                 if chosen < 0 or value > best:
                     best, chosen = value, action
-        played = compiled_envs.slipped(wrappers.slips, wrappers.n_actions, 0, chosen, masks)
-        reward, terminated = compiled_envs.step(envs, 0, played)
+        reward, terminated = compiled_envs.step(envs, 0, chosen, masks)
         state, total = compiled_envs.observe(envs, 0, greedy.locator, state), total + reward
         if terminated:
             return total, True
@@ -80,7 +79,7 @@ class Player:
         """From an environment that has just been reset to ``point``: the return, and whether the cap cut it short."""
         envs, total = self._compiled_envs, 0.0
         envs.load()
-        limit = int(envs.wrappers.clocks[0, TIME_LIMIT])
+        limit = int(envs.clocks[0, TIME_LIMIT])
         left = int(min(limit, cap))
         while left > 0:
             try:
@@ -95,4 +94,4 @@ class Player:
 
 
 def greedy_player(greedy: Greedy, envs: CompiledEnvs) -> Player:
-    return Player(envs, _play, (greedy, envs.arrays, envs.wrappers, envs.masks))
+    return Player(envs, _play, (greedy, envs.arrays, envs.n_actions, envs.masks))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_robust.compiled import interface as compiled_envs
-from sb3_robust.compiled.interface import ELAPSED, TIME_LIMIT, WrapperState
+from sb3_robust.compiled.interface import ELAPSED, TIME_LIMIT
 from sb3_robust.kernels.encoders import Locator
 from sb3_robust.kernels.jit import inline, kernel
 from sb3_robust.rollout.update_interface import act, add_to_tally, has_room, see_mask, update
@@ -55,7 +55,7 @@ def _count(n_envs: int | None) -> int:
 def run_steps(
     arrays: tuple,
     envs: tuple,
-    wrappers: WrapperState,
+    clocks: np.ndarray,
     masks: np.ndarray | None,
     locator: Locator,
     record: Record,
@@ -67,7 +67,7 @@ def run_steps(
     """
     :param given_count: The number of environments. None is 1, known at compile time, which makes a quick step quicker.
     """
-    states, clocks, rates, n_envs = record.states, wrappers.clocks, schedule.rates, _count(given_count)
+    states, rates, n_envs = record.states, schedule.rates, _count(given_count)
     for env in range(n_envs):
         compiled_envs.read_mask(envs, env, masks)
     step = n_episodes = ring = 0
@@ -78,8 +78,7 @@ def run_steps(
             record.actions[env] = act(arrays, states[env], epsilon, stream)
         for env in range(n_envs):
             state, action = states[env], record.actions[env]
-            played = compiled_envs.slipped(wrappers.slips, wrappers.n_actions, env, action, masks)
-            reward, terminated = compiled_envs.step(envs, env, played)
+            reward, terminated = compiled_envs.step(envs, env, action, masks)
             # Before any other write, after which the compiler would have to read the state from memory again.
             reached = compiled_envs.observe(envs, env, locator, state)
             record.rewards[step, env] = reward

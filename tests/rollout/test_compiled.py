@@ -39,11 +39,13 @@ from sb3_robust.compiled.physics import PHYSICS
 from sb3_robust.planning import FiniteMDP
 from sb3_robust.robustness import (
     ActionSlip,
+    DelayedAction,
     DomainRandomization,
     ExactErrorCallback,
     ObservationNoise,
     ParameterShift,
     RobustnessCallback,
+    StuckAction,
     list_parameters,
 )
 from sb3_robust.tables.layout import pick
@@ -443,6 +445,13 @@ def test_paths_agree_under_randomization_of_every_fault():
 
     learner = (RobustQLearning, {"uncertainty_set": "action"})
     assert_paths_agree(make_env, learner, 2, ((3000, True), (1000, False)), [("every_n", 301)])
+
+
+def test_paths_agree_on_a_table_under_every_fault_of_actions():
+    def make_env():
+        return DelayedAction(ActionSlip(StuckAction(gym.make("FrozenLake-v1"), 0.3), 0.2), 2)
+
+    assert_paths_agree(make_env, (RobustQLearning, {}), 2, ((3000, True), (1000, False)), [("every_n", 301)])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from sb3_robust.envs.program import RESET, STEP, Program
+from sb3_robust.envs.program import DISCRETE, RESET, STEPS, Program
 from sb3_robust.kernels.pointers import VECTOR, address_of
 
 SET_PARAMETER = types.none(VECTOR, types.int64, types.float64)
@@ -32,7 +32,7 @@ class Physics(NamedTuple):
     """How many entries of the observation come before the environment's own ``state``."""
 
     def program(self) -> Program:
-        return Program(address_of(self.reset, RESET), address_of(self.step, STEP), 0, False)
+        return Program(address_of(self.reset, RESET), address_of(self.step, STEPS[DISCRETE]), 0, DISCRETE)
 
     def _agrees_with(self, core: Any, parameters: np.ndarray) -> bool:
         real, rng = copy.copy(core), np.random.default_rng(0)
