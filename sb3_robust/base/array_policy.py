@@ -14,12 +14,12 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from sb3_robust.base.migrations import with_added_tensors
 from sb3_robust.common.masks import (
     MASK_KEY,
+    allowing_unknown,
     best_legal,
     has_mask_part,
     masks_or_unknown,
     parse_masks,
     refuse_without_masks,
-    warn_of_unknown_mask,
 )
 from sb3_robust.common.scaling import Grid, Scaling
 from sb3_robust.common.spaces import Actions, Observation, Observations
@@ -144,21 +144,19 @@ class ArrayPolicy(BasePolicy):
         self._add_record("action_masks", np.zeros((0, 0), dtype=bool))
         self._add_record("masks_known", np.zeros(0, dtype=bool))
 
-    def remembered_masks(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def remembered_masks(self, points: np.ndarray) -> np.ndarray:
         """
         What a masked policy knows of the legal actions.
 
         :param points: Observations, as ``observations`` gives them.
-        :return: Each one's mask, and whether it is known. An unknown one allows everything.
+        :return: Each one's mask. One that is not known allows nothing.
         """
         if self.reads_masks_from_observations:
-            legal = masks_or_unknown(self.observations.restore(points)[MASK_KEY], self.actions)
-            is_unknown = ~legal.any(axis=1, keepdims=True)
-            return legal | is_unknown, ~is_unknown.ravel()
+            return masks_or_unknown(self.observations.restore(points)[MASK_KEY], self.actions)
         if self.grid is None or not self.observations.finite:
-            return np.ones((len(points), self.actions.n), dtype=bool), np.zeros(len(points), dtype=bool)
+            return np.zeros((len(points), self.actions.n), dtype=bool)
         states = self.grid.locate(points)
-        return self.view("action_masks")[states], self.view("masks_known")[states]
+        return self.view("action_masks")[states] & self.view("masks_known")[states, np.newaxis]
 
     def legal_actions(self, points: np.ndarray, action_masks: ArrayLike | None) -> np.ndarray | None:
         """
@@ -174,10 +172,7 @@ class ArrayPolicy(BasePolicy):
             return None
         if not (self.observations.finite or self.reads_masks_from_observations):
             raise refuse_without_masks()
-        legal, known = self.remembered_masks(points)
-        if not known.all():
-            warn_of_unknown_mask()
-        return legal
+        return allowing_unknown(self.remembered_masks(points))
 
     @abstractmethod
     def q_values(self, points: np.ndarray) -> np.ndarray:

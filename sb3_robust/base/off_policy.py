@@ -1,11 +1,10 @@
 """What the algorithms that build on one of SB3's off-policy ones share. They inherit its loop."""
 
 import io
-from abc import abstractmethod
 from collections import deque
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -23,9 +22,8 @@ from sb3_robust.base.robust_model import RobustModel
 from sb3_robust.base.schedules import step_size
 from sb3_robust.base.vec_env_step import SteppedEnv, stacked
 from sb3_robust.common import validation
-from sb3_robust.common.spaces import Batch, Observation, Observations
+from sb3_robust.common.spaces import Batch, Observation
 
-Self = TypeVar("Self", bound="OffPolicyModel")
 _LEAST_COUNTS = {
     "buffer_size": 1,
     "learning_starts": 0,
@@ -40,15 +38,16 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
     """Mixed in before one of SB3's algorithms. It changes nothing that the algorithm draws or stores."""
 
     contamination: float
+    _usual_log_interval = 4
 
     def __init__(self, policy: Any, env: Any, settings: dict[str, Any], unknown: dict[str, Any]) -> None:
         super().__init__(policy, env, settings, unknown, _init_setup_model=False)
         self._any_terminated = False
         self._reward_scale, self._largest_reward = 1.0, 0.0
 
-    @abstractmethod
     def _start_values(self, observations: Batch) -> np.ndarray:
         """V of the latest episodes' first observations."""
+        return self.predict_values(observations)  # type: ignore[attr-defined]
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -67,14 +66,13 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
             )
 
     def _setup_model(self) -> None:
-        self._check_can_build()
+        self._prepare_building()
         super()._setup_model()
-        self._observations = Observations(self.observation_space)
         self._stepped: SteppedEnv | None = None
         self._recent_starts: deque[Batch] = deque(maxlen=self._stats_window_size)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_observations", "_stepped", "_recent_starts"]
+        return [*super()._excluded_save_params(), "_stepped", "_recent_starts"]
 
     @classmethod
     def _implied_by(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -148,30 +146,6 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
             self._note_starts(np.arange(self.n_envs))
         return result
 
-    def learn(
-        self: Self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int = 4,
-        tb_log_name: str | None = None,
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> Self:
-        """
-        Train.
-
-        :param total_timesteps: The number of steps, counted over all environments.
-        :param callback: A callback, a list of them or a function, as in SB3.
-        :param log_interval: The number of episodes between dumps of the logs.
-        :param tb_log_name: The run's name in TensorBoard. By default, the algorithm's.
-        :param reset_num_timesteps: If False, go on from the last call.
-        :param progress_bar: Whether to show one.
-        :return: The model itself.
-        """
-        name = tb_log_name or self.algorithm_name
-        with self._learning(callback):
-            return super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
-
     def _connect(self, env: VecEnv, is_fresh: bool) -> SteppedEnv:
         """:param is_fresh: Whether ``env`` has just been reset."""
         return SteppedEnv(env, None)
@@ -229,25 +203,6 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
         for index in started:
             start = {key: part[index] for key, part in seen.items()} if isinstance(seen, dict) else seen[index]
             self._recent_starts.append(deepcopy(start))
-
-    def predict(
-        self,
-        observation: Observation,
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """
-        Choose an action. No adversary plays here.
-
-        :param observation: One observation, or a batch. NaN and infinity are refused.
-        :param state: Accepted for SB3's sake. Only recurrent policies have one.
-        :param episode_start: Likewise.
-        :param deterministic: If False, explore as in training.
-        :return: The action or the actions, and ``state``.
-        """
-        self._observations.check(observation)
-        return super().predict(observation, state, episode_start, deterministic)  # type: ignore[arg-type]
 
     def _as_tensor(self, observation: Observation) -> tuple[PyTorchObs, bool]:
         """A checked batch for the networks, which are put into evaluation mode, and whether a batch was given."""

@@ -4,7 +4,7 @@ import inspect
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -24,6 +24,7 @@ from sb3_robust.base.saving import Location, check_is_from, read_whole, saving
 from sb3_robust.base.schedules import step_size
 from sb3_robust.base.wrapping import normalized_keys, restore_statistics, was_trained_on_scores, wrapping_of
 from sb3_robust.common import validation
+from sb3_robust.common.spaces import Observation, Observations
 from sb3_robust.envs.table_env import labels_of
 from sb3_robust.envs.vec_envs import local_envs
 from sb3_robust.sets import check_is_taken, make_set, overridden
@@ -58,6 +59,8 @@ class RobustModel(BaseAlgorithm):
     ordinary_algorithm: ClassVar[type[BaseAlgorithm]] = BaseAlgorithm  # type: ignore[type-abstract]
     _default_contamination: ClassVar[float | None] = DEFAULT_CONTAMINATION
     _fixed_device: ClassVar[str | None] = None
+    _fixed_on_loading: ClassVar[tuple[str, ...]] = ()
+    _usual_log_interval: ClassVar[int] = 1
     gamma: float
     contamination: float | None
     uncertainty_set: str | Callable[..., object]
@@ -110,7 +113,7 @@ class RobustModel(BaseAlgorithm):
         """SB3 would make the schedule once, after which an assignment to ``learning_rate`` would do nothing."""
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "lr_schedule"]
+        return [*super()._excluded_save_params(), "lr_schedule", "_observations"]
 
     @property
     def uncertainty(self) -> UncertaintySet:
@@ -122,11 +125,6 @@ class RobustModel(BaseAlgorithm):
     def set_settings(self) -> dict[str, Any]:
         """:return: The uncertainty set and its size, as keywords for :func:`~sb3_robust.planning.solve`."""
         return {name: getattr(self, name) for name in _SET_SETTINGS}
-
-    @property
-    def normalized_keys(self) -> list[str | None]:
-        """:return: The keys of the observations that it takes to be VecNormalize's z-scores. None is the whole."""
-        return list(self._normalized_keys)
 
     @property
     def labels(self) -> Labels:
@@ -161,9 +159,10 @@ class RobustModel(BaseAlgorithm):
             if not isinstance(getattr(self, name), bool | np.bool_):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
 
-    def _check_can_build(self) -> None:
+    def _prepare_building(self) -> None:
         if not hasattr(self, "observation_space"):
             raise ValueError(f"{self.algorithm_name} needs an environment or its id as env, not None.")
+        self._observations = Observations(self.observation_space)
         self._check_settings()
 
     def _check_env(self) -> None:
@@ -210,6 +209,34 @@ class RobustModel(BaseAlgorithm):
         finally:
             uncap_evaluations(callback)
 
+    def learn(
+        self: Self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int | Literal["auto"] | None = "auto",
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """
+        Train.
+
+        :param total_timesteps: The number of steps, counted over all environments. The last rollout is finished.
+        :param callback: A callback, a list of them or a function, as in SB3.
+        :param log_interval: The number of episodes between dumps of the logs or, for ``RobustPPO``, of rollouts.
+            "auto" is SB3's default: four episodes, or one rollout.
+        :param tb_log_name: The run's name in TensorBoard. By default, the algorithm's.
+        :param reset_num_timesteps: If False, go on from the last call.
+        :param progress_bar: Whether to show one.
+        :return: The model itself.
+        """
+        interval: Any = self._usual_log_interval if log_interval == "auto" else log_interval
+        name = tb_log_name or self.algorithm_name
+        with self._learning(callback):
+            return super().learn(  # type: ignore[safe-super]
+                total_timesteps, callback, interval, name, reset_num_timesteps, progress_bar
+            )
+
     def _setup_learn(
         self, total_timesteps: int, callback: MaybeCallback = None, *rest: Any, **named: Any
     ) -> tuple[int, BaseCallback]:
@@ -229,6 +256,25 @@ class RobustModel(BaseAlgorithm):
         except BaseException:
             self._last_obs = None  # The environment may have moved on, so going on from it would teach a false step.
             raise
+
+    def predict(
+        self,
+        observation: Observation,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """
+        Choose an action. No adversary plays here.
+
+        :param observation: One observation, or a batch. NaN and infinity are refused.
+        :param state: For a ``RobustPPO`` with a ``history``, what the last call returned.
+        :param episode_start: For such a model, whether each observation is the first of an episode. Pass True at first.
+        :param deterministic: If False, explore as in training.
+        :return: The action or the actions, and the state for the next call.
+        """
+        self._observations.check(observation)
+        return super().predict(observation, state, episode_start, deterministic)  # type: ignore[arg-type]
 
     def save(self, path: Location, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """
@@ -297,6 +343,12 @@ class RobustModel(BaseAlgorithm):
     def _check_overrides(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> None:
         """Refuse what ``load`` cannot honour. ``saved`` is the file's JSON part."""
         validation.reject_unknown(f"{cls.algorithm_name}.load", overrides, cls.keywords())
+        for name in cls._fixed_on_loading:
+            own = saved.get(name, False)
+            if overrides.get(name, own) != own:
+                raise ValueError(
+                    f"{name} cannot change on loading: the policy was built with {name}={own}. Make a new model."
+                )
 
     @classmethod
     def _implied_by(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

@@ -103,7 +103,7 @@ def seen_space(space: spaces.Space, keys: Collection[str | None]) -> spaces.Spac
 
 def was_trained_on_scores(model: object) -> bool:
     """Whether a loaded model shows signs of VecNormalize. SB3's own keep a raw observation beside the one seen."""
-    if getattr(model, "normalized_keys", None):
+    if getattr(model, "_normalized_keys", None):
         return True
     raw, seen = getattr(model, "_last_original_obs", None), getattr(model, "_last_obs", None)
     space = getattr(model, "observation_space", None)

@@ -87,13 +87,17 @@ def refuse_without_masks() -> ValueError:
     )
 
 
-def warn_of_unknown_mask() -> None:
-    warnings.warn(
-        "This model learned with legal actions, but knows no mask for this observation, so it may choose an illegal "
-        "action. Pass action_masks to predict, as sb3-contrib's maskable evaluation does.",
-        UnknownMaskWarning,
-        stacklevel=4,
-    )
+def allowing_unknown(remembered: np.ndarray) -> np.ndarray:
+    """Masks to predict with. A remembered one that allows nothing is not known, and so must allow everything."""
+    is_unknown = ~remembered.any(axis=1, keepdims=True)
+    if is_unknown.any():
+        warnings.warn(
+            "This model learned with legal actions, but knows no mask for this observation, so it may choose an "
+            "illegal action. Pass action_masks to predict, as sb3-contrib's maskable evaluation does.",
+            UnknownMaskWarning,
+            stacklevel=4,
+        )
+    return remembered | is_unknown
 
 
 def warn_of_changed_mask() -> None:

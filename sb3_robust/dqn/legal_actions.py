@@ -9,10 +9,10 @@ import numpy as np
 from sb3_robust.base.vec_env_step import SteppedEnv
 from sb3_robust.common.masks import (
     MASK_KEY,
+    allowing_unknown,
     masks_or_unknown,
     refuse_without_masks,
     warn_of_changed_mask,
-    warn_of_unknown_mask,
 )
 from sb3_robust.common.spaces import Actions, Observation, Observations
 
@@ -60,11 +60,9 @@ class LegalActions:
         """The masks to use where the user gave none."""
         if not (is_in_observations or self._observations.finite):
             raise refuse_without_masks()
-        legal = masks_or_unknown(seen[MASK_KEY], self.actions) if is_in_observations else self._recall(seen)
-        is_unknown = ~legal.any(axis=1, keepdims=True)
-        if is_unknown.any():
-            warn_of_unknown_mask()
-        return legal | is_unknown
+        if is_in_observations:
+            return allowing_unknown(masks_or_unknown(seen[MASK_KEY], self.actions))
+        return allowing_unknown(self._recall(seen))
 
     def reached_in(self, stepped: SteppedEnv) -> np.ndarray:
         """Those of the states that the last step reached. Nothing is learned where a mask allows nothing."""

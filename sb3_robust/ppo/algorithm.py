@@ -2,7 +2,9 @@
 
 import math
 from collections import deque
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -20,15 +22,14 @@ from sb3_robust.base.robust_model import DEFAULT_CONTAMINATION, RobustModel, key
 from sb3_robust.base.schedules import step_size
 from sb3_robust.base.shared_adversary import STEPS_BETWEEN_AIMS, SharedAdversary
 from sb3_robust.common import validation
-from sb3_robust.common.spaces import Observation, Observations, refuse_old_gym
+from sb3_robust.common.spaces import Observation, refuse_old_gym
 from sb3_robust.kernels.streams import spawn_generator
-from sb3_robust.ppo.policy import HistoryPolicy, State
+from sb3_robust.ppo.policy import HistoryPolicy
 from sb3_robust.ppo.quick_update import QuickLearner, has_plain_adam, on_one_thread, why_no_plain_mlp
 from sb3_robust.ppo.rollout import Rollouts
 from sb3_robust.ppo.update import AutogradLearner, update
 from sb3_robust.sets.action import ActionSet
 
-Self = TypeVar("Self", bound="RobustPPO")
 LONGEST_HISTORY = 100
 _TRAINING_STREAM = 0
 _SB3_BUFFERS = (RolloutBuffer, DictRolloutBuffer)
@@ -85,6 +86,7 @@ class RobustPPO(RobustModel, PPO):
     ordinary_algorithm = PPO
     uncertainty_sets = ("global", "action")
     hyperparameters = (*RobustModel.hyperparameters, "n_steps", "batch_size", "history", "privileged_critic")
+    _fixed_on_loading = ("history", "privileged_critic", "use_sde")
     contamination: float
     rollout: str
     history: Any = validation.FixedOnceBuilt("Make a new model.")
@@ -199,10 +201,9 @@ class RobustPPO(RobustModel, PPO):
         return policy.to(self.device)
 
     def _setup_model(self) -> None:
-        self._check_can_build()
+        self._prepare_building()
         self.history = validation.whole_number("history", self.history, 0, LONGEST_HISTORY)
         self.n_steps = validation.whole_number("n_steps", self.n_steps)
-        self._observations = Observations(self.observation_space)
         if self.history or self.privileged_critic:
             self._check_takes_rows()
         super()._setup_model()
@@ -251,32 +252,12 @@ class RobustPPO(RobustModel, PPO):
         self._parameter_adversary = self._parameter_adversary or SharedAdversary.of(self.env, self.seed)
         return result
 
-    def learn(
-        self: Self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int = 1,
-        tb_log_name: str = "RobustPPO",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> Self:
-        """
-        Train.
-
-        :param total_timesteps: The number of steps, counted over all environments. The last rollout is finished.
-        :param callback: A callback, a list of them or a function, as in SB3.
-        :param log_interval: The number of rollouts between dumps of the logs.
-        :param tb_log_name: The run's name in TensorBoard.
-        :param reset_num_timesteps: If False, go on from the last call.
-        :param progress_bar: Whether to show one.
-        :return: The model itself.
-        """
+    @contextmanager
+    def _learning(self, callback: MaybeCallback) -> Iterator[None]:
         self._is_learning = True
         try:
-            with self._learning(callback):
-                return super().learn(
-                    total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
-                )
+            with super()._learning(callback):
+                yield
         finally:
             self._is_learning = False
             self._release_envs()
@@ -356,25 +337,6 @@ class RobustPPO(RobustModel, PPO):
         else:
             update(self, AutogradLearner, self._by_adversary.ravel())
 
-    def predict(
-        self,
-        observation: Observation,
-        state: State | None = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-    ) -> tuple[np.ndarray, State | None]:
-        """
-        Choose an action. No adversary plays here, and no draw is needed.
-
-        :param observation: One observation, or a batch. NaN and infinity are refused.
-        :param state: With a ``history``, what the last call returned. On the first, pass ``episode_start=True``.
-        :param episode_start: For each observation, whether it is the first of an episode.
-        :param deterministic: If False, explore as in training.
-        :return: The action or the actions, and the state for the next call.
-        """
-        self._observations.check(observation)
-        return super().predict(observation, state, episode_start, deterministic)  # type: ignore[arg-type]
-
     def predict_values(self, observation: Observation) -> np.ndarray:
         """
         The critic's robust values, in the environment's units.
@@ -393,7 +355,7 @@ class RobustPPO(RobustModel, PPO):
         return values if is_batch else values[0]
 
     def _excluded_save_params(self) -> list[str]:
-        passing = ["_observations", "_generator", "_rollouts", "_parameter_adversary", "_start_values", "_by_adversary"]
+        passing = ["_generator", "_rollouts", "_parameter_adversary", "_start_values", "_by_adversary"]
         return [*super()._excluded_save_params(), *passing, "_is_learning"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
@@ -403,13 +365,6 @@ class RobustPPO(RobustModel, PPO):
     def _is_ordinary_file(saved: dict[str, Any]) -> bool:
         is_from_sb3 = saved.get("policy_class", {}).get("__module__", "").split(".")[0] != "sb3_contrib"
         return "clip_range" in saved and is_from_sb3
-
-    @classmethod
-    def _check_overrides(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> None:
-        super()._check_overrides(saved, overrides)
-        for name in ("history", "privileged_critic", "use_sde"):
-            if name in overrides and overrides[name] != saved.get(name, False):
-                raise ValueError(f"{name} cannot change on loading, since the networks differ. Make a new model.")
 
     def _optional_parameters(self) -> dict[str, Any]:
         return {name: state for name, state in self.get_parameters().items() if name.startswith("adversary")}

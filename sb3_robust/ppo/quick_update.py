@@ -52,6 +52,12 @@ def has_plain_adam(policy: Any) -> bool:
     return len(learned) == len(list(policy.parameters())) and not has_extras
 
 
+def rows_of(policy: Any, inputs: Any) -> np.ndarray:
+    """What the first layers of a plain MLP get."""
+    features = policy.extract_features(inputs)
+    return (features[0] if isinstance(features, tuple) else features).numpy()
+
+
 @functools.cache
 def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
@@ -69,8 +75,7 @@ class QuickLearner:
         self._steps, self._head = steps, Head.of(policy)
         self._actor = Network(policy.mlp_extractor.policy_net, policy.action_net, batch_size)
         self._critic = Network(policy.mlp_extractor.value_net, policy.value_net, batch_size)
-        features = policy.extract_features(obs_as_tensor(steps.observations, policy.device))
-        self._rows = (features[0] if isinstance(features, tuple) else features).numpy()
+        self._rows = rows_of(policy, obs_as_tensor(steps.observations, policy.device))
         self._actor_rows = np.ascontiguousarray(self._rows[:, : self._actor.n_inputs])
         self.parameters = [*self._actor.parameters, *self._critic.parameters]
         if hasattr(policy, "log_std"):

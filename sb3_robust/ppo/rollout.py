@@ -15,9 +15,9 @@ from sb3_robust.compiled.stacks import StepwiseOnlyError
 from sb3_robust.perturbations.draws import Draws
 from sb3_robust.ppo.compiled import CompiledRollout
 from sb3_robust.ppo.policy import HistoryPolicy, clipped
-from sb3_robust.ppo.quick_update import on_one_thread, why_no_plain_mlp
+from sb3_robust.ppo.quick_update import on_one_thread, rows_of, why_no_plain_mlp
 from sb3_robust.rollout.callback_timing import quiet_span, skip_steps, why_unpredictable
-from sb3_robust.rollout.why_stepwise import choose_rollout, stepwise_because
+from sb3_robust.rollout.why_stepwise import RolloutNotice, compiled_form
 
 # Handing the environments over and back costs about as much as this many real steps.
 _HANDOVER_STEPS = 8
@@ -31,7 +31,7 @@ class Rollouts:
         self._stepped = SteppedEnv(env, None)
         self._stepped.stepper.is_watched = why_unpredictable(callback) is not None
         self._compiled: CompiledRollout | None = None
-        self._can_compile, self._announced = True, ""
+        self._can_compile, self._notice = True, RolloutNotice(model)
         self._draws: np.ndarray | None = None
 
     @property
@@ -55,7 +55,8 @@ class Rollouts:
         while not buffer.full:
             n_steps, n_episodes = quiet_span(self.callback, model.num_timesteps, model.n_envs)
             n_quiet = min(n_steps, n_episodes / model.n_envs)
-            if compiled := self._loaded(n_quiet):
+            compiled = self._loaded(n_quiet)
+            if compiled:
                 n_steps = int(min(n_quiet, buffer.buffer_size - buffer.pos, compiled.max_steps))
                 with on_one_thread():
                     n_episodes = compiled.run(n_steps, contamination)
@@ -79,22 +80,18 @@ class Rollouts:
 
     def _load(self) -> CompiledRollout | None:
         """Decided anew after each real step, on which a callback may have changed anything."""
-        model, env, compiled = self._model, self.env, None
+        model, env = self._model, self.env
         inner = env.venv if type(env) is VecNormalize and not has_own_methods(env) else env
         obstacle = why_no_plain_mlp(model.policy)
         if type(model.rollout_buffer) is not RolloutBuffer:
             obstacle = obstacle or f"the rollout buffer is a {type(model.rollout_buffer).__name__}"
-        envs, explanation = choose_rollout(model.rollout, inner, None, obstacle, self.callback)
         try:
-            if envs is not None:
-                compiled = CompiledRollout(model, envs)
-                features: Any = model.policy.extract_features(self._inputs())
-                compiled.load((features[0] if isinstance(features, tuple) else features).numpy())
+            compiled = CompiledRollout(model, compiled_form(model, inner, None, obstacle, self.callback, None))
+            compiled.load(rows_of(model.policy, self._inputs()))
         except StepwiseOnlyError as reason:
-            compiled, explanation = None, stepwise_because(model.rollout, reason)
-        if model.verbose >= 1 and explanation != self._announced:
-            print(explanation)
-        self._announced = explanation
+            self._notice.stepwise(reason)
+            return None
+        self._notice.compiled(compiled.envs)
         return compiled
 
     def _read_draws(self, indices: list[int] | None = None) -> np.ndarray:

@@ -16,20 +16,12 @@ from sb3_robust.base.robust_model import keyword_arguments
 from sb3_robust.base.schedules import Rate, step_size
 from sb3_robust.common import validation
 from sb3_robust.common.masks import best_legal
-from sb3_robust.q_learning.learner import TableLearner
 from sb3_robust.q_learning.policy import TabularPolicy
-from sb3_robust.q_learning.update import summarise
+from sb3_robust.q_learning.update import TableLearner, summarise
 from sb3_robust.rollout.online_model import OnlineModel
 from sb3_robust.sets import SETS
 from sb3_robust.sets.action import slip_values
 from sb3_robust.sets.interface import Problem
-
-_UNDISCOUNTED_HORIZON, _LONGEST_HORIZON = 100.0, 1000.0
-
-
-def _horizon_of(gamma: float) -> float:
-    """A value sums about so many rewards, so it needs as many large steps to forget where it started."""
-    return _UNDISCOUNTED_HORIZON if gamma == 1 else min(1 / (1 - gamma), _LONGEST_HORIZON)
 
 
 class RobustQLearning(OnlineModel):
@@ -128,10 +120,7 @@ class RobustQLearning(OnlineModel):
         return Problem(n_states, self.policy.actions.n, self.labels.positions(n_states) if is_a_line else None)
 
     def _make_learner(self, is_masked: bool) -> TableLearner:
-        visit_rule = None
-        if self.learning_rate is None:
-            visit_rule = self.visit_decay, self.visit_horizon or _horizon_of(self.gamma)
-        return TableLearner(self.policy, is_masked, self.uncertainty, self.gamma, self._problem(), visit_rule)
+        return TableLearner(self, is_masked)
 
     def _step_sizes(self) -> tuple[Rate]:
         return (Rate("learning_rate", self.learning_rate or 0.0, limit=1.0),)

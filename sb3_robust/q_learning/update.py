@@ -1,14 +1,22 @@
 """The update of robust Q-learning. Each set writes its own target, as in ``sets/global_.py``."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_robust.kernels.encoders import Locator
 from sb3_robust.kernels.greedy import epsilon_greedy, rank
+from sb3_robust.kernels.interrupts import interrupt_deferred
 from sb3_robust.kernels.jit import implements, inline, kernel, prefetch
 from sb3_robust.rollout import update_interface
+from sb3_robust.rollout.update_interface import Learner
 from sb3_robust.sets import interface as sets
 from sb3_robust.sets.action import slip_value
+from sb3_robust.sets.outcomes import COUNT, Outcomes
+
+_N_EARLY_STEPS = 1 << 20
+_UNDISCOUNTED_HORIZON, _LONGEST_HORIZON = 100.0, 1000.0
 
 
 class TableArrays(NamedTuple):
@@ -36,7 +44,7 @@ def _visit_step(n_earlier_visits: int, visit_decay: float, visit_horizon: float)
 
 
 @kernel
-def fill_early_steps(visit_decay: float, visit_horizon: float, steps: np.ndarray) -> None:
+def _fill_early_steps(visit_decay: float, visit_horizon: float, steps: np.ndarray) -> None:
     for n_earlier_visits in range(len(steps)):
         steps[n_earlier_visits] = _visit_step(n_earlier_visits, visit_decay, visit_horizon)
 
@@ -58,7 +66,7 @@ def _is_live(visits: np.ndarray, state: int) -> bool:
 
 
 @kernel
-def refresh_states(arrays: TableArrays) -> None:
+def _refresh_states(arrays: TableArrays) -> None:
     """Work out all that follows from the Q-table."""
     for state in range(len(arrays.values)):
         _refresh_state(arrays, np.uint64(state))
@@ -99,7 +107,12 @@ def _update(
     beta: float,
     stream: np.ndarray,
 ) -> tuple[float, float]:
-    """Q(s, a) += step * (target - Q(s, a))"""
+    """
+    Q(s, a) += step * (target - Q(s, a))
+
+    The set writes the target. That of the default, ``global``, is r + gamma * ((1 - R) * V(s') + R * W), where
+    V(s) = max_a Q(s, a), and W is the lowest V of the states visited, or 0 if that is lower and episodes can end.
+    """
     uncertainty, values = arrays.uncertainty, arrays.values
     row, column = np.uint64(state), np.uint64(action)  # Unsigned indices skip the test for negative ones.
     n_earlier_visits = arrays.visits[row, column]
@@ -143,3 +156,53 @@ def summarise(slip: float, q_table: np.ndarray, visits: np.ndarray, legal: Any) 
             best_q, worst_q, _ = rank(q_table, state, legal, state)
             worst = min(worst, slip_value(slip, best_q, worst_q))
     return worst, n_tried
+
+
+def _horizon_of(gamma: float) -> float:
+    """A value sums about so many rewards, so it needs as many large steps to forget where it started."""
+    return _UNDISCOUNTED_HORIZON if gamma == 1 else min(1 / (1 - gamma), _LONGEST_HORIZON)
+
+
+@functools.lru_cache(maxsize=1)
+def _early_steps(visit_decay: float, visit_horizon: float) -> np.ndarray:
+    steps = np.empty(_N_EARLY_STEPS)
+    _fill_early_steps(visit_decay, visit_horizon, steps)
+    return steps
+
+
+class TableLearner(Learner):
+    """Gives the update its arrays, which are views of the policy's tensors."""
+
+    is_quick = True
+
+    def __init__(self, model: Any, is_masked: bool) -> None:
+        super().__init__(model.policy, is_masked)
+        self._model, self._policy, self._memory = model, model.policy, model.uncertainty.memory
+        self._connect()
+
+    def _connect(self) -> None:
+        model, policy = self._model, self._policy
+        self._outcomes = policy.outcomes(self._memory) if self._memory else Outcomes.spare(0)
+        q_table, visits, any_terminated = map(policy.view, ("q_table", "visits", "any_terminated"))
+        derived = np.empty(len(q_table)), np.zeros(len(q_table), dtype=np.int32)
+        masks = None if self._mask_memory is None else policy.view("action_masks"), self._mask_memory
+        steps: Any = (np.nan, np.nan, np.empty(0))
+        if model.learning_rate is None:
+            rule = model.visit_decay, model.visit_horizon or _horizon_of(model.gamma)
+            steps = (*rule, _early_steps(*rule))
+        uncertainty = model.uncertainty.for_learner(model.gamma, model._problem(), self._outcomes)
+        self.arrays = TableArrays(q_table, visits, any_terminated, *derived, *masks, uncertainty, *steps)
+        _refresh_states(self.arrays)
+
+    def locate(self, points: np.ndarray, masks: np.ndarray | None = None) -> np.ndarray:
+        return self._policy.grid.locate(points)
+
+    def locator(self) -> Locator:
+        return Locator.of_cells(self._policy.grid.encoder())
+
+    def make_room(self, n_transitions: int) -> None:
+        counts = self._outcomes.rewards[:, COUNT]  # Spare rows come last.
+        if self._memory and (len(counts) < n_transitions or counts[-n_transitions] > 0):
+            with interrupt_deferred():
+                self._policy.grow_outcomes(n_transitions, self._memory)
+            self._connect()

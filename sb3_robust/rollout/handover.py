@@ -17,7 +17,7 @@ from sb3_robust.rollout.callback_timing import quiet_span, skip_steps
 from sb3_robust.rollout.monitors import update_monitors
 from sb3_robust.rollout.step_kernel import Record, Schedule, run_steps
 from sb3_robust.rollout.update_interface import Learner
-from sb3_robust.rollout.why_stepwise import choose_rollout, shortest_worthwhile_run, stepwise_because
+from sb3_robust.rollout.why_stepwise import RolloutNotice, compiled_form, shortest_worthwhile_run
 
 # A batch's buffers are all the memory that the rollout needs, and its duration is how long Ctrl-C waits.
 _MAX_BATCH_TRANSITIONS = 1 << 18
@@ -31,7 +31,7 @@ class Handover:
     """Decides when an ``OnlineModel`` steps compiled, and for how long."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self._announced = model, ""
+        self._model, self._notice = model, RolloutNotice(model)
 
     def connect(self, learner: Learner, source: MaskSource | None, rates: Sequence[Rate]) -> None:
         """:param rates: Epsilon, alpha and perhaps beta."""
@@ -47,13 +47,12 @@ class Handover:
     def choose(self, callback: Any) -> None:
         """Asked again after each real step, on which a callback may have changed the environment or the callbacks."""
         model, obstacle = self._model, self._learner.why_stepwise
-        self._envs, explanation = choose_rollout(model.rollout, model.env, self._source, obstacle, callback, self._envs)
-        self._announce(explanation)
-
-    def _announce(self, explanation: str) -> None:
-        if self._model.verbose >= 1 and explanation != self._announced:
-            print(explanation)
-        self._announced = explanation
+        try:
+            self._envs = compiled_form(model, model.env, self._source, obstacle, callback, self._envs)
+            self._notice.compiled(self._envs)
+        except StepwiseOnlyError as reason:
+            self._envs = None
+            self._notice.stepwise(reason)
 
     def run(
         self, callback: BaseCallback, states: np.ndarray, end: int, most_steps: float, dump_interval: int | None
@@ -111,7 +110,7 @@ class Handover:
         try:
             self._envs.load()
         except StepwiseOnlyError as reason:
-            self._announce(stepwise_because(self._model.rollout, reason))
+            self._notice.stepwise(reason)
             return None
         return self._compiled
 

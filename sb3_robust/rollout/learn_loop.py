@@ -153,10 +153,9 @@ class LearnLoop:
             points[env] = policy.observations.flatten(last_observation(info, self._stepper.env))[0]
             if masks is not None:
                 mask = self._stepper.last_mask(env, info)
-                if mask is None:
-                    [mask], [is_known] = policy.remembered_masks(points[env : env + 1])
-                    endings[env] = endings[env] if is_known else SKIPPED
-                masks[env] = mask
+                masks[env] = policy.remembered_masks(points[env : env + 1])[0] if mask is None else mask
+                if not masks[env].any():
+                    endings[env] = SKIPPED
         return self._learner.locate(points), masks, endings
 
     def _settings_have_changed(self) -> bool:

@@ -107,7 +107,7 @@ class OnlineModel(RobustModel):
     def _setup_model(self) -> None:
         if not isinstance(self.policy_kwargs, Mapping):
             raise TypeError(f"policy_kwargs must be a dict, not {self.policy_kwargs!r}.")
-        self._check_can_build()
+        self._prepare_building()
         self.policy = self._make_policy(seen_space(self.observation_space, self._normalized_keys))
         if not hasattr(self, "_stream"):  # A loaded model brings its own.
             self._seed_streams(None)

@@ -29,9 +29,17 @@ def shortest_worthwhile_run(rollout: str, env: VecEnv) -> int:
     return _HANDOVER_STEPS
 
 
-def _compiled_envs(
-    env: VecEnv, masks: MaskSource | None, obstacle: str | None, callback: Any, known: CompiledEnvs | None
+def compiled_form(
+    model: Any, env: VecEnv, masks: MaskSource | None, obstacle: str | None, callback: Any, known: CompiledEnvs | None
 ) -> CompiledEnvs:
+    """
+    The environments to run compiled, or a ``StepwiseOnlyError`` that says why there are none.
+
+    :param obstacle: The learner's own reason to go stepwise, if it has one.
+    :param known: Their compiled form so far.
+    """
+    if model.rollout == "stepwise":
+        raise StepwiseOnlyError('rollout="stepwise" asks for it')
     if type(env) is not DummyVecEnv or has_own_methods(env):
         raise StepwiseOnlyError(f"the environments are in a {type(env).__name__}, not in a plain DummyVecEnv")
     reason = why_unpredictable(callback) or obstacle
@@ -42,30 +50,21 @@ def _compiled_envs(
     return compile_envs(env.envs, masks, known)
 
 
-def choose_rollout(
-    rollout: str,
-    env: VecEnv,
-    masks: MaskSource | None,
-    obstacle: str | None,
-    callback: Any,
-    known: CompiledEnvs | None = None,
-) -> tuple[CompiledEnvs | None, str]:
-    """
-    The environments to run compiled, or None to go stepwise, and a sentence that says why.
+class RolloutNotice:
+    """Tells a verbose model's user which rollout runs, whenever that changes."""
 
-    :param obstacle: The learner's own reason to go stepwise, if it has one.
-    :param known: Their compiled form so far.
-    """
-    if rollout == "stepwise":
-        return None, 'Using the stepwise rollout: rollout="stepwise" asks for it.'
-    try:
-        envs = _compiled_envs(env, masks, obstacle, callback, known)
-    except StepwiseOnlyError as reason:
-        return None, stepwise_because(rollout, reason)
-    return envs, f"Using the compiled rollout: the environment is {envs.kind}."
+    def __init__(self, model: Any) -> None:
+        self._model, self._last = model, ""
 
+    def compiled(self, envs: CompiledEnvs) -> None:
+        self._say(f"Using the compiled rollout: the environment is {envs.kind}.")
 
-def stepwise_because(rollout: str, reason: StepwiseOnlyError) -> str:
-    if rollout == "compiled":
-        raise ValueError(f'rollout="compiled" is not possible: {reason}. Use rollout="auto".') from None
-    return f"Using the stepwise rollout: {reason}."
+    def stepwise(self, reason: StepwiseOnlyError) -> None:
+        if self._model.rollout == "compiled":
+            raise ValueError(f'rollout="compiled" is not possible: {reason}. Use rollout="auto".') from None
+        self._say(f"Using the stepwise rollout: {reason}.")
+
+    def _say(self, sentence: str) -> None:
+        if self._model.verbose >= 1 and sentence != self._last:
+            print(sentence)
+        self._last = sentence

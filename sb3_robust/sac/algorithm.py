@@ -89,6 +89,7 @@ class RobustSAC(OffPolicyModel, SAC):
     ordinary_algorithm = SAC
     uncertainty_sets = ("global", "action")
     hyperparameters = (*RobustModel.hyperparameters, "adversary_plays")
+    _fixed_on_loading = ("use_sde",)
     action_space: spaces.Box
     adversary_plays: bool
     ent_coef: Any = validation.FixedOnceBuilt("Make a new model, or pass it to load().")
@@ -170,8 +171,6 @@ class RobustSAC(OffPolicyModel, SAC):
         super()._check_overrides(saved, overrides)
         if _is_learned(overrides.get("ent_coef", saved["ent_coef"])) != _is_learned(saved["ent_coef"]):
             raise ValueError("ent_coef cannot switch between learned and fixed on loading. Make a new model.")
-        if overrides.get("use_sde", saved["use_sde"]) != saved["use_sde"]:
-            raise ValueError("use_sde cannot change on loading, since the actor's layers differ. Make a new model.")
 
     def _finish_loading(self, overrides: dict[str, Any]) -> None:
         if not _is_learned(self.ent_coef):  # SAC has put the saved one back.
@@ -253,9 +252,6 @@ class RobustSAC(OffPolicyModel, SAC):
         observations, batched = self._as_tensor(observation)
         values = self._reward_scale * self._values(observations).cpu().numpy()[:, 0]
         return values if batched else values[0]
-
-    def _start_values(self, observations: Observation) -> np.ndarray:
-        return self.predict_values(observations)
 
     def dump_logs(self) -> None:
         """Write SAC's keys to the logger, and those under ``robust/``."""

@@ -24,7 +24,7 @@ from sb3_robust.sets.action import slip_values
 from sb3_robust.sets.global_ import GlobalSet
 from sb3_robust.tdc.features import default_features
 from sb3_robust.tdc.fixed_policy import freeze
-from sb3_robust.tdc.learner import LinearLearner, Settings
+from sb3_robust.tdc.learner import LinearLearner
 from sb3_robust.tdc.policy import LinearPolicy
 
 _FIRST_STEPS_OF_TILES = {"tiles": 0.6, "partial_tiles": 0.9}
@@ -81,6 +81,7 @@ class RobustTDC(OnlineModel):
     uncertainty_sets = ("global", "action")
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"LinearPolicy": LinearPolicy}
     hyperparameters = (*OnlineModel.hyperparameters, *_OWN_HYPERPARAMETERS)
+    _fixed_on_loading = ("n_anchors",)
     policy: LinearPolicy
     learning_rate: float | Schedule
     secondary_learning_rate: float | Schedule
@@ -160,7 +161,7 @@ class RobustTDC(OnlineModel):
             self.regularization = 0.0 if is_papers else 1.0
         features = self.policy_kwargs.get("features")
         if features is None:
-            features = default_features(Observations(self.observation_space), self.policy_kwargs)
+            features = default_features(self._observations, self.policy_kwargs)
         name = features if isinstance(features, str) else ""
         if self.sharing is None:
             self.sharing = _SHARING_OF_TILES.get(name, 0.0) if self.learning_rate is None else 0.0
@@ -200,8 +201,6 @@ class RobustTDC(OnlineModel):
     @classmethod
     def _check_overrides(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> None:
         super()._check_overrides(saved, overrides)
-        if overrides.get("n_anchors", saved["n_anchors"]) != saved["n_anchors"]:
-            raise ValueError(f"n_anchors cannot change on loading: the model has {saved['n_anchors']}. Leave it out.")
         if "target_policy" in overrides and (overrides["target_policy"] is None) != (saved["target_policy"] is None):
             raise ValueError(
                 "target_policy cannot switch a saved model between control and evaluation, whose weights differ. "
@@ -229,8 +228,7 @@ class RobustTDC(OnlineModel):
         return (1 - share) * target + share * legal / legal.sum(axis=1, keepdims=True)
 
     def _make_learner(self, is_masked: bool) -> LinearLearner:
-        settings = Settings(*(getattr(self, name) for name in Settings._fields))
-        return LinearLearner(self.policy, is_masked, self.n_envs, settings)
+        return LinearLearner(self, is_masked)
 
     def _step_sizes(self) -> tuple[Rate, Rate]:
         return Rate("learning_rate", self.learning_rate), Rate("secondary_learning_rate", self.secondary_learning_rate)
@@ -257,7 +255,8 @@ class RobustTDC(OnlineModel):
             raise ValueError(f"to_csv lists every state, and {self.observation_space} is not finite. Use export_onnx.")
         states, points, legal = np.arange(policy.grid.n_states), policy.grid.all_points(), None
         if policy.is_masked:
-            legal, known = policy.remembered_masks(points)
+            legal = policy.remembered_masks(points)
+            known = legal.any(axis=1)
             states, points, legal = states[known], points[known], legal[known]
         actions = None if policy.target else policy.best_actions(points, legal)
         write_rows(path, policy, self.labels, states, actions, self._values(points, legal))

@@ -1,7 +1,7 @@
 """Connects a ``LinearPolicy`` to the kernel."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -9,26 +9,13 @@ from sb3_robust.kernels.encoders import Locator
 from sb3_robust.kernels.min_tree import empty_tree
 from sb3_robust.mdp.policies import check_coverage
 from sb3_robust.rollout.update_interface import Learner
-from sb3_robust.sets.interface import UncertaintySet
 from sb3_robust.tdc.features import CompiledFeatures, OneHot
 from sb3_robust.tdc.fixed_policy import FixedPolicy
-from sb3_robust.tdc.policy import LinearPolicy
 from sb3_robust.tdc.update import N_ANCHORS, Anchors, LinearArrays, refresh_tree
 from sb3_robust.tdc.weights import OMEGA, THETA, Weights, absorb_scale
 
 # A step needs the states acted from, those reached and, after a reset, those to act from next.
 _N_BLOCKS = 3
-
-
-class Settings(NamedTuple):
-    uncertainty: UncertaintySet
-    gamma: float
-    smoothing: float | None
-    regularization: float
-    sharing: float
-    projection_radius: float | None
-    behavior_policy: Any
-    strays: bool
 
 
 class LinearLearner(Learner):
@@ -37,12 +24,13 @@ class LinearLearner(Learner):
     blocks of a row for each environment, which are filled in turn.
     """
 
-    def __init__(self, policy: LinearPolicy, is_masked: bool, n_envs: int, settings: Settings) -> None:
+    def __init__(self, model: Any, is_masked: bool) -> None:
+        policy, n_envs = model.policy, model.n_envs
         super().__init__(policy, is_masked)
         self._policy, self._fill_features, self._n_envs = policy, policy.features.filler(), n_envs
         self._fixed = [policy.target] * 2 if policy.target else []
-        if settings.behavior_policy is not None:
-            self._fixed[1] = FixedPolicy(settings.behavior_policy, policy.observations, policy.actions)
+        if model.behavior_policy is not None:
+            self._fixed[1] = FixedPolicy(model.behavior_policy, policy.observations, policy.actions)
         self._asks_a_network = any(each.is_network for each in self._fixed)
         if self._asks_a_network:
             self.why_stepwise = "the policy to evaluate is a network"
@@ -67,31 +55,31 @@ class LinearLearner(Learner):
                 [(np.arange(n_rows)[rows], indices[rows], features[rows], policies[:, rows]) for rows in blocks]
             )
 
-        uncertainty = settings.uncertainty
+        uncertainty = model.uncertainty
         stored = policy.rows_of("weights"), policy.rows_of("secondary_weights"), policy.view("weight_scales")
         self.arrays = LinearArrays(
-            weights=Weights(*stored, np.zeros(2), settings.projection_radius or np.inf),
+            weights=Weights(*stored, np.zeros(2), model.projection_radius or np.inf),
             indices=indices,
             features=features,
             legal=legal,
             mask_memory=self._mask_memory,
-            anchors=self._make_anchors(settings),
+            anchors=self._make_anchors(model),
             policies=policies,
             is_uniform=np.array([each.is_uniform for each in self._fixed], dtype=bool),
-            straying=np.zeros(int(settings.strays)),
+            straying=np.zeros(int(model.strays)),
             scores=np.zeros((1, policy.actions.n)),
-            gamma=settings.gamma,
+            gamma=model.gamma,
             jump=uncertainty.jump,
             slip=uncertainty.slip,
-            smoothing=settings.smoothing or np.inf,
-            regularization=settings.regularization,
-            sharing=settings.sharing,
+            smoothing=model.smoothing or np.inf,
+            regularization=model.regularization,
+            sharing=model.sharing,
         )
         self._absorb_scales()
         refresh_tree(self.arrays)
 
-    def _make_anchors(self, settings: Settings) -> Anchors:
-        policy, needs_minimum = self._policy, settings.uncertainty.jump > 0 and settings.smoothing is None
+    def _make_anchors(self, model: Any) -> Anchors:
+        policy, needs_minimum = self._policy, model.uncertainty.jump > 0 and model.smoothing is None
         rows, counts = policy.view("anchor_states"), policy.view("anchor_counts")
         live, tree = np.zeros(0, dtype=bool), np.zeros(0)
         if policy.anchors_are_all_live_states:
@@ -102,7 +90,7 @@ class LinearLearner(Learner):
         scratch = np.zeros(len(rows)), np.zeros(len(rows), dtype=np.int64)
         own_rows = policy.grid is None
         # A step of theta moves a value by no more than its own length, if features are no longer than 1.
-        is_drift_known = isinstance(policy.features, CompiledFeatures) and settings.projection_radius is None
+        is_drift_known = isinstance(policy.features, CompiledFeatures) and model.projection_radius is None
         floors = np.full(len(rows) if needs_minimum and own_rows and is_drift_known else 0, -np.inf)
         search = floors, np.zeros(1), np.zeros(1, dtype=np.int64)
         return Anchors(rows, counts, policy.view("any_terminated"), live, tree, own_rows, *scratch, *search)

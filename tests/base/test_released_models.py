@@ -35,7 +35,7 @@ def test_a_model_of_any_release_opens_whole_and_trains_on(path):
 
 def test_a_format_1_model_reads_no_masks_and_keeps_its_bounds():
     model = sb3_robust.RobustQLearning.load(FOLDER / "format_1/q_action_bins.zip")
-    assert (model.use_masking, model.radius, model.normalized_keys) == (False, None, [])
+    assert (model.use_masking, model.radius, list(model._normalized_keys)) == (False, None, [])
     assert model.policy.observation_space == model.observation_space
 
 
