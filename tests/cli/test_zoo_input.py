@@ -5,15 +5,17 @@ from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
+import optuna
 import pytest
 import yaml
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
-from helpers import ROOT, assert_same_model
+from helpers import ROOT, assert_same_model, tiny
 from sb3_robust import RobustDQN, RobustQLearning
 from sb3_robust.cli.main import main
 from sb3_robust.zoo.manager import ALGORITHMS
+from sb3_robust.zoo.search_spaces import SAMPLERS
 
 CLEAN = "FrozenLake-v1:\n  n_timesteps: 1000\n  contamination: 0.01\n  env_kwargs:\n    max_episode_steps: 10\n"
 PACKAGED = [
@@ -208,3 +210,11 @@ def test_episodes_that_are_cut_short_are_counted_beside_the_scores(capsys):
         # It plays two episodes at the level, and two with no shift.
         main(f"sweep {shared} {shift} --seeds 0 --contaminations 0 --n-jobs 1".split())
         assert "4 episodes were cut short" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_an_algorithm_takes_what_its_search_space_suggests(algo):
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed=0))
+    for _ in range(4):
+        suggested = SAMPLERS[algo](study.ask())
+        assert tiny(ALGORITHMS[algo], **suggested).learn(20).num_timesteps == 20

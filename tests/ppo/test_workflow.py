@@ -194,3 +194,19 @@ def with_actions(space):
 def test_what_is_not_supported_is_refused_by_name(env, settings, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         small(env, batch_size=32, **settings)
+
+
+@pytest.mark.parametrize("rollout", ["auto", "stepwise"])
+def test_target_kl_ends_the_epochs_of_a_rollout(rollout):
+    def epochs(target_kl):
+        settings = {"n_epochs": 8, "batch_size": 16, "learning_rate": 0.05, "clip_range_vf": 0.5, "rollout": rollout}
+        return small("Pendulum-v1", target_kl=target_kl, contamination=0.3, **settings).learn(32)._n_updates
+
+    assert (epochs(None), epochs(1e-6)) == (8, 1)
+
+
+def test_a_policy_with_a_history_can_be_saved_alone(pilot):
+    pilot.policy.save("policy.pth")
+    loaded = type(pilot.policy).load("policy.pth", "cpu")
+    found, expected = (each.predict(np.ones(6), None, True, deterministic=True) for each in (loaded, pilot))
+    np.testing.assert_equal(found, expected)

@@ -271,3 +271,12 @@ def test_an_exact_score_uses_masks_only_as_the_model_does():
     model.policy.q_table[:, 5] = 1  # It always drops off, which is illegal without a passenger and costs 10.
     assert exact_return(model, taxi(), 200) == pytest.approx(-2000)
     assert exact_return(model, ActionSlip(taxi(), 0.1), 200) is None
+
+
+def test_where_every_run_fails_it_says_why():
+    class Broken(RobustQLearning):
+        def learn(self, *_given, **_named):
+            raise RuntimeError("no licence")
+
+    with pytest.raises(ValueError, match=r"Too many runs failed.*no licence"):
+        choose(Broken, cliff, ActionSlip, [0.2], 100, candidates={"action": [0.1]}, folder="study", **QUICK)

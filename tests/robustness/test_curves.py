@@ -281,3 +281,14 @@ def test_a_rule_with_a_memory_is_played_and_not_read_as_a_table():
     labelled = FiniteMDP.from_rows(pd.DataFrame([("a", 0, "a", 1, 0), ("a", 1, "a", 1, 1)], columns=columns))
     with pytest.raises(ValueError, match="different actions in the same state"):
         robustness_curve(Alternating(), labelled, ActionSlip, [0], 2, max_episode_steps=10)
+
+
+def test_without_a_table_a_dict_is_looked_up_by_the_observation():
+    def score(policy):
+        return robustness_curve(policy, "Blackjack-v1", ActionSlip, [0], 30).returns
+
+    hands = list(np.ndindex(32, 11, 2))
+    np.testing.assert_equal(score({hand: int(hand[0] < 17) for hand in hands}), score(lambda hand: int(hand[0] < 17)))
+    np.testing.assert_equal(score({hand: {0: 1.0, 1: 0.0} for hand in hands}), score(lambda hand: 0))
+    with pytest.raises(ValueError, match="no state with the label"):
+        score({(21, 1, 1): 0})

@@ -40,6 +40,7 @@ from sb3_robust.planning import FiniteMDP
 from sb3_robust.robustness import (
     ActionSlip,
     DelayedAction,
+    DelayedObservation,
     DomainRandomization,
     ExactErrorCallback,
     ObservationNoise,
@@ -353,6 +354,10 @@ class OwnCheckpoints(sb3.CheckpointCallback):
         (lambda: VecMonitor(DummyVecEnv([FrozenLakeEnv])), None, "VecMonitor"),
         (FrozenLakeEnv, OwnCheckpoints(1000, "."), "OwnCheckpoints"),
         (FrozenLakeEnv, lambda *_scopes: True, "every step"),
+        (lambda: DelayedObservation(FrozenLakeEnv(), 1), None, "not compiled for a table"),
+        (lambda: StuckAction(gym.make("sb3_robust/Inventory-v0"), 0.1), None, "some actions are illegal"),
+        (lambda: ActionSlip(gym.make("Taxi-v4"), 0.1, use_masking=True), None, "differ in use_masking"),
+        (lambda: DummyVecEnv([FrozenLakeEnv, lambda: ActionSlip(FrozenLakeEnv(), 0.1)]), None, "environments differ"),
     ],
 )
 def test_what_cannot_be_replayed_goes_stepwise_and_says_why(make_env, callback, reason, capsys):

@@ -218,3 +218,11 @@ def test_a_target_sees_observations_as_it_did_in_training():
         linear(VecNormalize(make_vec_env("CartPole-v1"), training=False), target_policy=agent)
     env.training = False
     np.testing.assert_array_equal(linear(env, target_policy=agent).predict(env.normalize_obs(observations))[0], actions)
+
+
+def test_the_exact_objective_of_a_critic_that_strays_is_over_the_states_that_it_visits():
+    mdp, target, callback = FiniteMDP.from_env("FrozenLake-v1"), np.ones(16, dtype=int), ExactErrorCallback(1000)
+    model = linear("FrozenLake-v1", target_policy=target, exploration_final_eps=0.2).learn(1000, callback)
+    behavior = 0.8 * np.eye(4)[target] + 0.2 / 4
+    objective = TDCObjective(mdp, target, np.eye(16), behavior_policy=behavior)
+    assert callback.history["objective"][-1] == pytest.approx(objective(model.policy.weights.numpy()).value)
