@@ -13,11 +13,11 @@ PROBABILITY_SLACK = 1e-6
 
 _NO_REPLAY = "there is no replay buffer, and each transition is learned from once, as it happens"
 _NO_NETWORK = "there is no neural network or optimizer"
+_OF_A_NETWORK = ("net_arch", "activation_fn", "optimizer_class", "optimizer_kwargs", "features_extractor_class")
 _DQN_ONLY = {
     **dict.fromkeys(("buffer_size", "batch_size", "learning_starts", "train_freq", "gradient_steps"), _NO_REPLAY),
     **dict.fromkeys(("replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage", "n_steps"), _NO_REPLAY),
-    **dict.fromkeys(("tau", "target_update_interval", "max_grad_norm", "net_arch", "activation_fn"), _NO_NETWORK),
-    **dict.fromkeys(("optimizer_class", "optimizer_kwargs", "features_extractor_class"), _NO_NETWORK),
+    **dict.fromkeys(("tau", "target_update_interval", "max_grad_norm", *_OF_A_NETWORK), _NO_NETWORK),
 }
 
 
@@ -111,9 +111,12 @@ def reject_unknown(owner: str, given: Iterable[str], known: Collection[str]) -> 
     for name in given:
         if name in known:
             continue
-        if name in _DQN_ONLY and "buffer_size" not in known:
+        has_network, close = "batch_size" in known, difflib.get_close_matches(str(name), known, n=1)
+        if has_network and name in _OF_A_NETWORK:
+            hint = "Put it into policy_kwargs."
+        elif name in _DQN_ONLY and not has_network:
             hint = f"That is one of DQN's. Remove it: {_DQN_ONLY[name]}. RobustDQN takes it."
-        elif close := difflib.get_close_matches(str(name), known, n=1):
+        elif close:
             hint = f"Did you mean {close[0]!r}?"
         else:
             hint = "Remove it."

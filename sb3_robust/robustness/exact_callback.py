@@ -18,7 +18,7 @@ from sb3_robust.rollout.online_model import OnlineModel
 @fires_every_eval_freq
 class ExactErrorCallback(BaseCallback):
     """
-    Logs how far one of this package's models is from the exact answer, under ``exact/`` (docs/guides/logging.md).
+    Logs under ``exact/`` how far a ``RobustQLearning``, ``RobustTDC`` or ``RobustDQN`` is from the exact answer.
 
     :param eval_freq: The number of calls between measurements. A call is one step of all environments.
     :param mdp: The problem to solve exactly. By default it is read from the training environment.
@@ -34,7 +34,8 @@ class ExactErrorCallback(BaseCallback):
 
     def _on_training_start(self) -> None:
         if not isinstance(self.model, OnlineModel | RobustDQN):
-            raise TypeError(f"ExactErrorCallback is for this package's algorithms, not {type(self.model).__name__}.")
+            name = type(self.model).__name__
+            raise TypeError(f"ExactErrorCallback is for RobustQLearning, RobustTDC and RobustDQN, not for {name}.")
         self._mdp = self.mdp or FiniteMDP.from_env(self.training_env, use_masking=self.model.use_masking)
         self._key: Any = (None,)
         self._measure()

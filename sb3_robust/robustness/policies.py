@@ -103,8 +103,10 @@ def as_player(policy: Any, env: gym.Env) -> Any:
     is_function = callable(policy) and not is_model
     if is_model and not is_plan and labels_of(env.unwrapped).states is None:
         return policy
-    if why_no_table(env.unwrapped) is None and env.observation_space == env.unwrapped.observation_space:
-        mdp = FiniteMDP.from_env(env.unwrapped)
+    core = env.unwrapped
+    has_own_spaces = (env.observation_space, env.action_space) != (core.observation_space, core.action_space)
+    if why_no_table(core) is None and not has_own_spaces:
+        mdp = FiniteMDP.from_env(core)
         if is_model and not speaks_otherwise(policy, mdp):
             return policy
         if not is_function or _is_repeatable(policy, mdp):

@@ -23,7 +23,7 @@ from sb3_robust.robustness.exact import exact_return, policy_to_score
 from sb3_robust.robustness.policies import as_player
 from sb3_robust.robustness.shifts import NOMINAL_POINT, Point, Shifts
 from sb3_robust.robustness.viewing import View
-from sb3_robust.robustness.workers import checked_n_jobs, perform_all
+from sb3_robust.robustness.workers import checked_n_jobs, perform_all, stop_workers
 
 DEFAULT_CAP = 50_000
 MAX_EPISODES = 10_000_000
@@ -72,7 +72,7 @@ class Scorer:
     """
 
     def __init__(self, policy: Any, shifts: Shifts, scoring: Scoring, n_jobs: int = 1, bar: tqdm | None = None) -> None:
-        self.shifts, self.scoring, self._bar = shifts, scoring, bar
+        self.shifts, self.scoring, self._policy, self._bar = shifts, scoring, policy, bar
         self._n_jobs = checked_n_jobs(n_jobs)
         self._played: dict[tuple[Point, range], _Played] = {}
         self._envs: list[gym.Env] = []
@@ -92,6 +92,10 @@ class Scorer:
         return self
 
     def __exit__(self, *_error: object) -> None:
+        self._close_envs()
+        stop_workers(self._n_jobs)
+
+    def _close_envs(self) -> None:
         while self._envs:
             self._envs.pop().close()
 
@@ -102,7 +106,7 @@ class Scorer:
                 assert isinstance(env, Setting)
                 env.move_to([value for _, value in point])
         else:
-            self.__exit__()
+            self._close_envs()
             self._point = point
             env = self.shifts.shifted(self.shifts.make_env(), point)
             self._view = View(self.model, self._layers, env, self.scoring.already_wrapped)
@@ -185,8 +189,10 @@ class Scorer:
         if self._n_jobs == 1 or len(items) <= 1:
             return [work(self, item) for item in items]
         n_jobs = min(self._n_jobs, len(items))
-        model = (type(self.model), saved_bytes(self.model)) if isinstance(self.model, BaseAlgorithm) else None
-        job = partial(_work_elsewhere, model, None if model else self.model, self.shifts, self.scoring, work)
+        policy = self._policy
+        algorithm = type(policy) if isinstance(policy, BaseAlgorithm) else None
+        sent = saved_bytes(policy) if algorithm else policy
+        job = partial(_work_elsewhere, algorithm, sent, self.shifts, self.scoring, work)
         results: list[Any] = [None] * len(items)
         for outcome in perform_all([partial(job, items[first::n_jobs]) for first in range(n_jobs)], n_jobs, None):
             if outcome.error is not None:
@@ -199,10 +205,9 @@ class Scorer:
 
 
 def _work_elsewhere(
-    model: Any, policy: Any, shifts: Shifts, scoring: Scoring, work: Callable[[Scorer, Any], Any], items: Sequence[Any]
+    algorithm: Any, sent: Any, shifts: Shifts, scoring: Scoring, work: Callable[..., Any], items: Sequence[Any]
 ) -> tuple[list[Any], dict[tuple[Point, range], _Played]]:
-    if model is not None:
-        algorithm, content = model
-        policy = algorithm.load(io.BytesIO(content), device="cpu")
+    """:param sent: A policy as the user gave it or, with an ``algorithm``, a model's file."""
+    policy = algorithm.load(io.BytesIO(sent), device="cpu") if algorithm else sent
     with Scorer(policy, shifts, scoring) as scorer:
         return [work(scorer, item) for item in items], scorer._played

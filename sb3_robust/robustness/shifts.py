@@ -11,12 +11,10 @@ import numpy as np
 from scipy.stats import qmc
 
 from sb3_robust.common import validation
-from sb3_robust.perturbations.hardware import with_fault
-from sb3_robust.perturbations.names import PERTURBATIONS
 from sb3_robust.perturbations.parameter_shift import ParameterShift
 from sb3_robust.perturbations.ranges import Range, RangesByName, read_ranges
-from sb3_robust.perturbations.setting import Setting, free_from_draws
-from sb3_robust.robustness.sources import Perturb, check_shift, checked_levels, name_of_perturbation
+from sb3_robust.perturbations.setting import Setting
+from sb3_robust.robustness.sources import Perturb, check_shift, checked_levels, name_of_perturbation, with_shift
 
 MAX_POINTS = 10_000
 _DEFAULT_LEVELS, _DEFAULT_SOBOL_POINTS, _MOST_CORNERS = {0: 1, 1: 11, 2: 7}, 32, 64
@@ -41,11 +39,7 @@ class Shifts:
         if self.ranges:
             return Setting(env, self.ranges).move_to([value for _, value in point])
         [(name, level)] = point
-        perturbation = self.perturbations[name]
-        if perturbation in PERTURBATIONS.values():
-            free_from_draws(env, [own for own, each in PERTURBATIONS.items() if each is perturbation])
-            return with_fault(env, perturbation, level)[0]
-        return perturbation(env, level)
+        return with_shift(env, self.perturbations[name], level)
 
     @property
     def default_episodes(self) -> int:

@@ -10,8 +10,11 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_robust.common import validation
 from sb3_robust.mdp.finite_mdp import FiniteMDP
+from sb3_robust.perturbations.hardware import with_fault
+from sb3_robust.perturbations.names import PERTURBATIONS
 from sb3_robust.perturbations.parameters import list_parameters
 from sb3_robust.perturbations.parameters.attributes import Attribute
+from sb3_robust.perturbations.setting import free_from_draws
 
 EnvSource = str | FiniteMDP | Callable[[], gym.Env]
 Perturb = Callable[[gym.Env, Any], gym.Env]
@@ -49,6 +52,15 @@ def checked_levels(levels: Iterable[float]) -> np.ndarray:
     return array
 
 
+def with_shift(env: gym.Env, perturbation: Perturb, level: float) -> gym.Env:
+    """One of this package's faults goes next to the hardware, and takes the place of any draw of its level."""
+    names = [name for name, wrapper in PERTURBATIONS.items() if wrapper is perturbation]
+    if not names:
+        return perturbation(env, level)
+    free_from_draws(env, names)
+    return with_fault(env, perturbation, level)[0]
+
+
 def check_shift(source: EnvSource, perturbation: Perturb, levels: Iterable[float]) -> None:
     """Refuse a level that does not apply, and a shift that reaches other environments, where it would compound."""
     if not callable(perturbation):
@@ -60,7 +72,7 @@ def check_shift(source: EnvSource, perturbation: Perturb, levels: Iterable[float
         for level in levels:
             env = make_env(source)
             before = list_parameters(other)
-            perturbation(env, level).close()
+            with_shift(env, perturbation, level).close()
             after = list_parameters(other)
             changed = [name for name, value in before.items() if repr(after.get(name, value)) != repr(value)]
             if changed:

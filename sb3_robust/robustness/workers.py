@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -116,14 +116,10 @@ def checked_n_jobs(n_jobs: int) -> int:
     return joblib.effective_n_jobs(int(n_jobs))
 
 
-@contextmanager
-def own_workers(n_jobs: int) -> Iterator[None]:
+def stop_workers(n_jobs: int) -> None:
     """joblib would keep its workers for the next call, and with them the user's modules as they were before an edit."""
-    try:
-        yield
-    finally:
-        if n_jobs > 1:
-            get_reusable_executor(reuse=True).shutdown(kill_workers=True)
+    if n_jobs > 1:
+        get_reusable_executor(reuse=True).shutdown(kill_workers=True)
 
 
 def perform_all(jobs: Sequence[Callable[[], Any]], n_jobs: int, scheduler: str | None) -> Iterator[Outcome]:

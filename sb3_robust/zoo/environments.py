@@ -12,15 +12,29 @@ from sb3_robust.perturbations.parameter_shift import ParameterShift
 from sb3_robust.perturbations.randomization import DomainRandomization
 
 
+def _as_list(given: Any) -> list[Any]:
+    return given if isinstance(given, list) else [given] if given else []
+
+
+def _class_and_keywords(wrapper: Any) -> tuple[Any, dict[str, Any]]:
+    """A config gives a wrapper as its class or any path to that, alone or as the key of its keywords."""
+    name, keywords = next(iter(wrapper.items())) if isinstance(wrapper, dict) else (wrapper, None)
+    return get_class_by_name(name) if isinstance(name, str) else name, keywords or {}
+
+
 def unshifted_wrappers(entry: dict[str, Any]) -> list[Any]:
-    """The entry's ``env_wrapper`` without the perturbations, which are known by their class, however it is named."""
+    """The entry's ``env_wrapper`` without the perturbations."""
     left_out = (*PERTURBATIONS.values(), ParameterShift, DomainRandomization)
-    given, kept = entry.get("env_wrapper") or [], []
-    for wrapper in given if isinstance(given, list) else [given]:
-        name = next(iter(wrapper)) if isinstance(wrapper, dict) else wrapper
-        if (get_class_by_name(name) if isinstance(name, str) else name) not in left_out:
-            kept.append(wrapper)
-    return kept
+    return [each for each in _as_list(entry.get("env_wrapper")) if _class_and_keywords(each)[0] not in left_out]
+
+
+def share_any_adversary(entry: dict[str, Any]) -> None:
+    """Add the callback to an entry that has a parameter adversary."""
+    callbacks = _as_list(entry.get("callback"))
+    for wrapper, keywords in map(_class_and_keywords, _as_list(entry.get("env_wrapper"))):
+        has_adversary = wrapper is DomainRandomization and float(keywords.get("adversary", 0))
+        if has_adversary and "SharedAdversaryCallback" not in repr(callbacks):
+            entry["callback"] = [*callbacks, "sb3_robust.robustness.SharedAdversaryCallback"]
 
 
 def unshifted_env_maker(env_id: str, entry: dict[str, Any]) -> Callable[[], gym.Env]:

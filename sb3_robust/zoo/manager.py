@@ -39,6 +39,7 @@ from sb3_robust.sac import RobustSAC
 from sb3_robust.sets import overridden
 from sb3_robust.tdc import RobustTDC
 from sb3_robust.zoo.config import clean_entry
+from sb3_robust.zoo.environments import share_any_adversary
 
 ALGORITHMS: dict[str, type[RobustModel]] = {
     "robust_q": RobustQLearning,
@@ -132,7 +133,7 @@ class RobustExperimentManager(exp_manager.ExperimentManager):
         return super().read_hyperparameters()[0]
 
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
-        _share_any_adversary(hyperparams)
+        share_any_adversary(hyperparams)
         if not self._is_ours:
             return super()._preprocess_hyperparams(hyperparams)
         takes_masks = "use_masking" in ALGORITHMS[self.algo].keywords()
@@ -208,19 +209,6 @@ class RobustExperimentManager(exp_manager.ExperimentManager):
         env = self.create_envs(1 if self.algo == "ars" else self.n_envs, no_log=True)
         settings = self._preprocess_action_noise(settings, {}, env)
         return rl_zoo3.ALGOS[self.algo](env=env, seed=self.seed, device="cpu", **settings), callbacks
-
-
-def _as_list(given: Any) -> list[Any]:
-    return given if isinstance(given, list) else [given] if given else []
-
-
-def _share_any_adversary(entry: dict[str, Any]) -> None:
-    callbacks = _as_list(entry.get("callback"))
-    for wrapper in _as_list(entry.get("env_wrapper")):
-        for name, keywords in wrapper.items() if isinstance(wrapper, dict) else ():
-            has_adversary = str(name).endswith(".DomainRandomization") and float((keywords or {}).get("adversary", 0))
-            if has_adversary and "SharedAdversaryCallback" not in repr(callbacks):
-                entry["callback"] = [*callbacks, "sb3_robust.robustness.SharedAdversaryCallback"]
 
 
 def _unchanged(env: gym.Env) -> gym.Env:

@@ -1,5 +1,6 @@
 """Configs and flags, good and bad. These run in one process, since no state outlives a command."""
 
+import argparse
 import sys
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,9 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 from helpers import ROOT, assert_same_model, tiny
 from sb3_robust import RobustDQN, RobustQLearning
 from sb3_robust.cli.main import main
-from sb3_robust.zoo.manager import ALGORITHMS
+from sb3_robust.robustness import DomainRandomization, SharedAdversaryCallback
+from sb3_robust.zoo import register
+from sb3_robust.zoo.manager import ALGORITHMS, RobustExperimentManager
 from sb3_robust.zoo.search_spaces import SAMPLERS
 
 CLEAN = "FrozenLake-v1:\n  n_timesteps: 1000\n  contamination: 0.01\n  env_kwargs:\n    max_episode_steps: 10\n"
@@ -218,3 +221,11 @@ def test_an_algorithm_takes_what_its_search_space_suggests(algo):
     for _ in range(4):
         suggested = SAMPLERS[algo](study.ask())
         assert tiny(ALGORITHMS[algo], **suggested).learn(20).num_timesteps == 20
+
+
+def test_a_python_config_that_holds_the_class_gets_the_shared_adversary():
+    register()
+    wrapper = {DomainRandomization: {"ranges": {"length": (0.5, 1)}, "adversary": 0.5}}
+    manager = RobustExperimentManager(argparse.Namespace(), "robust_q", "CartPole-v1", "", verbose=0)
+    _, callbacks = manager.untrained_model({"policy": "TabularPolicy", "n_timesteps": 1, "env_wrapper": [wrapper]})
+    assert [type(each) for each in callbacks] == [SharedAdversaryCallback]

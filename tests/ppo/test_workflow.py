@@ -210,3 +210,8 @@ def test_a_policy_with_a_history_can_be_saved_alone(pilot):
     loaded = type(pilot.policy).load("policy.pth", "cpu")
     found, expected = (each.predict(np.ones(6), None, True, deterministic=True) for each in (loaded, pilot))
     np.testing.assert_equal(found, expected)
+
+
+def test_an_argument_of_the_policy_is_sent_to_policy_kwargs():
+    with pytest.raises(TypeError, match="Put it into policy_kwargs"):
+        RobustPPO("MlpPolicy", "CartPole-v1", net_arch=[64, 64])

@@ -14,7 +14,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from helpers import cliff, tabular
-from sb3_robust import RobustDQN, RobustQLearning
+from sb3_robust import RobustDQN, RobustPPO, RobustQLearning
 from sb3_robust.envs import Simulator
 from sb3_robust.planning import FiniteMDP, episode_return
 from sb3_robust.robustness import ActionSlip, DomainRandomization, ParameterShift, StuckAction, choose
@@ -280,3 +280,21 @@ def test_where_every_run_fails_it_says_why():
 
     with pytest.raises(ValueError, match=r"Too many runs failed.*no licence"):
         choose(Broken, cliff, ActionSlip, [0.2], 100, candidates={"action": [0.1]}, folder="study", **QUICK)
+
+
+def test_a_privileged_critic_can_train_under_a_shift():
+    settings = {
+        "privileged_critic": True,
+        "n_steps": 64,
+        "n_epochs": 1,
+        "n_eval_episodes": 2,
+        "n_seeds": 2,
+        "n_jobs": 1,
+    }
+
+    def dull(env, level):
+        return gym.wrappers.TransformReward(env, lambda reward: reward - level)
+
+    choice = choose(RobustPPO, "CartPole-v1", dull, [0, 0.5], 64, candidates={"action": [0.1]}, **settings)
+    assert choice.failures == []
+    assert "R = 0 under dull 0.5" in set(choice.evidence["candidate"])

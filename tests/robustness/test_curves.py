@@ -292,3 +292,24 @@ def test_without_a_table_a_dict_is_looked_up_by_the_observation():
     np.testing.assert_equal(score({hand: {0: 1.0, 1: 0.0} for hand in hands}), score(lambda hand: 0))
     with pytest.raises(ValueError, match="no state with the label"):
         score({(21, 1, 1): 0})
+
+
+def test_a_fault_that_fits_only_beneath_a_wrapper_is_put_there():
+    def binned():
+        return gym.wrappers.DiscretizeObservation(gym.make("MountainCar-v0"), bins=20)
+
+    def pump(cell):
+        return 2 * int(cell % 20 >= 10)
+
+    beneath = robustness_curve(pump, binned, ObservationNoise, [0, 0.1], 5)
+    grid = robustness_grid(pump, binned, {"observation_noise": (0, 0.1)}, 2, 5, search=False)
+    assert beneath.means.tolist() == grid.table["mean"].tolist()
+    assert beneath.means[1] < beneath.means[0]
+
+
+def test_a_function_gives_the_actions_of_a_wrapper_around_a_table():
+    def down_or_right():
+        return gym.wrappers.TransformAction(lake(), lambda action: action + 1, gym.spaces.Discrete(2))
+
+    wrapped = robustness_curve(lambda state: 0, down_or_right, ActionSlip, [0], 200)
+    np.testing.assert_equal(wrapped.returns, robustness_curve(lambda state: 1, lake, ActionSlip, [0], 200).returns)

@@ -1,3 +1,7 @@
+import importlib
+import sys
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pandas as pd
@@ -247,3 +251,18 @@ def test_a_randomized_slip_gives_way_to_the_grids_and_the_score_is_exact_again()
 def test_a_grid_past_the_limits_is_refused(options, cause):
     with pytest.raises(ValueError, match=cause):
         robustness_grid(tabular(bowl()), bowl, PLANE, **options)
+
+
+def test_workers_play_an_environment_as_it_is_after_an_edit(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "paying", raising=False)
+
+    def means(pay):
+        Path("paying.py").write_text(
+            "import gymnasium as gym\n"
+            f"def make(): return gym.wrappers.TransformReward(gym.make('CartPole-v1', 1), lambda _: {pay})\n"
+        )
+        make = importlib.reload(importlib.import_module("paying")).make
+        return robustness_grid(lambda _: 0, make, {"length": (1, 2)}, 2, 1, search=False, n_jobs=2).table["mean"]
+
+    assert [*means(1), *means(20)] == [1, 1, 20, 20]

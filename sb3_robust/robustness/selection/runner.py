@@ -26,7 +26,7 @@ from sb3_robust.robustness.selection.criteria import CRITERIA, score_policy
 from sb3_robust.robustness.selection.fingerprint import digest, fingerprint
 from sb3_robust.robustness.selection.study import Study
 from sb3_robust.robustness.selection.variants import NOMINAL, Variant
-from sb3_robust.robustness.workers import own_workers, perform_all
+from sb3_robust.robustness.workers import perform_all, stop_workers
 
 # The suffixes of a run's files. The model is written last, so its file shows that the run is whole.
 _NORMALIZER, _MODEL = "vecnormalize.pkl", "zip"
@@ -87,9 +87,12 @@ class Runner:
         check_writable(folder / "run")
         self._folder = folder
         self._bar = tqdm(total=n_seeds * self.study.most_variants(), unit="run", smoothing=0, disable=not progress_bar)
-        with self._bar, own_workers(self._n_jobs):
+        try:
             yield
             self._bar.total = self._bar.n
+        finally:
+            self._bar.close()
+            stop_workers(self._n_jobs)
 
     def path(self, variant: Variant, seed: int, suffix: str = _MODEL) -> Path:
         """Its name changes with every setting, so that a kept run is never taken for another."""

@@ -123,6 +123,5 @@ class Study:
     def training_env(self, variant: Variant, env: gym.Env) -> gym.Env:
         if variant.training in (RANDOMIZED, ADVERSARY):
             return DomainRandomization(env, **self.randomization(variant) or {})
-        if variant.training == NOMINAL:
-            return Setting(env, [])  # It tells a privileged critic that nothing is drawn.
-        return self.shifts.shifted(env, variant.point)
+        # The Setting tells a privileged critic that nothing is drawn.
+        return Setting(self.shifts.shifted(env, variant.point), [])
