@@ -165,6 +165,19 @@ class RobustModel(BaseAlgorithm):
         self._observations = Observations(self.observation_space)
         self._check_settings()
 
+    def set_random_seed(self, seed: int | None = None) -> None:
+        """
+        Seed what SB3 seeds, and start the model's own random streams afresh.
+
+        :param seed: The seed. None changes nothing.
+        """
+        super().set_random_seed(seed)
+        if seed is not None:
+            self._seed_streams(seed)
+
+    def _seed_streams(self, seed: int | None) -> None:
+        """Start any random streams of the model's own."""
+
     def _check_env(self) -> None:
         """An assignment to ``env`` passes by the checks of ``set_env``."""
         if self.env is None:

@@ -71,6 +71,15 @@ def locate(locator: Locator, point: np.ndarray, previous: int) -> int:
     return row if has_rows else found
 
 
+@inline
+def dot(stored: np.ndarray, action: int, indices: np.ndarray, features: np.ndarray, row: int) -> float:
+    """An action's weights times a sparse row of features."""
+    total = 0.0
+    for entry in range(indices.shape[1]):
+        total += stored[np.uint64(action), np.uint64(indices[np.uint64(row), entry])] * features[np.uint64(row), entry]
+    return total
+
+
 @kernel
 def encode_all(encoder: Encoder, points: np.ndarray, indices: np.ndarray, values: np.ndarray) -> int:
     """Return the first row that is refused, or -1."""

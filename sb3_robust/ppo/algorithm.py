@@ -214,20 +214,13 @@ class RobustPPO(RobustModel, PPO):
         # It is built at R = 0 too, since R may change. The forked generator keeps PPO's own draws as they are.
         with th.random.fork_rng(devices=[]):
             self.adversary = self._make_policy(is_adversary=True)
-        self._generator = spawn_generator(self.seed, _TRAINING_STREAM)
+        self._seed_streams(self.seed)
         self._rollouts: Rollouts | None = None
         self._parameter_adversary: SharedAdversary | None = None
         self._start_values: deque[float] = deque(maxlen=self._stats_window_size)
 
-    def set_random_seed(self, seed: int | None = None) -> None:
-        """
-        Seed the agent and the environment.
-
-        :param seed: None changes nothing.
-        """
-        super().set_random_seed(seed)
-        if seed is not None:
-            self._generator = spawn_generator(seed, _TRAINING_STREAM)
+    def _seed_streams(self, seed: int | None) -> None:
+        self._generator = spawn_generator(seed, _TRAINING_STREAM)
 
     def _setup_learn(
         self,

@@ -7,8 +7,7 @@ from numpy.typing import ArrayLike
 from sb3_robust.base.array_policy import ArrayPolicy
 from sb3_robust.common.scaling import Grid
 from sb3_robust.common.validation import check_size, number
-from sb3_robust.kernels.encoders import Locator
-from sb3_robust.rollout.playing import Greedy, ScoreTable
+from sb3_robust.rollout.playing import Greedy
 from sb3_robust.sets.outcomes import COUNT, Outcomes
 
 # The sets of outcomes: by their mean rewards, and with their rewards kept apart.
@@ -61,7 +60,7 @@ class TabularPolicy(ArrayPolicy):
         return self.view("q_table")[self.grid.locate(points)]
 
     def greedy(self) -> Greedy:
-        return Greedy(ScoreTable(self.view("q_table")), Locator.of_cells(self.grid.encoder()))
+        return Greedy.of_table(self.view("q_table"), self.grid)
 
     def outcomes(self, memory: str = _MEMORIES[0]) -> Outcomes:
         """

@@ -1,4 +1,4 @@
-"""The update of robust Q-learning. Each set writes its own target, as in ``sets/global_.py``."""
+"""How robust Q-learning acts and learns. The rule is ``_update``, and ``TableLearner`` gives it its arrays."""
 
 import functools
 from typing import Any, NamedTuple

@@ -19,10 +19,8 @@ from sb3_robust.robustness.episodes import keeping_global_streams
 from sb3_robust.robustness.scorer import Scorer, Scoring
 from sb3_robust.robustness.shifts import at_levels
 from sb3_robust.robustness.sources import EnvSource, Perturb, checked_levels, env_maker, name_of_perturbation
-from sb3_robust.rollout.callback_timing import fires_every_eval_freq
 
 
-@fires_every_eval_freq
 class RobustnessCallback(BaseCallback):
     """
     Logs the return at each level of a perturbation, and draws the curve in TensorBoard. Works with any SB3 model.

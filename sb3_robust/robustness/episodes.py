@@ -24,7 +24,6 @@ from sb3_robust.compiled import compile_envs
 from sb3_robust.compiled.interface import CompiledEnvs
 from sb3_robust.compiled.stacks import StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource, mask_source, read_mask
-from sb3_robust.kernels.encoders import Locator
 from sb3_robust.perturbations.parameters.mujoco_simulation import simulation_of
 from sb3_robust.planning import Solution
 from sb3_robust.ppo import RobustPPO
@@ -34,7 +33,7 @@ from sb3_robust.robustness.exact import masking_of
 from sb3_robust.robustness.policies import Rule
 from sb3_robust.robustness.viewing import View
 from sb3_robust.rollout.online_model import OnlineModel
-from sb3_robust.rollout.playing import Greedy, Player, ScoreTable, greedy_player
+from sb3_robust.rollout.playing import Greedy, Player, greedy_player
 
 # Episodes played side by side, since a prediction costs the same for a small batch as for one observation.
 _MAX_BATCH = 20
@@ -113,7 +112,7 @@ def _greedy(model: Any, env: gym.Env, source: MaskSource | None) -> Greedy | Non
             return None
         scores = np.maximum(model.q_values, np.finfo(np.float64).min)
         scores[np.arange(len(scores)), model.actions] = np.inf
-        return Greedy(ScoreTable(scores), Locator.of_cells(Grid(Observations(env.observation_space)).encoder()))
+        return Greedy.of_table(scores, Grid(Observations(env.observation_space)))
     if not isinstance(model, OnlineModel) or type(model).predict is not OnlineModel.predict or has_own_methods(model):
         return None
     policy = model.policy

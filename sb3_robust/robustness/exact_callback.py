@@ -11,11 +11,9 @@ from sb3_robust.common import validation
 from sb3_robust.dqn import RobustDQN
 from sb3_robust.planning import FiniteMDP, TDCObjective, evaluate, solve
 from sb3_robust.robustness.exact import policy_to_score
-from sb3_robust.rollout.callback_timing import fires_every_eval_freq
 from sb3_robust.rollout.online_model import OnlineModel
 
 
-@fires_every_eval_freq
 class ExactErrorCallback(BaseCallback):
     """
     Logs under ``exact/`` how far a ``RobustQLearning``, ``RobustTDC`` or ``RobustDQN`` is from the exact answer.

@@ -15,14 +15,11 @@ _PERIOD_ATTRIBUTES = {
     "sb3_contrib.common.maskable.callbacks.MaskableEvalCallback": "eval_freq",
     "rl_zoo3.callbacks.TrialEvalCallback": "eval_freq",
     "sb3_robust.base.shared_adversary.SharedAdversaryCallback": "eval_freq",
+    "sb3_robust.robustness.callbacks.RobustnessCallback": "eval_freq",
+    "sb3_robust.robustness.exact_callback.ExactErrorCallback": "eval_freq",
+    "sb3_robust.zoo.manager.MaskableTrialEvalCallback": "eval_freq",
 }
 _EVERY_N_TIMESTEPS = (sb3.EveryNTimesteps, sb3.LogEveryNTimesteps)
-
-
-def fires_every_eval_freq(callback_class: Any) -> Any:
-    """Declare that a callback acts only when ``n_calls`` is a multiple of its ``eval_freq``."""
-    _PERIOD_ATTRIBUTES[f"{callback_class.__module__}.{callback_class.__qualname__}"] = "eval_freq"
-    return callback_class
 
 
 def _members(callback: Any) -> list[Any]:

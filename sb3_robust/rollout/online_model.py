@@ -130,16 +130,6 @@ class OnlineModel(RobustModel):
         self._stream = read_stream(spawn_generator(seed, _TRAINING_STREAM).bit_generator)
         self.predict_generator = spawn_generator(seed, _PREDICT_STREAM)
 
-    def set_random_seed(self, seed: int | None = None) -> None:
-        """
-        Seed what SB3 seeds, and start the model's own random streams afresh.
-
-        :param seed: The seed. None changes nothing.
-        """
-        super().set_random_seed(seed)
-        if seed is not None:
-            self._seed_streams(seed)
-
     def _seed_env_if_unseeded(self) -> None:
         """Keep a seeded model repeatable on a new environment, without rewinding one that is under way."""
         if self.env is not None and self.seed is not None and is_unseeded(self.env):

@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_robust.common.scaling import Grid
 from sb3_robust.compiled import interface as compiled_envs
 from sb3_robust.compiled.interface import TIME_LIMIT, CompiledEnvs
-from sb3_robust.kernels.encoders import Locator, locate
+from sb3_robust.kernels.encoders import Locator, dot, locate
 from sb3_robust.kernels.greedy import is_legal
-from sb3_robust.kernels.jit import for_types_of, generic, implements, kernel
+from sb3_robust.kernels.jit import for_types_of, kernel
 
 # Ctrl-C is heard between calls of so many steps.
 _BATCH_STEPS = 1 << 18
@@ -17,43 +18,33 @@ _BATCH_STEPS = 1 << 18
 class Greedy(NamedTuple):
     """A policy that takes the legal action of highest score, and the lowest of those that tie."""
 
-    scores: Any
-    """A NamedTuple, for whose class :func:`score` is implemented."""
+    weights: np.ndarray
+    """``[action, feature]``. A score is their product with a state's features, times ``scale``."""
+    scale: float
+    indices: np.ndarray
+    features: np.ndarray
+    """With ``indices``, a sparse row for each state that ``locator`` gives."""
     locator: Locator
 
-
-class ScoreTable(NamedTuple):
-    table: np.ndarray
-
-
-@generic
-def score(scores: tuple, state: int, action: int) -> float:
-    raise NotImplementedError
-
-
-@implements(score, ScoreTable)
-def _score(scores: ScoreTable, state: int, action: int) -> float:
-    return scores.table[state, action]
+    @staticmethod
+    def of_table(scores: np.ndarray, grid: Grid) -> "Greedy":
+        """A table is the weights of one-hot features."""
+        states = np.arange(len(scores)).reshape(-1, 1)
+        return Greedy(scores.T.copy(), 1.0, states, np.ones(states.shape), Locator.of_cells(grid.encoder()))
 
 
 @kernel
 def _play(
-    greedy: Greedy,
-    envs: tuple,
-    n_actions: int,
-    masks: np.ndarray | None,
-    point: np.ndarray,
-    n_steps: int,
-    total: float,
+    greedy: Greedy, envs: tuple, masks: np.ndarray | None, point: np.ndarray, n_steps: int, total: float
 ) -> tuple[float, bool]:
     """Go on from the observation at ``point``. Return the rewards added to ``total``, and whether it terminated."""
     state = locate(greedy.locator, point, 0)
     for _ in range(n_steps):
         compiled_envs.read_mask(envs, 0, masks)
         best, chosen = -np.inf, -1
-        for action in range(n_actions):
+        for action in range(len(greedy.weights)):
             if is_legal(masks, 0, action):
-                value = score(greedy.scores, state, action)
+                value = greedy.scale * dot(greedy.weights, action, greedy.indices, greedy.features, state)
                 if chosen < 0 or value > best:
                     best, chosen = value, action
         reward, terminated = compiled_envs.step(envs, 0, chosen, masks)
@@ -94,4 +85,4 @@ class Player:
 
 
 def greedy_player(greedy: Greedy, envs: CompiledEnvs) -> Player:
-    return Player(envs, _play, (greedy, envs.arrays, envs.n_actions, envs.masks))
+    return Player(envs, _play, (greedy, envs.arrays, envs.masks))

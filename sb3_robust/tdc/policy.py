@@ -15,7 +15,6 @@ from sb3_robust.kernels.encoders import Locator
 from sb3_robust.rollout.playing import Greedy
 from sb3_robust.tdc.features import CompiledFeatures, make_features
 from sb3_robust.tdc.fixed_policy import FixedPolicy
-from sb3_robust.tdc.update import LinearScores
 from sb3_robust.tdc.weights import OMEGA, THETA, fill_products
 
 DEFAULT_ANCHORS = 64
@@ -145,7 +144,7 @@ class LinearPolicy(ArrayPolicy):
             locator = Locator(self.features.encoder(), *rows, 0, 0)
         else:
             return None
-        return Greedy(LinearScores(self.rows_of("weights"), self.view("weight_scales")[THETA], *rows), locator)
+        return Greedy(self.rows_of("weights"), self.view("weight_scales")[THETA], *rows, locator)
 
     def anchor_features(self) -> tuple[np.ndarray, np.ndarray]:
         """:return: The anchors' features, as :meth:`products` takes them."""

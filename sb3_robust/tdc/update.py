@@ -13,10 +13,10 @@ from sb3_robust.kernels.greedy import copy_mask, count_legal, epsilon_greedy, is
 from sb3_robust.kernels.jit import implements, inline, kernel
 from sb3_robust.kernels.min_tree import lowest_leaf, set_leaf
 from sb3_robust.kernels.streams import next_uniform
-from sb3_robust.rollout import playing, update_interface
+from sb3_robust.rollout import update_interface
 from sb3_robust.sets.action import slip_value
 from sb3_robust.sets.global_ import jump_target
-from sb3_robust.tdc.weights import OMEGA, THETA, Weights, add, add_measured, dot, fill_scores, project, two_dots
+from sb3_robust.tdc.weights import OMEGA, THETA, Weights, add, add_measured, fill_scores, project, two_dots
 
 N_ANCHORS, N_SEEN = range(2)
 # A step this large counts as divergence. Refusing it keeps the weights and their squared norms finite.
@@ -357,15 +357,3 @@ def _update(
     if project(weights, THETA):
         refresh_tree(arrays)
     return error, alpha
-
-
-class LinearScores(NamedTuple):
-    theta: np.ndarray
-    scale: float
-    indices: np.ndarray
-    features: np.ndarray
-
-
-@implements(playing.score, LinearScores)
-def _score(scores: LinearScores, state: int, action: int) -> float:
-    return scores.scale * dot(scores.theta, action, scores.indices, scores.features, state)

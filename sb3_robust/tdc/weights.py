@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sb3_robust.kernels.encoders import dot
 from sb3_robust.kernels.jit import inline, kernel
 
 THETA, OMEGA = range(2)
@@ -25,14 +26,6 @@ class Weights(NamedTuple):
     """Of the stored arrays. Only the projection needs them."""
     radius: float
     """Infinite for no projection."""
-
-
-@inline
-def dot(stored: np.ndarray, action: int, indices: np.ndarray, features: np.ndarray, row: int) -> float:
-    total = 0.0
-    for entry in range(indices.shape[1]):
-        total += stored[np.uint64(action), np.uint64(indices[np.uint64(row), entry])] * features[np.uint64(row), entry]
-    return total
 
 
 @inline

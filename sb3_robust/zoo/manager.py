@@ -34,7 +34,6 @@ from sb3_robust.dqn import RobustDQN
 from sb3_robust.envs.legal_actions import InfoMasks, MaskSource, mask_source
 from sb3_robust.ppo import RobustPPO
 from sb3_robust.q_learning import RobustQLearning
-from sb3_robust.rollout.callback_timing import fires_every_eval_freq
 from sb3_robust.sac import RobustSAC
 from sb3_robust.sets import overridden
 from sb3_robust.tdc import RobustTDC
@@ -50,7 +49,6 @@ ALGORITHMS: dict[str, type[RobustModel]] = {
 }
 
 
-@fires_every_eval_freq
 class MaskableTrialEvalCallback(TrialEvalCallback, MaskableEvalCallback):
     """Reports to Optuna what sb3-contrib's evaluation scores."""
 
