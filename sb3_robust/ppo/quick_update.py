@@ -64,7 +64,7 @@ def _thread_pools() -> ThreadpoolController:
 
 
 def on_one_thread() -> AbstractContextManager:
-    """NumPy's threads take longer to wake than these products take."""
+    """NumPy's threads take longer to wake than these products take, and once woken they keep a core busy."""
     return _thread_pools().limit(limits=1, user_api="blas")
 
 

@@ -64,7 +64,8 @@ class Rollouts:
             elif not self._step(buffer, contamination):
                 return None
         if self._compiled:
-            return th.from_numpy(self._compiled.last_values())
+            with on_one_thread():
+                return th.from_numpy(self._compiled.last_values())
         with th.no_grad():
             return model.policy.predict_values(self._inputs())
 

@@ -13,11 +13,13 @@ from stable_baselines3.common import callbacks as sb3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv, FakeImageEnv, IdentityEnvMultiBinary
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
+from threadpoolctl import ThreadpoolController
 from worlds import DRONE, DRONE_RANGES, SEEING, SMALL, randomized, small, walk
 
 from helpers import Recorder, assert_same_model
 from sb3_robust import RobustPPO
 from sb3_robust.envs import Simulator
+from sb3_robust.ppo.network import Network
 from sb3_robust.ppo.rollout import Rollouts
 from sb3_robust.robustness import DomainRandomization, SharedAdversaryCallback
 
@@ -213,3 +215,16 @@ def test_nothing_is_kept_for_each_step():
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] - peaks[0] < 100_000
+
+
+def test_no_product_wakes_numpys_other_threads(monkeypatch):
+    pools, threads, forward = ThreadpoolController().select(user_api="blas"), [], Network.forward
+
+    def watched(*arguments):
+        threads.append(min(pool.num_threads for pool in pools.lib_controllers))
+        return forward(*arguments)
+
+    monkeypatch.setattr(Network, "forward", watched)
+    with pools.limit(limits=2):
+        small(randomized(), rollout="compiled").learn(256)
+    assert set(threads) == {1}
