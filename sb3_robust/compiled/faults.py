@@ -184,7 +184,7 @@ def apply_faults(faults: Faults, env: int, masks: np.ndarray | None) -> None:
 @inline
 def action_played(actuators: Faults | None, env: int, action: int, masks: np.ndarray | None) -> int:
     """The index that comes out of the faults. An action from a Box has the index 0, and is changed in ``vectors``."""
-    if actuators is None:
+    if actuators is None:  # A test of its own, so that numba drops the rest for None.
         return action
     if len(actuators.kinds) == 0:
         return action

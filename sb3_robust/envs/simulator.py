@@ -253,10 +253,11 @@ class Simulator(gym.Env):
         (state, parameters), rng = self.vectors(), self.np_random
         vector = self._checked_action(action)
         given = int(vector[0]) if isinstance(self.action_space, spaces.Discrete) else vector
-        action_parts = (_NO_COMPONENTS, vector) if isinstance(self.action_space, spaces.Box) else (vector, _NO_VECTOR)
-        arguments: Any = (state, *action_parts, parameters, generator_address(rng))
+        whole, real = (_NO_COMPONENTS, vector) if isinstance(self.action_space, spaces.Box) else (vector, _NO_VECTOR)
         result = self._call(
-            lambda compiled: _step_once(compiled.step, compiled.action_form, *arguments),
+            lambda compiled: _step_once(
+                compiled.step, compiled.action_form, state, whole, real, parameters, generator_address(rng)
+            ),
             lambda: self._functions[1](state, given, parameters, rng),
         )
         if not (isinstance(result, tuple) and len(result) == 2):

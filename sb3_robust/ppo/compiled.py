@@ -6,7 +6,6 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_robust.common.spaces import Observations
 from sb3_robust.compiled.interface import CompiledEnvs
 from sb3_robust.kernels.interrupts import interrupt_deferred
 from sb3_robust.kernels.jit import for_types_of
@@ -14,6 +13,7 @@ from sb3_robust.kernels.pointers import generator_address
 from sb3_robust.ppo.loop import COUNT, GOES_ON, MEAN, TERMINATED, TRUNCATED, VARIANCE, Normalizer, Record, run_steps
 from sb3_robust.ppo.network import Actor, Network
 from sb3_robust.ppo.policy import HistoryPolicy
+from sb3_robust.ppo.quick_update import on_one_thread
 from sb3_robust.ppo.rows import Layout, Scale
 from sb3_robust.rollout.monitors import update_monitors
 
@@ -71,7 +71,7 @@ class CompiledRollout:
 
     def __init__(self, model: Any, envs: CompiledEnvs) -> None:
         self.envs, self._model = envs, model
-        self._layout, self._observations = Layout.of(model.policy, envs), Observations(model.observation_space)
+        self._layout, self._observations = Layout.of(model.policy, envs), model._observations
         n_envs, n_dimensions = envs.points().shape
         self.max_steps = min(max(_MOST_TRANSITIONS // n_envs, 1), model.n_steps)
         shape, longer, width = (self.max_steps, n_envs), (self.max_steps + 1, n_envs), self._layout.width
@@ -102,8 +102,9 @@ class CompiledRollout:
 
     def _values_of(self, rows: np.ndarray) -> np.ndarray:
         values = np.empty(len(rows), np.float32)
-        for first in range(0, len(rows), _VALUE_ROWS):
-            values[first : first + _VALUE_ROWS] = self._critic.forward(rows[first : first + _VALUE_ROWS])[:, 0]
+        with on_one_thread():
+            for first in range(0, len(rows), _VALUE_ROWS):
+                values[first : first + _VALUE_ROWS] = self._critic.forward(rows[first : first + _VALUE_ROWS])[:, 0]
         return values
 
     def last_values(self) -> np.ndarray:

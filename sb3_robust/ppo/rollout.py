@@ -15,7 +15,7 @@ from sb3_robust.compiled.stacks import StepwiseOnlyError
 from sb3_robust.perturbations.draws import Draws
 from sb3_robust.ppo.compiled import CompiledRollout
 from sb3_robust.ppo.policy import HistoryPolicy, clipped
-from sb3_robust.ppo.quick_update import on_one_thread, rows_of, why_no_plain_mlp
+from sb3_robust.ppo.quick_update import rows_of, why_no_plain_mlp
 from sb3_robust.rollout.callback_timing import quiet_span, skip_steps, why_unpredictable
 from sb3_robust.rollout.why_stepwise import RolloutNotice, compiled_form
 
@@ -58,14 +58,12 @@ class Rollouts:
             compiled = self._loaded(n_quiet)
             if compiled:
                 n_steps = int(min(n_quiet, buffer.buffer_size - buffer.pos, compiled.max_steps))
-                with on_one_thread():
-                    n_episodes = compiled.run(n_steps, contamination)
+                n_episodes = compiled.run(n_steps, contamination)
                 skip_steps(self.callback, n_steps, n_episodes)
             elif not self._step(buffer, contamination):
                 return None
         if self._compiled:
-            with on_one_thread():
-                return th.from_numpy(self._compiled.last_values())
+            return th.from_numpy(self._compiled.last_values())
         with th.no_grad():
             return model.policy.predict_values(self._inputs())
 

@@ -177,7 +177,8 @@ class TableLearner(Learner):
 
     def __init__(self, model: Any, is_masked: bool) -> None:
         super().__init__(model.policy, is_masked)
-        self._model, self._policy, self._memory = model, model.policy, model.uncertainty.memory
+        self._model, self._policy, self._uncertainty = model, model.policy, model.uncertainty
+        self._memory = self._uncertainty.memory
         self._connect()
 
     def _connect(self) -> None:
@@ -190,7 +191,7 @@ class TableLearner(Learner):
         if model.learning_rate is None:
             rule = model.visit_decay, model.visit_horizon or _horizon_of(model.gamma)
             steps = (*rule, _early_steps(*rule))
-        uncertainty = model.uncertainty.for_learner(model.gamma, model._problem(), self._outcomes)
+        uncertainty = self._uncertainty.for_learner(model.gamma, model._problem(), self._outcomes)
         self.arrays = TableArrays(q_table, visits, any_terminated, *derived, *masks, uncertainty, *steps)
         _refresh_states(self.arrays)
 

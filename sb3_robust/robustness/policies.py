@@ -101,9 +101,9 @@ def as_player(policy: Any, env: gym.Env) -> Any:
     is_plan = isinstance(getattr(policy, "policy", None), Mapping)
     is_model = hasattr(policy, "predict")
     is_function = callable(policy) and not is_model
-    if is_model and not is_plan and labels_of(env.unwrapped).states is None:
-        return policy
     core = env.unwrapped
+    if is_model and not is_plan and labels_of(core).states is None:
+        return policy
     has_own_spaces = (env.observation_space, env.action_space) != (core.observation_space, core.action_space)
     if why_no_table(core) is None and not has_own_spaces:
         mdp = FiniteMDP.from_env(core)

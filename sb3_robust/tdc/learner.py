@@ -63,7 +63,7 @@ class LinearLearner(Learner):
             features=features,
             legal=legal,
             mask_memory=self._mask_memory,
-            anchors=self._make_anchors(model),
+            anchors=self._make_anchors(model, uncertainty.jump),
             policies=policies,
             is_uniform=np.array([each.is_uniform for each in self._fixed], dtype=bool),
             straying=np.zeros(int(model.strays)),
@@ -78,8 +78,8 @@ class LinearLearner(Learner):
         self._absorb_scales()
         refresh_tree(self.arrays)
 
-    def _make_anchors(self, model: Any) -> Anchors:
-        policy, needs_minimum = self._policy, model.uncertainty.jump > 0 and model.smoothing is None
+    def _make_anchors(self, model: Any, jump: float) -> Anchors:
+        policy, needs_minimum = self._policy, jump > 0 and model.smoothing is None
         rows, counts = policy.view("anchor_states"), policy.view("anchor_counts")
         live, tree = np.zeros(0, dtype=bool), np.zeros(0)
         if policy.anchors_are_all_live_states:
