@@ -15,7 +15,7 @@ import numba
 import pytest
 
 from helpers import ROOT, run
-from sb3_robust.kernels.cache import digest_of_sources
+from sb3_robust.kernels.cache import digest_of_sources, files_with_kernels
 from sb3_robust.sets import SETS
 
 PACKAGE = ROOT / "sb3_robust"
@@ -44,13 +44,35 @@ def test_a_released_name_keeps_its_arguments_in_their_places(path):
         assert {each.name for each in named if each.default is each.empty} <= set(required)
 
 
-def test_the_kernels_cache_key_changes_with_any_source():
+def test_the_kernels_cache_key_changes_with_the_kernels_alone():
     shutil.copytree(PACKAGE, "copy", ignore=shutil.ignore_patterns("__pycache__"))
-    digests = [digest_of_sources(Path("copy"))]
+    with_kernels = files_with_kernels(Path("copy"))
+    assert Path("copy/tdc/update.py") in with_kernels and Path("copy/tdc/algorithm.py") not in with_kernels
     for path in Path("copy").rglob("*.py"):
+        before = digest_of_sources(Path("copy"))
         path.write_text(path.read_text() + "#")
-        digests.append(digest_of_sources(Path("copy")))
-    assert len(set(digests)) == len(TREES) + 1
+        assert (digest_of_sources(Path("copy")) != before) == (path in with_kernels)
+
+
+def test_kernels_use_nothing_from_a_file_outside_the_caches_key():
+    def module_of(path):
+        return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+    in_key = {module_of(path) for path in files_with_kernels(PACKAGE)}
+    outside = []
+    for name in in_key:
+        origins = {}
+        for node in ast.walk(TREES[name]):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("sb3_robust"):
+                for each in node.names:
+                    path = f"{node.module}.{each.name}"
+                    origins[each.asname or each.name] = path if path in TREES else node.module
+        for function in ast.walk(TREES[name]):
+            decorators = " ".join(map(ast.unparse, getattr(function, "decorator_list", [])))
+            if re.search(r"\b(kernel|inline|generic|implements|intrinsic)\b", decorators):
+                used = {each.id for each in ast.walk(function) if isinstance(each, ast.Name)}
+                outside += [(name, each) for each in used if origins.get(each, name) not in in_key]
+    assert outside == []
 
 
 def test_a_kernel_that_another_process_saved_for_other_types_is_not_run(monkeypatch):

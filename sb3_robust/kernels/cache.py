@@ -1,5 +1,6 @@
 """Keeps compiled kernels on disk, and never takes a stale or a wrong one from there."""
 
+import contextlib
 import hashlib
 import sys
 from collections.abc import Callable
@@ -12,9 +13,18 @@ from numba.core import event
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def files_with_kernels(package: Path) -> list[Path]:
+    """The files that compiled code is made from: those that import the decorators of ``jit.py``, and that file."""
+    files = []
+    for path in sorted(package.rglob("*.py")):
+        if path.name == "jit.py" or b"sb3_robust.kernels.jit import" in path.read_bytes():
+            files.append(path)
+    return files
+
+
 def digest_of_sources(package: Path) -> str:
     """numba's cache watches only a kernel's own file, and would miss a change in what it calls or in its options."""
-    sources = b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))
+    sources = b"".join(path.read_bytes() for path in files_with_kernels(package))
     return hashlib.sha256(sources + repr(config.BOUNDSCHECK).encode()).hexdigest()[:12]  # type: ignore[attr-defined]
 
 
@@ -48,10 +58,13 @@ class _KeyedFiles:
     """
 
     def __init__(self, files: Any) -> None:
-        self._files, self.flush = files, files.flush
+        self._files = files
+        self.flush = files.flush
 
     def save(self, key: Any, compiled: Any) -> None:
-        self._files.save(key, (key, compiled))
+        # On a full disk the kernel still runs, and the next process compiles it again.
+        with contextlib.suppress(OSError):
+            self._files.save(key, (key, compiled))
 
     def load(self, key: Any) -> Any:
         found_key, compiled = self._files.load(key) or (None, None)
