@@ -117,9 +117,8 @@ def set_level(faults: Faults, env: int, layer: int, level: float) -> None:
 
 
 @inline
-def _kept(faults: Faults, entry: int, value: float) -> float:
-    inside = min(max(value, faults.bounds[_LOW, entry]), faults.bounds[_HIGH, entry])
-    return np.float64(np.float32(inside)) if faults.is_single else inside
+def _rounded(faults: Faults, value: float) -> float:
+    return np.float64(np.float32(value)) if faults.is_single else value
 
 
 @inline
@@ -144,8 +143,12 @@ def _distort(faults: Faults, env: int, layer: int, vector: np.ndarray) -> None:
             wrong = levels[entry] * vector[entry]
         else:
             wrong = vector[entry] + levels[entry] * (generator.standard_normal() if kind == _NOISE else 1.0)
+        low = faults.bounds[_LOW, entry]
+        high = faults.bounds[_HIGH, entry]
+        if low <= vector[entry] <= high:
+            wrong = min(max(wrong, low), high)
         if levels[entry] != (1 if kind == _GAIN else 0):
-            vector[entry] = _kept(faults, entry, wrong)
+            vector[entry] = _rounded(faults, wrong)
 
 
 @inline
@@ -156,7 +159,7 @@ def _slip(faults: Faults, env: int, masks: np.ndarray | None, generator: np.rand
         return
     for entry in range(len(vector)):
         low, high = faults.bounds[_LOW, entry], faults.bounds[_HIGH, entry]
-        vector[entry] = _kept(faults, entry, low + (high - low) * generator.random())
+        vector[entry] = _rounded(faults, low + (high - low) * generator.random())
 
 
 @inline

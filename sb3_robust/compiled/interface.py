@@ -79,7 +79,7 @@ class CompiledEnvs(ABC):
                 for slip in stack.actuators:
                     slip.remember_mask({MASK_KEY: self.masks[env].copy()})
             if stack.randomization and reset_infos is not None:
-                reset_infos[env] = stack.randomization._with_draw(reset_infos[env])
+                reset_infos[env] = stack.randomization.with_draw(reset_infos[env])
 
 
 @generic

@@ -45,7 +45,9 @@ def compile_randomization(stacks: list[Stack], physics: Physics | None) -> Rando
     rows = [_row_of(target, stack, physics) for stack in randomized for target in stack.randomization.targets]
     factors = [target.factor for stack in randomized for target in stack.randomization.targets]
     return Randomization(
-        Draws.start(np.zeros((len(randomized), len(first.ranges) if first else 0, 3)), np.zeros(len(randomized))),
+        Draws.start(
+            np.zeros((len(randomized), len(first.checked_ranges) if first else 0, 3)), np.zeros(len(randomized))
+        ),
         np.zeros(len(randomized), dtype=np.int64),
         np.array(factors, dtype=np.float64).reshape(shape),
         np.array(rows, dtype=np.int64).reshape(*shape, 3),
@@ -56,7 +58,7 @@ def compile_randomization(stacks: list[Stack], physics: Physics | None) -> Rando
 def load_draws(
     compiled: Randomization, env: int, wrapper: Any, physics: Physics | None, parameters: np.ndarray
 ) -> None:
-    for rows, own in zip(compiled.draws, wrapper._draws, strict=True):
+    for rows, own in zip(compiled.draws, wrapper.draws, strict=True):
         rows[env] = own[0]
     compiled.generators[env] = generator_address(wrapper.generator)
     if physics:  # Setting the present draw again must change nothing, or the copy derives otherwise than the real one.
@@ -69,9 +71,9 @@ def load_draws(
 
 
 def store_draws(compiled: Randomization, env: int, wrapper: Any) -> None:
-    for rows, own in zip(compiled.draws, wrapper._draws, strict=True):
+    for rows, own in zip(compiled.draws, wrapper.draws, strict=True):
         own[0] = rows[env]
-    wrapper._apply_draw()
+    wrapper.apply_draw()
 
 
 @inline

@@ -15,8 +15,9 @@ from sb3_robust.envs.simulator import Simulator
 from sb3_robust.envs.table_env import TABLE_ENVS, TableEnv
 from sb3_robust.envs.wrappers import CHECKERS, TIME_LIMITS, is_time_limit, layers_of
 from sb3_robust.perturbations.actions import ActionSlip
-from sb3_robust.perturbations.randomization import DomainRandomization
-from sb3_robust.perturbations.setting import Setting
+from sb3_robust.perturbations.parameters.keywords import Keyword
+from sb3_robust.perturbations.randomization import DomainRandomization, randomizations_in
+from sb3_robust.perturbations.setting import Setting, Target
 
 _COMPILED = (*SENSOR_FAULTS, *ACTUATOR_FAULTS, Setting)
 _CORES: Any = (*TABLE_ENVS, *PHYSICS, Simulator)
@@ -35,6 +36,8 @@ class Stack(NamedTuple):
     sensors: list[Any]
     randomization: Any
     """The DomainRandomization, or None."""
+    targets: list[Target]
+    """What that draws. New ranges make new targets, and so another stack."""
     core: Any
 
 
@@ -71,12 +74,16 @@ def _check_faults(stack: Stack, masks: MaskSource | None) -> None:
             raise StepwiseOnlyError(f"{name} is not compiled where some actions are illegal")
         if fault.has_whole_levels:
             drawn = stack.randomization.targets if stack.randomization else []
-            delays = [stack.randomization.ranges[target.place].high for target in drawn if target.thing is fault]
+            delays = [
+                stack.randomization.checked_ranges[target.place].high for target in drawn if target.thing is fault
+            ]
             if max([fault.delay, *delays]) > LONGEST_DELAY:
                 raise StepwiseOnlyError(f"{name} is compiled only up to {LONGEST_DELAY} steps")
 
 
 def _read_stack(env: gym.Env, masks: MaskSource | None) -> Stack:
+    for each in randomizations_in(env):
+        each.adopt_edited_ranges()
     layers = layers_of(env)
     monitor, clocks = None, []
     perturbations: list[Any] = []
@@ -104,7 +111,11 @@ def _read_stack(env: gym.Env, masks: MaskSource | None) -> Stack:
         raise StepwiseOnlyError("only a single DomainRandomization of a Simulator or of known physics is compiled")
     actuators = [each for each in perturbations if isinstance(each, tuple(ACTUATOR_FAULTS))]
     sensors = [each for each in reversed(perturbations) if isinstance(each, tuple(SENSOR_FAULTS))]
-    stack = Stack(monitor, clocks, actuators, sensors, randomization, layers[-1])
+    targets = list(randomization.targets) if randomization else []
+    stack = Stack(monitor, clocks, actuators, sensors, randomization, targets, layers[-1])
+    for target in targets:
+        if isinstance(target.thing, Keyword):
+            raise StepwiseOnlyError(f"the environment is made again for each draw of {target.name}")
     _check_faults(stack, masks)
     if env.observation_space is not stack.core.observation_space or env.action_space is not stack.core.action_space:
         raise StepwiseOnlyError("a wrapper has spaces of its own")
@@ -120,7 +131,7 @@ def read_stacks(envs: Sequence[gym.Env], masks: MaskSource | None) -> list[Stack
     def outline(stack: Stack) -> tuple[Any, ...]:
         core = stack.core
         kind = isinstance(core, TABLE_ENVS) or type(core)
-        n_ranges = stack.randomization and (len(stack.randomization.ranges), len(stack.randomization.targets))
+        n_ranges = stack.randomization and (len(stack.randomization.checked_ranges), len(stack.randomization.targets))
         faults = [*map(kind_of, stack.actuators)], [*map(kind_of, stack.sensors)]
         return kind, faults, n_ranges, core.observation_space, core.action_space
 

@@ -97,4 +97,4 @@ def drone(**changes: float) -> Simulator:
 def _changed(defaults: dict[str, float], changes: dict[str, float]) -> dict[str, float]:
     if unknown := changes.keys() - defaults.keys() - {"render_mode"}:
         raise TypeError(f"There is no parameter {min(unknown)!r}. There are: {', '.join(defaults)}.")
-    return {name: changes.get(name, value) for name, value in defaults.items()}
+    return defaults | {name: float(changes[name]) for name in changes.keys() & defaults.keys()}

@@ -11,7 +11,7 @@ from sb3_robust.common import validation
 from sb3_robust.common.classes import has_own_methods
 from sb3_robust.common.masks import MASK_KEY, has_mask_part, parse_masks
 from sb3_robust.common.spaces import Actions
-from sb3_robust.envs.wrappers import layers_of
+from sb3_robust.envs.wrappers import layers_of, reset_env
 from sb3_robust.kernels.streams import spawn_generator
 from sb3_robust.tables.layout import TransitionTable
 
@@ -28,6 +28,8 @@ class Perturbation(gym.Wrapper, gym.utils.RecordConstructorArgs):
     has_whole_levels: ClassVar[bool] = False
     is_of_hardware: ClassVar[bool] = True
     """Whether ranges and curves put it beneath the user's own wrappers."""
+    takes_levels_of_ranges: ClassVar[bool] = False
+    """Whether ranges and curves use the one that an environment has, since it holds more settings than its level."""
 
     def __init__(self, env: gym.Env, **arguments: Any) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **arguments)
@@ -42,15 +44,19 @@ class Perturbation(gym.Wrapper, gym.utils.RecordConstructorArgs):
         """A wrapper that a range has added is left out, since ``gym.make(spec)`` would then add it twice."""
         return super().spec if self.is_in_spec else self.env.spec
 
-    def _seed(self, seed: int) -> None:
+    def seed_generator(self, seed: int) -> None:
         self.generator = spawn_generator(seed, _PERTURBATION_STREAM, self.depth)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> ResetResult:
         if seed is not None:
-            self._seed(seed)
-        return self.env.reset(seed=seed, options=options)
+            self.seed_generator(seed)
+        return reset_env(self.env, seed, options)
 
-    def _set_level(self, level: Any) -> None:
+    def added_faults(self) -> list["Perturbation"]:
+        """The wrappers that it has put beneath itself."""
+        return []
+
+    def set_level(self, level: Any) -> None:
         """Check the level, and take it from the next reset on."""
         raise NotImplementedError
 

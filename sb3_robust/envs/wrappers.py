@@ -21,6 +21,11 @@ def layers_of(env: gym.Env) -> list[Any]:
     return layers
 
 
+def own_layers_of(env: gym.Env) -> list[gym.Env]:
+    """Its layers, without the faults that ranges and curves have put among them."""
+    return [layer for layer in layers_of(env) if vars(layer).get("is_in_spec", True)]
+
+
 def only_watches(layer: gym.Env) -> bool:
     """Whether it is one of the wrappers that ``gym.make`` and SB3 add by themselves."""
     return inherits_from(layer, *CHECKERS, *TIME_LIMITS, "stable_baselines3.common.monitor.Monitor")
@@ -45,3 +50,10 @@ def read_clock(time_limit: Any) -> tuple[int, int]:
 
 def set_clock(time_limit: gym.Env, elapsed: int) -> None:
     setattr(time_limit, "elapsed_steps" if isinstance(time_limit, Simulator) else "_elapsed_steps", elapsed)
+
+
+def reset_env(env: gym.Env, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+    """As in SB3, options are passed only if there are some, since many environments take none."""
+    if options is None:
+        return env.reset(seed=seed)
+    return env.reset(seed=seed, options=options)

@@ -48,11 +48,11 @@ class ActionSlip(ActionPerturbation):
 
     def __init__(self, env: gym.Env, probability: float, *, use_masking: bool | None = None) -> None:
         super().__init__(env, use_masking, probability=probability)
-        self._set_level(probability)
+        self.set_level(probability)
         if self.actions is None:
             _uniform_action(env.action_space, self.generator)
 
-    def _set_level(self, level: float) -> None:
+    def set_level(self, level: float) -> None:
         self.probability = validation.fraction("probability", level)
 
     def step(self, action: Any) -> StepResult:
@@ -129,10 +129,10 @@ class StuckAction(_EarlierAction):
 
     def __init__(self, env: gym.Env, probability: float, *, use_masking: bool | None = None) -> None:
         super().__init__(env, use_masking, probability=probability)
-        self._set_level(probability)
+        self.set_level(probability)
         self._earlier = deque(maxlen=1)
 
-    def _set_level(self, level: float) -> None:
+    def set_level(self, level: float) -> None:
         self.probability = validation.fraction("probability", level)
 
     def step(self, action: Any) -> StepResult:
@@ -155,9 +155,9 @@ class DelayedAction(_EarlierAction):
 
     def __init__(self, env: gym.Env, delay: int, *, use_masking: bool | None = None) -> None:
         super().__init__(env, use_masking, delay=delay)
-        self._set_level(delay)
+        self.set_level(delay)
 
-    def _set_level(self, level: int) -> None:
+    def set_level(self, level: int) -> None:
         self.delay = validation.whole_number("delay, a number of steps,", level, 0, 1e9)
         self._earlier = deque(maxlen=self.delay + 1)
 

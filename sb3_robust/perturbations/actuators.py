@@ -20,7 +20,7 @@ class _ActuatorFault(Perturbation):
                 f"{type(self).__name__} needs a Box of floats as actions, not {env.action_space}. "
                 "Try ActionSlip or StuckAction."
             )
-        self._set_level(*level.values())
+        self.set_level(*level.values())
 
     def _play(self, action: np.ndarray, faulty: np.ndarray, is_affected: np.ndarray) -> StepResult:
         """A dimension that has no fault is not clipped either."""
@@ -41,7 +41,7 @@ class ActionNoise(_ActuatorFault):
     def __init__(self, env: gym.Env, scale: ArrayLike) -> None:
         super().__init__(env, scale=scale)
 
-    def _set_level(self, level: ArrayLike) -> None:
+    def set_level(self, level: ArrayLike) -> None:
         self.scale = level_by_dimension("scale", level, self.action_space, lowest=0.0)
 
     def step(self, action: np.ndarray) -> StepResult:
@@ -62,7 +62,7 @@ class ActionGain(_ActuatorFault):
     def __init__(self, env: gym.Env, gain: ArrayLike) -> None:
         super().__init__(env, gain=gain)
 
-    def _set_level(self, level: ArrayLike) -> None:
+    def set_level(self, level: ArrayLike) -> None:
         self.gain = level_by_dimension("gain", level, self.action_space)
 
     def step(self, action: np.ndarray) -> StepResult:

@@ -23,8 +23,23 @@ def place_for(env: gym.Env, wrapper: Any, level: float) -> gym.Wrapper | None:
     return None
 
 
+def insert_fault(env: gym.Env, fault: Perturbation) -> gym.Env:
+    """Move a fault into another environment. Return the outermost layer of that."""
+    above = place_for(env, type(fault), fault.neutral_level)
+    if above is None:
+        fault.env = env
+        return fault
+    fault.env = above.env
+    above.env = fault
+    return env
+
+
 def with_fault(env: gym.Env, wrapper: Any, level: float) -> tuple[gym.Env, Perturbation]:
-    """The outermost environment, and the new wrapper."""
+    """The outermost environment, and the wrapper that has the level."""
+    for layer in layers_of(env):
+        if isinstance(layer, wrapper) and layer.takes_levels_of_ranges:
+            layer.set_level(level)
+            return env, layer
     above = place_for(env, wrapper, level)
     fault = wrapper(env if above is None else above.env, level)
     fault.depth = sum(isinstance(layer, Perturbation) for layer in layers_of(env))

@@ -44,10 +44,10 @@ class RandomJump(Perturbation):
 
     def __init__(self, env: gym.Env, probability: float) -> None:
         super().__init__(env, probability=probability)
-        self._set_level(probability)
+        self.set_level(probability)
         self._destinations = np.flatnonzero(FiniteMDP.from_env(env.unwrapped).live)
 
-    def _set_level(self, level: float) -> None:
+    def set_level(self, level: float) -> None:
         self.probability = validation.fraction("probability", level)
 
     def step(self, action: Any) -> StepResult:
@@ -110,9 +110,9 @@ class WorstJump(Perturbation):
     def __init__(self, env: gym.Env, probability: float, policy: Any = None, gamma: float = 0.99) -> None:
         super().__init__(env, probability=probability, policy=policy, gamma=gamma)
         self._judged_by = policy, gamma
-        self._set_level(probability)
+        self.set_level(probability)
 
-    def _set_level(self, level: float) -> None:
+    def set_level(self, level: float) -> None:
         self.probability = validation.fraction("probability", level)
         self._destination = _worst_state(FiniteMDP.from_env(self.unwrapped), self.probability, *self._judged_by)
 

@@ -58,14 +58,17 @@ class _AddedError(_SensorFault):
     def _add(self, observation: Any, level: Any, space: Any) -> Any:
         if isinstance(level, dict):
             return {**observation, **{key: self._add(observation[key], level[key], space[key]) for key in level}}
-        # A dimension that has no fault is not clipped either: some environments leave their own space.
-        wrong = (observation + self._error(level)).clip(space.low, space.high)
-        return np.where(level != 0, wrong, observation).astype(space.dtype) if level.any() else observation
+        wrong = observation + self._error(level)
+        if not level.any():
+            return observation
+        # Some environments leave their own space, and clipping would then be a far larger fault than this one.
+        is_inside = (space.low <= observation) & (observation <= space.high)
+        return np.where(is_inside, wrong.clip(space.low, space.high), wrong).astype(space.dtype)
 
 
 class ObservationNoise(_AddedError):
     """
-    Adds Gaussian noise to each observation, and clips it to the space.
+    Adds Gaussian noise to each observation. A reading that lay within the space is kept there.
 
     :param env: An environment that observes a Box of floats, or a Dict with such parts.
     :param scale: The standard deviation, in the observation's own units: one for all dimensions, or one for each. For
@@ -74,9 +77,9 @@ class ObservationNoise(_AddedError):
 
     def __init__(self, env: gym.Env, scale: Level) -> None:
         super().__init__(env, scale=scale)
-        self._set_level(scale)
+        self.set_level(scale)
 
-    def _set_level(self, level: Level) -> None:
+    def set_level(self, level: Level) -> None:
         self.scale = self._levels("scale", level, 0.0)
 
     def _error(self, level: np.ndarray) -> np.ndarray:
@@ -90,7 +93,7 @@ class ObservationNoise(_AddedError):
 
 class ObservationBias(_AddedError):
     """
-    Adds a constant to each observation, as a badly calibrated sensor does, and clips it to the space.
+    Adds a constant to each observation, as a badly calibrated sensor does. A reading within the space stays so.
 
     :param env: An environment that observes a Box of floats, or a Dict with such parts.
     :param bias: In the observation's own units: one for all dimensions, or one for each. For a Dict it may be a dict of
@@ -99,9 +102,9 @@ class ObservationBias(_AddedError):
 
     def __init__(self, env: gym.Env, bias: Level) -> None:
         super().__init__(env, bias=bias)
-        self._set_level(bias)
+        self.set_level(bias)
 
-    def _set_level(self, level: Level) -> None:
+    def set_level(self, level: Level) -> None:
         self.bias = self._levels("bias", level)
 
     def _sense(self, observation: Any) -> Any:
@@ -120,9 +123,9 @@ class DelayedObservation(_SensorFault):
 
     def __init__(self, env: gym.Env, delay: int) -> None:
         super().__init__(env, delay=delay)
-        self._set_level(delay)
+        self.set_level(delay)
 
-    def _set_level(self, level: int) -> None:
+    def set_level(self, level: int) -> None:
         self.delay = validation.whole_number("delay, a number of steps,", level, 0, 1e9)
         self._earlier: deque[Any] = deque(maxlen=self.delay + 1)
 

@@ -33,6 +33,6 @@ class ParameterShift(Setting):
         fixed = read_ranges({str(self.parameter): (level, level, "shared")}, env, scale is not None)
         super().__init__(env, fixed, scale=scale, parameter=parameter, value=value)
         self.move_to([level])
-        shifted = self._parameters()
+        shifted = self.parameters()
         self.value = shifted[0].read()
         self.distance = max(abs(float(each.read()) - each.unshifted) for each in shifted)

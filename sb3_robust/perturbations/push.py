@@ -21,31 +21,51 @@ class Push(Perturbation):
     :param body: The name of the body. By default, the first that can move.
     """
 
+    takes_levels_of_ranges = True
+
     def __init__(self, env: gym.Env, force: float, probability: float = 0.02, body: str | None = None) -> None:
         super().__init__(env, force=force, probability=probability, body=body)
         simulation = simulation_of(env.unwrapped)
         if simulation is None:
             raise ValueError(f"Push needs a MuJoCo model, and {type(env.unwrapped).__name__} has none.")
-        movable = np.flatnonzero(simulation.model.body_weldid).tolist()
-        names = [simulation.model.body(each).name or str(each) for each in movable]
+        model = simulation.model
+        # A mocap body has no joint, and no force moves it.
+        movable = np.flatnonzero(model.body_dofnum[model.body_weldid]).tolist()
+        names = [model.body(each).name or str(each) for each in movable]
         if not movable or body not in (None, *names):
             raise ValueError(f"Push needs a body that can move, not {body!r}. Those are: {', '.join(names) or 'none'}.")
         self._body = movable[0 if body is None else names.index(body)]
         self.probability = validation.fraction("probability", probability)
-        self._set_level(force)
+        self.set_level(force)
 
-    def _set_level(self, level: float) -> None:
+    def set_level(self, level: float) -> None:
         self.force = validation.number("force", level, 0.0)
 
     def step(self, action: Any) -> StepResult:
         if self.generator.random() >= self.probability:
             return self.env.step(action)
+        return self.step_pushed(action)
+
+    def step_pushed(self, action: Any) -> StepResult:
+        """The force goes in through a callback, since the environment may write its own over ``xfrc_applied``."""
+        import mujoco
+
         angle = self.generator.uniform(0, 2 * math.pi)
-        simulation: Any = simulation_of(self.unwrapped)
-        applied = simulation.data.xfrc_applied[self._body]
-        before = applied.copy()
-        applied[:2] += self.force * math.cos(angle), self.force * math.sin(angle)
+        force = self.force * np.array([math.cos(angle), math.sin(angle), 0.0])
+        simulation = simulation_of(self.unwrapped)
+        assert simulation is not None
+        own_callback = mujoco.get_mjcb_passive()
+
+        def add_force(model: mujoco.MjModel, data: mujoco.MjData) -> None:
+            if own_callback is not None:
+                own_callback(model, data)
+            if data is simulation.data:
+                mujoco.mj_applyFT(
+                    model, data, force, np.zeros(3), data.xipos[self._body], self._body, data.qfrc_passive
+                )
+
+        mujoco.set_mjcb_passive(add_force)
         try:
             return self.env.step(action)
         finally:
-            applied[:] = before
+            mujoco.set_mjcb_passive(own_callback)

@@ -1,5 +1,6 @@
 """Domain randomization: new parameters for each episode."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -13,7 +14,7 @@ from sb3_robust.kernels.pointers import generator_address
 from sb3_robust.perturbations.draws import Draws, count_step, draw_once, standard_position
 from sb3_robust.perturbations.parameters.base import Parameter
 from sb3_robust.perturbations.ranges import Range, RangesByName, read_ranges
-from sb3_robust.perturbations.setting import Setting
+from sb3_robust.perturbations.setting import Setting, Target
 from sb3_robust.tables.layout import TransitionTable
 
 
@@ -34,62 +35,143 @@ class DomainRandomization(Setting):
     """
 
     def __init__(self, env: gym.Env, ranges: RangesByName, *, relative: bool = False, adversary: float = 0.0) -> None:
-        share, checked = validation.fraction("adversary", adversary), read_ranges(ranges, env, relative)
+        share = validation.fraction("adversary", adversary)
+        checked = read_ranges(ranges, env, relative)
         super().__init__(env, checked, ranges=dict(ranges), relative=relative, adversary=adversary)
-        ends = np.array([[(each.low, each.high, each.scale) for each in checked]])
-        self._draws = Draws.start(ends, np.array([share]))
+        self._relative = relative
+        self._ranges = dict(ranges)
+        self._adopted = _as_tuples(ranges)
+        self.draws = Draws.start(ends_of(checked)[np.newaxis], np.array([share]))
+        self.draws.values[0] = [each.nominal for each in checked]
+
+    @property
+    def ranges(self) -> RangesByName:
+        """:return: The ranges as they were written. New ones may be assigned, and count from the next reset on."""
+        return self._ranges
+
+    @ranges.setter
+    def ranges(self, ranges: RangesByName) -> None:
+        current = dict(zip((each.name for each in self.checked_ranges), self.draws.values[0].tolist(), strict=True))
+        written = {each.name: each.written for each in self.parameters() if each.written is not None}
+        self._restore_parameters()  # The new ranges must find the nominal values.
+        try:
+            self._adopt(read_ranges(ranges, self.env, self._relative), current)
+        finally:
+            for parameter in self.parameters():
+                if parameter.name in written:
+                    parameter.write(written[parameter.name])
+                    parameter.settle()
+        self._ranges = dict(ranges)
+        self._adopted = _as_tuples(ranges)
+        self._saved_kwargs["ranges"] = dict(ranges)
+        self._cached_spec = None
+
+    def _adopt(self, checked: list[Range], current: dict[str, float]) -> None:
+        """:param current: The draw of the episode that is under way, which stays as far as the names do."""
+        names = [each.name for each in checked]
+        earlier_faults = dict(self._faults)
+        self.give_up([target.name for target in self.targets if target.name not in names])
+        self._set_ranges(checked)
+        for name, fault in self._faults.items():
+            if name not in earlier_faults:
+                fault.set_level(fault.neutral_level)
+                fault.seed_generator(int(self.generator.integers(2**31)))
+        self.draws = Draws.start(ends_of(checked)[np.newaxis], self.draws.adversary)
+        for place, each in enumerate(checked):
+            value = current.get(each.name, each.nominal)
+            self.draws.values[0, place] = each.at(0.5) if math.isnan(value) else value
+            inside = min(max(self.draws.values[0, place], each.low), each.high)
+            self.draws.episode[0, place] = each.position_of(inside)
+
+    def adopt_edited_ranges(self) -> None:
+        """Take up an edit of the dict that :attr:`ranges` gave."""
+        if _as_tuples(self._ranges) != self._adopted:
+            self.ranges = self._ranges
+
+    def _target_of_parameter(self, name: str, place: int) -> Target:
+        """A relative range multiplies the draws of a randomization inside."""
+        if self.checked_ranges[place].is_relative:
+            for inner in randomizations_in(self.env):
+                for target in inner.targets:
+                    if target.name == name:
+                        return Target(name, target, place)
+        return super()._target_of_parameter(name, place)
 
     def give_up(self, names: Collection[str]) -> None:
-        for name, thing, place, _ in self.targets:
-            if name in names and isinstance(thing, Perturbation):
-                thing._set_level(self.ranges[place].nominal)
-            elif name in names and isinstance(thing, Parameter):
-                thing.write(thing.unshifted)
-                thing.settle()
+        for target in self.targets:
+            if target.name not in names:
+                continue
+            if isinstance(target.thing, Perturbation):
+                target.thing.set_level(self.checked_ranges[target.place].nominal)
+            elif isinstance(target.thing, Parameter):
+                target.thing.write(target.thing.unshifted)
+                target.thing.settle()
+            else:
+                target.thing.outer_factor = 1.0
         super().give_up(names)
 
     def perturb_table(self, table: TransitionTable) -> TransitionTable:
         return Perturbation.perturb_table(self, table) if self.targets else table
 
-    def _apply_draw(self) -> None:
-        self.move_to(self._draws.values[0].tolist())
+    def apply_draw(self) -> None:
+        """Put the environment at the point that ``draws`` holds."""
+        self.move_to(self.draws.values[0].tolist())
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> ResetResult:
+        self.adopt_edited_ranges()
         if seed is not None:
-            self._seed(seed)
-            self._draws.counts[:] = 0
-        draw_once(self._draws, generator_address(self.generator))
-        self._apply_draw()
+            self.seed_generator(seed)
+            self.draws.counts[:] = 0
+        draw_once(self.draws, generator_address(self.generator))
+        self.apply_draw()
         observation, info = super().reset(seed=seed, options=options)
-        return observation, self._with_draw(info)
+        return observation, self.with_draw(info)
 
-    def _with_draw(self, info: dict[str, Any]) -> dict[str, Any]:
-        values, parameters = self._draws.values[0].tolist(), dict(info.get("parameters", {}))
-        for place in sorted({target.place for target in self.targets}):
-            each = self.ranges[place]
-            parameters[each.name] = int(values[place]) if each.is_whole else values[place]
+    def with_draw(self, info: dict[str, Any]) -> dict[str, Any]:
+        """A reset's info, with the current draw under ``parameters``."""
+        values = self.draws.values[0].tolist()
+        inner = info.get("parameters", {})
+        parameters = dict(inner)
+        for target in sorted(self.targets, key=lambda each: each.place):
+            each = self.checked_ranges[target.place]
+            value = int(values[target.place]) if each.is_whole else values[target.place]
+            if isinstance(target.thing, Target):
+                value *= inner.get(each.name, 1)
+            parameters[each.name] = value
         return {**info, "parameters": parameters}
 
     def step(self, action: Any) -> StepResult:
         result = self.env.step(action)
-        count_step(self._draws, 0, float(result[1]))
+        count_step(self.draws, 0, float(result[1]))
         return result
 
-    def _own_draw(self) -> list[tuple[str, float]]:
-        return [(each.name, standard_position(self._draws, 0, place)) for place, each in enumerate(self.ranges)]
+    def own_draw(self) -> list[tuple[str, float]]:
+        return [(each.name, standard_position(self.draws, 0, place)) for place, each in enumerate(self.checked_ranges)]
 
     # A VecEnv calls the following by name, on the outermost DomainRandomization of each environment.
 
     def _with_adversary(self) -> "DomainRandomization":
-        randomizations = [layer for layer in layers_of(self) if isinstance(layer, DomainRandomization)]
-        return max(randomizations, key=lambda each: each._draws.adversary[0])
+        return max(randomizations_in(self), key=lambda each: each.draws.adversary[0])
 
     def _ranges_of_adversary(self) -> list[Range] | None:
         wrapper = self._with_adversary()
-        return wrapper.ranges if wrapper._draws.adversary[0] else None
+        return wrapper.checked_ranges if wrapper.draws.adversary[0] else None
 
     def _take_episodes(self) -> np.ndarray:
-        return self._with_adversary()._draws.take_episodes()
+        return self._with_adversary().draws.take_episodes()
 
-    def _aim_at(self, aims: np.ndarray) -> None:
-        self._with_adversary()._draws.aim_at(aims)
+    def _share_hard_points(self, points: np.ndarray) -> None:
+        self._with_adversary().draws.aim_at(points)
+
+
+def randomizations_in(env: gym.Env) -> list[DomainRandomization]:
+    return [layer for layer in layers_of(env) if isinstance(layer, DomainRandomization)]
+
+
+def ends_of(ranges: list[Range]) -> np.ndarray:
+    """The ranges as ``Draws`` holds them."""
+    return np.array([(each.low, each.high, each.scale) for each in ranges])
+
+
+def _as_tuples(ranges: RangesByName) -> dict[str, tuple[object, ...]]:
+    return {name: tuple(np.array(each, dtype=object).ravel()) for name, each in ranges.items()}

@@ -117,12 +117,13 @@ def test_a_pair_has_a_friction_of_its_own():
     assert np.abs(trajectory(Robot(PAIRED.replace('friction="0.8"', 'friction="0.1"'))) - expected).max() > 1e-3
 
 
-def test_a_model_that_environments_share_is_refused_before_shifts_compound():
+def test_a_shared_model_that_cannot_be_replaced_is_refused_before_shifts_compound():
     model = mujoco.MjModel.from_xml_string(ROBOT)
 
     def sharing():
         robot = Robot()
         robot.sim.model = model
+        robot.masses = model.body_mass
         return robot
 
     with pytest.raises(ValueError, match="share one MjModel"):
@@ -136,7 +137,7 @@ PUCK = """<mujoco><option gravity="0 0 0"/>
 @pytest.mark.parametrize(
     ("xml", "ranges", "cause"),
     [
-        (ROBOT, {"geom_friction.floor": (0.5, 2)}, "larger friction.*geom_friction.belly"),
+        (ROBOT, {"geom_friction.floor": (0.5, 2)}, "larger friction.*geom_friction.foot"),
         (ROBOT, {"geom_friction.f[o]*": (0.5, 2)}, "geom_friction.floor is 0.8"),
         (ROBOT, {"geom_friction.4": (0.5, 2)}, "no contact"),
         (PAIRED, {"geom_friction.*": (0.5, 2, "shared")}, "pair_friction.sole"),

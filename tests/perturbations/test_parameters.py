@@ -100,9 +100,9 @@ def test_a_users_shift_through_a_shared_object_is_refused_and_undone():
 
 def test_an_object_that_cannot_be_copied_is_refused():
     env = Rig()
-    env.config["lock"] = threading.Lock()
+    env.limits = {"lock": threading.Lock(), "strokes": 3}
     with pytest.raises(ValueError, match="cannot be copied"):
-        ParameterShift(env, 2, "config.strokes")
+        ParameterShift(env, 2, "limits.strokes")
 
 
 def test_an_int_stays_one_where_the_result_is_whole():

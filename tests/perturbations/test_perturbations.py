@@ -300,9 +300,9 @@ def test_a_sensor_fault_takes_a_dict_and_leaves_the_rest_alone():
         ObservationNoise(Counter(), {"cuont": 0.1})
 
 
-def test_a_dimension_with_no_fault_is_not_clipped():
+def test_a_reading_outside_the_space_is_not_clipped():
     assert after(ObservationNoise(Counter(), 0), 5)["count"].tolist() == [5, 5]
-    assert after(ObservationNoise(Counter(), [0, 0.01]), 5)["count"].tolist() == [5, 2]
+    assert after(ObservationNoise(Counter(), [0, 0.01]), 5)["count"].tolist() == [5, pytest.approx(5, abs=0.05)]
 
 
 def test_an_observation_comes_late_but_its_mask_does_not():

@@ -9,11 +9,16 @@ from contextlib import suppress
 
 import gymnasium as gym
 
-from sb3_robust.perturbations.parameters import attributes, built_in, mujoco_model
+from sb3_robust.envs.simulator import Simulator
+from sb3_robust.perturbations.parameters import attributes, built_in, keywords, mujoco_model, paths
 from sb3_robust.perturbations.parameters.base import Parameter
+from sb3_robust.perturbations.parameters.keywords import Keyword
+from sb3_robust.perturbations.parameters.recipes import Recipe, constructor_recipe, factory_recipe, make_with_recipe
 
 _N_LISTED = 20
-_FOR_RENDERING = re.compile(r"^(mujoco_renderer\.|observation_structure\.|screen_|isopen$|camera_id$)")
+_FOR_RENDERING = re.compile(
+    r"^(mujoco_renderer\.|observation_structure\.|screen_|isopen$|camera_id$|default_camera_config\.)"
+)
 
 
 def list_parameters(env: gym.Env | str | Callable[[], gym.Env]) -> dict[str, float]:
@@ -21,18 +26,31 @@ def list_parameters(env: gym.Env | str | Callable[[], gym.Env]) -> dict[str, flo
     All the parameters of an environment that can be shifted or given a range.
 
     :param env: An environment, its id, or a class or function that makes one.
-    :return: ``{name: value}``. A name is an attribute, a Simulator's parameter, a dotted path through attributes and
-        dict keys, or a part of a MuJoCo model.
+    :return: ``{name: value}``. A name is a keyword that makes the environment, an attribute, a Simulator's parameter,
+        a dotted path through attributes, dict keys and the entries of arrays, or a part of a MuJoCo model.
     """
     if isinstance(env, str) or (callable(env) and not isinstance(env, gym.Env)):
-        with gym.make(env) if isinstance(env, str) else env() as made:
+        with gym.make(env) if isinstance(env, str) else make_with_recipe(env) as made:
             return list_parameters(made)
     if not isinstance(env, gym.Env):
         raise TypeError(f"list_parameters takes one Gymnasium environment or its id, not {type(env).__name__}.")
     core = env.unwrapped
+    values = settable_values(core)
+    recipes = [factory_recipe(core)]
+    if isinstance(core, Simulator) or not built_in.is_stock(core):
+        recipes.append(_constructor_recipe(core))
+    for recipe in recipes:
+        for name in keywords.values_of(core, recipe):
+            if not _FOR_RENDERING.search(name):
+                values[name] = find_parameter(core, name).read()
+    return values
+
+
+def settable_values(core: gym.Env) -> dict[str, float]:
+    """The parameters that can be written into the environment as it stands."""
     values = {name: kind(core, name).read() for name, kind in built_in.parameters_of(core).items()}
     if not built_in.is_stock(core):
-        own = mujoco_model.values_of(core) | attributes.values_of(core)
+        own = mujoco_model.values_of(core) | paths.numbers_in(core)
         values |= {name: value for name, value in own.items() if name not in values and not _FOR_RENDERING.search(name)}
     return values
 
@@ -42,15 +60,44 @@ def default_parameter(core: gym.Env) -> str | None:
     return next(iter(built_in.parameters_of(core)), None)
 
 
+def find_settable(core: gym.Env, name: str) -> Parameter | None:
+    """One of :func:`settable_values`, or one that lies too deep to be listed."""
+    if name in built_in.parameters_of(core):
+        return built_in.parameters_of(core)[name](core, name)
+    if not built_in.is_stock(core):
+        with suppress(KeyError):
+            return attributes.Attribute(core, name)
+    return mujoco_model.find(core, name)
+
+
+def _constructor_recipe(core: gym.Env) -> Recipe | None:
+    """What a Simulator's own class takes are no parameters, but the keywords of an id that makes one are."""
+    if isinstance(core, Simulator) and core.spec is None:
+        return None
+    return constructor_recipe(core)
+
+
+def _find_keyword(core: gym.Env, name: str) -> Keyword | None:
+    """None also where setting the parameter is known to be enough."""
+    is_built_in = name in built_in.parameters_of(core)
+    for recipe_of in (factory_recipe, _constructor_recipe):
+        try:
+            keyword = Keyword(core, name, recipe_of)
+        except KeyError:
+            continue
+        if isinstance(core, Simulator) and is_built_in:
+            return None if keyword.only_sets_a_simulators_parameter() else keyword
+        is_of_the_class = recipe_of is _constructor_recipe or keyword.recipe.make is type(core)
+        if is_of_the_class and (is_built_in or attributes.has_setter(core, name)):
+            return None
+        return keyword
+    return None
+
+
 def find_parameter(core: gym.Env, name: str | None) -> Parameter:
     """The parameter of an unwrapped environment, or a ValueError with the nearest names."""
     if isinstance(name, str):
-        if name in built_in.parameters_of(core):
-            return built_in.parameters_of(core)[name](core, name)
-        if not built_in.is_stock(core):
-            with suppress(KeyError):
-                return attributes.Attribute(core, name)
-        parameter = mujoco_model.find(core, name)
+        parameter = _find_keyword(core, name) or find_settable(core, name)
         if parameter is not None:
             return parameter
     names = list(list_parameters(core))
@@ -77,6 +124,7 @@ def find_parameters(core: gym.Env, name: str | None, are_multiplied: bool) -> li
         return [parameter]
     names = list(list_parameters(core))
     matches = [find_parameter(core, each) for each in names if fnmatch.fnmatchcase(each, str(name))]
+    matches = [each for each in matches if each.is_in_patterns]
     if not matches:
         nearest = ", ".join(difflib.get_close_matches(str(name), names, n=3, cutoff=0)) or "none"
         raise ValueError(f"The pattern {name!r} matches no parameter. The nearest of list_parameters are: {nearest}.")

@@ -18,10 +18,15 @@ class Parameter:
     :ivar nominal: The value that it had then.
     """
 
+    is_in_patterns = True
+    """Whether a pattern takes it in. If not, it is shifted only under its own name."""
+
     def __init__(self, core: Any, name: str) -> None:
-        self.core, self.name = core, name
+        self.core = core
+        self.name = name
         self.nominal = self.read()
         self.written: float | None = None
+        self._as_stored = self.nominal
 
     @property
     def is_switch(self) -> bool:
@@ -57,6 +62,14 @@ class Parameter:
             value = round(value)
         self._write(value)
         self.written = value
+        self._as_stored = self.read()
+
+    def is_undone(self) -> bool:
+        """Whether the environment has put another number in the place of the one that was written."""
+        if self.written is None:
+            return False
+        value = self.read()
+        return value is not None and value != self._as_stored
 
     def settle(self) -> None:
         """Work out what follows from several writes at once."""

@@ -19,7 +19,9 @@ _LANDER = "gymnasium.envs.box2d.lunar_lander.LunarLander"
 
 class _OfSimulator(Parameter):
     def read(self) -> float:
-        return self.core.parameters[self.name]
+        value = self.core.parameters[self.name]
+        is_whole = self.name in self.core.whole_parameters and float(value).is_integer()
+        return int(value) if is_whole else value
 
     def _write(self, value: float) -> None:
         self.core.parameters[self.name] = float(value)

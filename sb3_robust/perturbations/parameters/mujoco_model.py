@@ -11,6 +11,7 @@ from sb3_robust.perturbations.parameters.base import Gravity, Parameter, check_p
 from sb3_robust.perturbations.parameters.mujoco_simulation import simulation_of
 
 _AXES = ("x", "y", "z")
+_FREE_JOINT = 0
 
 
 class _Entry(Parameter):
@@ -120,7 +121,6 @@ class _Friction(_Entry):
 
     def why_idle(self, value: float, others: Mapping[str, float]) -> str | None:
         model, partners = self._model, self._partners()
-        # Which parts touch is not known. Any may touch the ground, but seldom do they touch each other.
         is_ground = model.body_weldid[model.geom_bodyid] == 0
         for pair in np.flatnonzero(model.pair_dim > 1):
             geoms = [model.pair_geom1[pair], model.pair_geom2[pair]]
@@ -130,17 +130,20 @@ class _Friction(_Entry):
                 return f'the contact of a <pair> has its own friction. Shift {name}, or "pair_friction.*".'
         if not len(partners):
             return "the geom has no contact with friction."
-        if is_ground[partners].any():
-            partners = partners[is_ground[partners]]
-        for other in partners:
-            name = f"geom_friction.{model.geom(other).name or other}"
-            friction, priority = others.get(name, model.geom_friction[other, 0]), model.geom_priority[other]
-            if friction > -np.inf and (priority, friction) > (model.geom_priority[self._part], value):
-                return (
-                    f"a contact takes the larger friction, or that of higher priority, and {name} is {friction:g}. "
-                    'Shift both at once, as "geom_friction.*" does. For one draw, end its range with "shared".'
-                )
-        return None
+        touched = [other for other in self._simulation.first_contacts.get(self._part, []) if other in partners]
+        reasons = [self._why_overruled(value, other, others) for other in touched or partners]
+        return reasons[0] if all(reasons) else None
+
+    def _why_overruled(self, value: float, other: int, others: Mapping[str, float]) -> str | None:
+        model = self._model
+        name = f"geom_friction.{model.geom(other).name or other}"
+        friction = others.get(name, model.geom_friction[other, 0])
+        if friction == -np.inf or (model.geom_priority[other], friction) <= (model.geom_priority[self._part], value):
+            return None
+        return (
+            f"a contact takes the larger friction, or that of higher priority, and {name} is {friction:g}. "
+            'Shift both at once, as "geom_friction.*" does. For one draw, end its range with "shared".'
+        )
 
 
 class _PairFriction(_Entry):
@@ -156,14 +159,19 @@ class _PairFriction(_Entry):
         return self._model.pair_friction[self._part, :2]
 
 
-class _Stiffness(_Entry):
+class _OfJoint(_Entry):
     part_kind = "joint"
 
+    def __init__(self, core: gym.Env, name: str, part: int) -> None:
+        super().__init__(core, name, part)
+        # Damping a free base, or giving it a spring, would hold the whole robot in the air.
+        self.is_in_patterns = self._model.jnt_type[part] != _FREE_JOINT
 
-class _OfEachAxis(_Entry):
+
+class _OfEachAxis(_OfJoint):
     """A ball or a free joint has several."""
 
-    part_kind, changes_constants = "joint", True
+    changes_constants = True
 
     def _entries(self) -> np.ndarray:
         model = self._model
@@ -265,7 +273,7 @@ _OF_PARTS: dict[str, type[_Entry]] = {
     "actuator_kv.{}": _SpeedGain,
     "dof_armature.{}": _OfEachAxis,
     "dof_frictionloss.{}": _OfEachAxis,
-    "jnt_stiffness.{}": _Stiffness,
+    "jnt_stiffness.{}": _OfJoint,
     **{f"body_ipos.{{}}.{axis}": _CentreOfMass for axis in _AXES},
 }
 _OF_THE_WHOLE: dict[str, type[_Entry]] = {"gravity": _Gravity, "timestep": _TimeStep}
