@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from sb3_robust.sac import RobustSAC
     from sb3_robust.tdc import LinearPolicy, RobustTDC
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "LinearPolicy",
     "RobustDQN",

@@ -14,9 +14,9 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from sb3_robust.base.migrations import with_added_tensors
 from sb3_robust.common.masks import (
     MASK_KEY,
-    allowing_unknown,
     best_legal,
     has_mask_part,
+    known_masks,
     masks_or_unknown,
     parse_masks,
     refuse_without_masks,
@@ -132,12 +132,13 @@ class ArrayPolicy(BasePolicy):
         """
         Take the masks of all states at once, where they are not known yet.
 
-        :param legal: ``[S, A]`` booleans.
+        :param legal: ``[S, A]`` booleans. A row that allows nothing is not known.
         """
         self.expect_masks()
         known = self.view("masks_known")
-        self.view("action_masks")[~known] = legal[~known]
-        known[:] = True
+        is_new = ~known & legal.any(axis=1)
+        self.view("action_masks")[is_new] = legal[is_new]
+        known[is_new] = True
 
     def forget_masks(self) -> None:
         """Allow every action from now on."""
@@ -172,7 +173,7 @@ class ArrayPolicy(BasePolicy):
             return None
         if not (self.observations.finite or self.reads_masks_from_observations):
             raise refuse_without_masks()
-        return allowing_unknown(self.remembered_masks(points))
+        return known_masks(self.remembered_masks(points))
 
     @abstractmethod
     def q_values(self, points: np.ndarray) -> np.ndarray:

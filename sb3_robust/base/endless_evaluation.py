@@ -8,10 +8,14 @@ from stable_baselines3.common.callbacks import CallbackList, EvalCallback, Event
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_robust.envs.vec_envs import has_time_limit, vec_wrappers
+from sb3_robust.envs.table_env import TABLE_ENVS
+from sb3_robust.envs.vec_envs import has_time_limit, local_envs, vec_wrappers
 
 # An episode counts as endless after so many steps, if that is also so many times the longest of recent training.
-_LEAST_CAP, _CAP_OVER_TRAINING = 10_000, 1.5
+_LEAST_CAP = 1_000_000
+_CAP_OVER_TRAINING = 1.5
+# A table has no clock, so a policy that has gone round in it for so long goes round for ever.
+_LEAST_CAP_OF_A_TABLE = 10_000
 
 
 class _EpisodeCap(VecEnvWrapper):
@@ -19,6 +23,8 @@ class _EpisodeCap(VecEnvWrapper):
         super().__init__(env)
         self._model, self._timestep = model, model.num_timesteps
         self._lengths = np.zeros(env.num_envs, dtype=np.int64)
+        is_table = any(isinstance(each.unwrapped, TABLE_ENVS) for each in local_envs(env))
+        self._least_cap = _LEAST_CAP_OF_A_TABLE if is_table else _LEAST_CAP
 
     def reset(self) -> VecEnvObs:
         self._lengths[:], self._timestep = 0, self._model.num_timesteps
@@ -28,7 +34,7 @@ class _EpisodeCap(VecEnvWrapper):
         observations, rewards, dones, infos = self.venv.step_wait()
         self._lengths = np.where(dones, 0, self._lengths + 1)
         length = self._lengths.max()
-        if length >= _LEAST_CAP and self._model.num_timesteps == self._timestep:
+        if length >= self._least_cap and self._model.num_timesteps == self._timestep:
             longest = max((episode["l"] for episode in self._model.ep_info_buffer or ()), default=0)
             if length > _CAP_OVER_TRAINING * longest:
                 raise ValueError(

@@ -48,6 +48,8 @@ _STEPS = {
         },
         {"reading_fit": th.zeros((0, 0), dtype=th.float64), "readings": th.zeros((0, 0), dtype=th.float64)},
     ),
+    # Its wrapping also holds the statistics of rewards.
+    4: Step({}, {}),
 }
 FORMAT_VERSION = max(_STEPS)
 

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, Literal, TypeVar
@@ -13,16 +14,20 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import HParam
-from stable_baselines3.common.save_util import load_from_zip_file
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.save_util import json_to_data, load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule, TensorDict
 from stable_baselines3.common.utils import FloatSchedule
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from sb3_robust.base.endless_evaluation import cap_evaluations, uncap_evaluations
+from sb3_robust.base.layers import Layer, keys_normalized_by, normalized_keys
 from sb3_robust.base.migrations import FORMAT_VERSION, added_settings
 from sb3_robust.base.saving import Location, check_is_from, read_whole, saving
 from sb3_robust.base.schedules import step_size
-from sb3_robust.base.wrapping import normalized_keys, restore_statistics, was_trained_on_scores, wrapping_of
+from sb3_robust.base.statistics import guarding_statistics, restore_statistics
+from sb3_robust.base.worker_layers import note_of
+from sb3_robust.base.wrapping import layers_from, layers_in, link_policy, record_of, was_trained_on_scores, wrapping_of
 from sb3_robust.common import validation
 from sb3_robust.common.spaces import Observation, Observations
 from sb3_robust.envs.table_env import labels_of
@@ -36,6 +41,12 @@ Self = TypeVar("Self", bound="RobustModel")
 DEFAULT_CONTAMINATION = 0.1
 """That of the algorithms with networks."""
 _SET_SETTINGS = ("uncertainty_set", "contamination", "radius", "set_kwargs")
+
+
+class _Parameters(dict[str, dict]):
+    """State dicts by name, and the layers that they were learned under."""
+
+    layers: list[Layer] | None = None
 
 
 class RobustModel(BaseAlgorithm):
@@ -61,6 +72,7 @@ class RobustModel(BaseAlgorithm):
     _fixed_device: ClassVar[str | None] = None
     _fixed_on_loading: ClassVar[tuple[str, ...]] = ()
     _usual_log_interval: ClassVar[int] = 1
+    _has_foreign_parameters = False
     gamma: float
     contamination: float | None
     uncertainty_set: str | Callable[..., object]
@@ -82,7 +94,30 @@ class RobustModel(BaseAlgorithm):
         self._normalized_keys = normalized_keys(self.get_vec_normalize_env())
         self._labels = tuple(Labels(None, None))
         self._adopt_labels()
-        wrapping_of(self)  # A SubprocVecEnv may be closed by the time that the model is saved.
+        self._wrapping: dict[str, Any] | None = None
+        if self.env is not None:
+            layers_in(self.env)  # This notes what workers hold, and starts to watch the wrappers of unknown kind.
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "policy" and isinstance(value, BasePolicy):
+            link_policy(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a VecNormalize forgets what it wraps, so that is copied beside it."""
+        state = vars(self) | {"_wrapping": record_of(self, wrapping_of(self))}
+        normalizer = self.get_vec_normalize_env()
+        if normalizer is not None and normalizer.venv is not None and local_envs(normalizer):
+            state["_normalized_env"] = normalizer.venv
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        normalized_env = state.pop("_normalized_env", None)
+        vars(self).update(state)
+        if normalized_env is not None and self._vec_normalize_env is not None:
+            self._vec_normalize_env.set_venv(normalized_env)
+        if "policy" in state:
+            link_policy(self)
 
     @staticmethod
     def _check_spaces(observation_space: gym.Space, action_space: gym.Space) -> None:
@@ -204,9 +239,14 @@ class RobustModel(BaseAlgorithm):
                 "norm_obs=False to VecNormalize, or make a new model on the wrapped environment."
             )
 
+    @property
+    def _has_learned(self) -> bool:
+        """Or has been given the parameters of a model that has."""
+        return self.num_timesteps > 0 or self._has_foreign_parameters
+
     def _adopt_units(self) -> None:
         """A network that has learned nothing takes observations in any units."""
-        if self.num_timesteps:
+        if self._has_learned:
             self._check_same_units()
         self._normalized_keys = normalized_keys(self.get_vec_normalize_env())
 
@@ -217,10 +257,28 @@ class RobustModel(BaseAlgorithm):
         self._check_settings()
         self._adopt_labels()
         self._adopt_units()
+        assert self.env is not None
+        layers_in(self.env)
+        is_interrupted = False
         try:
-            yield
+            with guarding_statistics(self.env):
+                yield
+        except KeyboardInterrupt:
+            is_interrupted = True
+            raise
         finally:
             uncap_evaluations(callback)
+            self._record_workers(is_interrupted)
+
+    def _record_workers(self, is_interrupted: bool) -> None:
+        """They may be closed by the time that the model is saved. Ctrl-C has reached them too."""
+        if self.env is not None and isinstance(self.env.unwrapped, SubprocVecEnv):
+            note_of(self.env.unwrapped).is_interrupted = is_interrupted
+            self._wrapping = record_of(self, layers_in(self.env, trusts_notes=True))
+
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        """The last rollout may overshoot, and a schedule would then go below 0."""
+        super()._update_current_progress_remaining(min(num_timesteps, total_timesteps), total_timesteps)
 
     def learn(
         self: Self,
@@ -306,14 +364,22 @@ class RobustModel(BaseAlgorithm):
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """
-        Learn on another environment from now on. A new VecNormalize gets the model's statistics.
+        Learn on another environment from now on. Its normalisation gets the model's statistics.
 
         :param env: One with the same spaces, and as many copies.
         :param force_reset: Whether the next ``learn`` starts a new episode.
         """
         env = self._wrap_env(env, self.verbose)
-        restore_statistics(self, env)
+        layers = wrapping_of(self)
         super().set_env(env, force_reset)
+        if self._has_learned:
+            self._adopt_wrapping(layers)
+
+    def _adopt_wrapping(self, layers: list[Layer] | None) -> None:
+        """:param layers: Those that the parameters were learned under."""
+        self._wrapping = record_of(self, layers)
+        if self.env is not None and layers is not None:
+            restore_statistics(layers, self.env)
 
     @staticmethod
     def _is_ordinary_file(saved: dict[str, Any]) -> bool:
@@ -325,15 +391,25 @@ class RobustModel(BaseAlgorithm):
         """The file's bytes, its JSON part, and the attributes that it lacks."""
         content, saved, name = read_whole(path)
         if "format_version" not in saved and cls._is_ordinary_file(saved):
-            return content, saved, dict.fromkeys(_SET_SETTINGS) | {"uncertainty_set": ActionSet.name}
+            return (
+                content,
+                saved,
+                dict.fromkeys(_SET_SETTINGS) | {"uncertainty_set": ActionSet.name, "contamination": 0},
+            )
         check_is_from(cls.algorithm_name, saved, name)
         return content, saved, added_settings(saved["format_version"])
+
+    def get_parameters(self) -> dict[str, dict]:
+        """:return: The state dicts by name. They carry the statistics along, for :meth:`set_parameters`."""
+        parameters = _Parameters(super().get_parameters())
+        parameters.layers = wrapping_of(self)
+        return parameters
 
     def set_parameters(
         self, load_path_or_dict: Location | TensorDict, exact_match: bool = True, device: th.device | str = "auto"
     ) -> None:
         """
-        Replace what the model has learned, and keep its settings.
+        Replace what the model has learned, with the statistics of any normalisation, and keep its settings.
 
         :param load_path_or_dict: What ``get_parameters`` returns, or a saved model of this algorithm or of the one in
             SB3 that it builds on.
@@ -341,12 +417,25 @@ class RobustModel(BaseAlgorithm):
         :param device: Accepted for SB3's sake. The parameters go to the model's own device.
         """
         given: Any = load_path_or_dict
+        layers = getattr(given, "layers", None)
         if not isinstance(given, dict):
-            given = load_from_zip_file(self._read(given)[0], load_data=False, device=self.device)[1]
+            content, saved, _ = self._read(given)
+            given = load_from_zip_file(content, load_data=False, device=self.device)[1]
+            record = json_to_data(json.dumps({"record": saved.get("_wrapping")}))["record"]
+            layers = None if record is None else layers_from(record)
         for name, tensor in given.get("policy", {}).items():
             if th.is_tensor(tensor) and tensor.isnan().any():
                 raise ValueError(f"The parameter {name} holds NaN. Use an earlier checkpoint.")
+        if layers is not None:
+            self._check_takes_units_of(layers)
         super().set_parameters(self._optional_parameters() | given, exact_match, self.device)
+        if layers is not None and "policy" in given:
+            self._normalized_keys = keys_normalized_by(layers)
+            self._has_foreign_parameters = True
+            self._adopt_wrapping(layers)
+
+    def _check_takes_units_of(self, layers: list[Layer]) -> None:
+        """Refuse parameters that were learned in units which this policy cannot take."""
 
     def _optional_parameters(self) -> dict[str, Any]:
         """Those that a model of ``ordinary_algorithm`` lacks, as they are now."""
@@ -428,7 +517,9 @@ class RobustModel(BaseAlgorithm):
             raise
         model.check_same_policy_kwargs(policy_kwargs)
         if model.env is not None:
-            restore_statistics(model, model.env)
+            restore_statistics(wrapping_of(model) or [], model.env)
+        if force_reset is False and saved.get("n_envs") != model.n_envs:
+            model._last_obs = None
         model._finish_loading(overrides)
         return model
 

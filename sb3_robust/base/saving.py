@@ -8,15 +8,19 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import open_path
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_robust.base.migrations import FORMAT_VERSION
 from sb3_robust.base.wrapping import with_wrapping_recorded
 from sb3_robust.common.files import replacing
 
 Location = str | os.PathLike[str] | io.BufferedIOBase
+Model = TypeVar("Model", bound=BaseAlgorithm)
 
 
 def zip_path(path: str | os.PathLike[str]) -> Path:
@@ -25,7 +29,7 @@ def zip_path(path: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def saving(model: Any, location: Location) -> Iterator[io.BufferedIOBase]:
+def saving(model: BaseAlgorithm, location: Location) -> Iterator[io.BufferedIOBase]:
     """The file for any SB3 model's ``save``. It is written whole or not at all, and holds the model's wrapping."""
     with with_wrapping_recorded(model):
         if isinstance(location, str | os.PathLike):
@@ -70,9 +74,21 @@ def check_is_from(algorithm: str, header: dict[str, Any], name: str) -> None:
         raise ValueError(f"{name} holds a {header['algorithm']}, not a {algorithm}. Use {header['algorithm']}.load.")
 
 
-def saved_bytes(model: Any) -> bytes:
+def saved_bytes(model: BaseAlgorithm) -> bytes:
     """Any SB3 model's file, with its wrapping."""
     content = io.BytesIO()
     with with_wrapping_recorded(model):
         model.save(content)
     return content.getvalue()
+
+
+def load_for_playing(algorithm: type[Model], location: Location, env: VecEnv | None = None) -> Model:
+    """On the CPU, and with no replay buffer to speak of. That of HER would ask for an environment."""
+    no_buffer = {
+        "buffer_size": 1,
+        "replay_buffer_class": None,
+        "replay_buffer_kwargs": {},
+        "optimize_memory_usage": False,
+    }
+    custom_objects = no_buffer if issubclass(algorithm, OffPolicyAlgorithm) else None
+    return algorithm.load(location, env, "cpu", custom_objects)  # type: ignore[arg-type]

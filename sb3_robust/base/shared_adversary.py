@@ -7,10 +7,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_robust.envs.vec_envs import has_method
 from sb3_robust.kernels.pointers import generator_address
 from sb3_robust.kernels.streams import spawn_generator
 from sb3_robust.perturbations.adversary import N_AIMS, N_NEIGHBOURS, find_aims_once
 from sb3_robust.perturbations.draws import Draws
+from sb3_robust.perturbations.randomization import ends_of
 from sb3_robust.perturbations.ranges import Range
 
 _FIRST_EPISODES, _REMEMBERED = 100, 1000
@@ -21,7 +23,7 @@ STEPS_BETWEEN_AIMS, _STEPS_FOR_QUICK_LEARNERS = 4096, 32_768
 
 def adversaries_in(env: VecEnv) -> dict[int, list[Range]]:
     """For each environment that has a parameter adversary, the ranges that it picks from."""
-    found = env.env_method("_ranges_of_adversary") if env.has_attr("_ranges_of_adversary") else []
+    found = env.env_method("_ranges_of_adversary") if has_method(env, "_ranges_of_adversary") else []
     return {index: ranges for index, ranges in enumerate(found) if ranges}
 
 
@@ -29,9 +31,22 @@ class SharedAdversary:
     """The history that the environments share, and the aim that it gives them."""
 
     def __init__(self, adversaries: dict[int, list[Range]], seed: int | None) -> None:
-        self._indices, self._ranges = list(adversaries), next(iter(adversaries.values()))
-        self._history = np.zeros((0, len(self._ranges) + 1))
         self._generator = spawn_generator(seed, _ADVERSARY_STREAM)
+        self._start(adversaries)
+
+    def _start(self, adversaries: dict[int, list[Range]]) -> None:
+        self._indices = list(adversaries)
+        self._ranges = next(iter(adversaries.values()))
+        self._history = np.zeros((0, len(self._ranges) + 1))
+
+    def _follow_new_ranges(self, env: VecEnv, loaded: Draws | None) -> None:
+        """A place in the history means another value under other ranges, so the history starts again."""
+        if loaded and np.array_equal(loaded.ranges[0], ends_of(self._ranges)):
+            return
+        adversaries = adversaries_in(env)
+        ranges = next(iter(adversaries.values()))
+        if [each[:4] for each in ranges] != [each[:4] for each in self._ranges]:
+            self._start(adversaries)
 
     @staticmethod
     def of(env: VecEnv, seed: int | None) -> "SharedAdversary | None":
@@ -42,6 +57,7 @@ class SharedAdversary:
 
     def take_aim(self, env: VecEnv, logger: Logger, loaded: Draws | None = None) -> None:
         """:param loaded: The draws of all the environments, while compiled code holds them."""
+        self._follow_new_ranges(env, loaded)
         new: Any = [loaded.take_episodes()] if loaded else env.env_method("_take_episodes", indices=self._indices)
         self._history = np.concatenate([self._history, *new])[-_REMEMBERED:]
         if len(self._history) < _FIRST_EPISODES:
@@ -51,7 +67,7 @@ class SharedAdversary:
         if loaded:
             loaded.aim_at(aims)
         else:
-            env.env_method("_aim_at", aims, indices=self._indices)
+            env.env_method("_share_hard_points", aims, indices=self._indices)
         *positions, worst_return = aims[:N_AIMS].mean(axis=0).tolist()
         logger.record("adversary/return", worst_return)
         for each, position in zip(self._ranges, positions, strict=True):

@@ -15,15 +15,22 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
+from sb3_robust.base.statistics import checkpoint_of
+from sb3_robust.base.worker_layers import note_of, take_note
 from sb3_robust.common.classes import has_own_methods
 from sb3_robust.common.masks import MASK_KEY, parse_masks
 from sb3_robust.common.spaces import Actions, Observation, Observations
 from sb3_robust.envs.legal_actions import MaskSource, mask_in
 
+_STEPS_BETWEEN_NOTES = 64
+Settings = dict[str, float]
+RAW_REWARDS: Settings = {"norm_reward": False}
+UNCLIPPED_REWARDS: Settings = {"clip_reward": np.inf}
+
 
 def _steps_as(inner: VecEnv, kind: type[VecEnv]) -> bool:
     names = ("step", "step_async", "step_wait")
-    return all(getattr(type(inner), name) is getattr(kind, name) for name in names) and not has_own_methods(inner)
+    return all(getattr(type(inner), name, None) is getattr(kind, name) for name in names) and not has_own_methods(inner)
 
 
 def stacked(observations: Sequence[Any], space: spaces.Space) -> Any:
@@ -39,13 +46,18 @@ class Stepper:
     """
     Steps a VecEnv as its own ``step`` would, and reads the masks of legal actions from ``source``.
 
-    :param gives_raw_rewards: Whether a VecNormalize leaves the rewards as they are.
+    :param normalizer_settings: Attributes that a VecNormalize has while it steps.
     :ivar is_watched: Whether a callback may read, and keep, every step's infos. Copying them takes as long as a step.
     """
 
-    def __init__(self, env: VecEnv, source: MaskSource | None, gives_raw_rewards: bool = False) -> None:
-        self.env, self.source, self.is_watched = env, source, True
-        self._normalizer = unwrap_vec_normalize(env) if gives_raw_rewards else None
+    def __init__(self, env: VecEnv, source: MaskSource | None, normalizer_settings: Settings | None = None) -> None:
+        self.env = env
+        self.source = source
+        self.is_watched = True
+        normalizer = unwrap_vec_normalize(env)
+        self._normalizer_attributes = {} if normalizer is None else vars(normalizer)
+        self._normalizer_settings = {} if normalizer is None else normalizer_settings or {}
+        self._n_steps = 0
         self._actions = None if source is None else Actions(env.action_space)
         self._inner: Any = env.unwrapped
         self._last_masks: dict[int, ArrayLike] = {}
@@ -58,18 +70,19 @@ class Stepper:
 
     def step(self, actions: np.ndarray) -> Any:
         self._last_masks.clear()
+        checkpoint = checkpoint_of(self.env)
+        if checkpoint is not None:
+            checkpoint.take()
         if self._is_bare:
             self._inner.actions = actions
             return self._step_here()
         vars(self._inner).update(self._stand_ins)
-        normalizer = self._normalizer if self._normalizer and self._normalizer.norm_reward else None
+        own_settings = {name: self._normalizer_attributes[name] for name in self._normalizer_settings}
+        self._normalizer_attributes.update(self._normalizer_settings)
         try:
-            if normalizer:
-                normalizer.norm_reward = False
             return self.env.step(actions)
         finally:
-            if normalizer:
-                normalizer.norm_reward = True
+            self._normalizer_attributes.update(own_settings)
             for name in self._stand_ins:
                 delattr(self._inner, name)
 
@@ -95,6 +108,9 @@ class Stepper:
         return observations, rewards.copy(), dones.copy(), deepcopy(infos) if self.is_watched else infos.copy()
 
     def _send_steps(self, actions: np.ndarray) -> None:
+        self._n_steps += 1
+        if self._n_steps % _STEPS_BETWEEN_NOTES == 0 and note_of(self._inner).layers:
+            take_note(self._inner)  # After Ctrl-C the workers are gone, and their statistics with them.
         for remote, action in zip(self._inner.remotes, actions, strict=True):
             remote.send(("env_method", ("step", (action,), {})))
         self._inner.waiting = True
@@ -160,9 +176,10 @@ class SteppedEnv(VecEnvWrapper):
     :ivar endings: The info of each environment whose episode it ended, by index.
     """
 
-    def __init__(self, env: VecEnv, source: MaskSource | None) -> None:
+    def __init__(self, env: VecEnv, source: MaskSource | None, normalizer_settings: Settings | None = None) -> None:
         super().__init__(env)
-        self.stepper, self._observations = Stepper(env, source), Observations(env.observation_space)
+        self.stepper = Stepper(env, source, normalizer_settings)
+        self._observations = Observations(env.observation_space)
         self.masks: np.ndarray | None = None
 
     def reset(self) -> VecEnvObs:

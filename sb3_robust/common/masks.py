@@ -2,6 +2,9 @@
 
 import inspect
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -14,8 +17,7 @@ MASK_KEY = "action_mask"
 """Where an info holds a mask, as Taxi's does, or a Dict observation, as PettingZoo's do."""
 
 
-class UnknownMaskWarning(UserWarning):
-    """A masked model was asked about a state whose legal actions it does not know."""
+_ALLOWS_UNKNOWN = ContextVar("allows_unknown_masks", default=False)
 
 
 def parse_masks(masks: ArrayLike, actions: Actions, n_rows: int) -> np.ndarray:
@@ -87,15 +89,23 @@ def refuse_without_masks() -> ValueError:
     )
 
 
-def allowing_unknown(remembered: np.ndarray) -> np.ndarray:
-    """Masks to predict with. A remembered one that allows nothing is not known, and so must allow everything."""
+@contextmanager
+def allowing_unknown_masks() -> Iterator[None]:
+    """For a table of a model's actions in all states, of which many can never be reached."""
+    token = _ALLOWS_UNKNOWN.set(True)
+    try:
+        yield
+    finally:
+        _ALLOWS_UNKNOWN.reset(token)
+
+
+def known_masks(remembered: np.ndarray) -> np.ndarray:
+    """Masks to predict with. A remembered one that allows nothing is not known."""
     is_unknown = ~remembered.any(axis=1, keepdims=True)
-    if is_unknown.any():
-        warnings.warn(
-            "This model learned with legal actions, but knows no mask for this observation, so it may choose an "
-            "illegal action. Pass action_masks to predict, as sb3-contrib's maskable evaluation does.",
-            UnknownMaskWarning,
-            stacklevel=4,
+    if is_unknown.any() and not _ALLOWS_UNKNOWN.get():
+        raise ValueError(
+            "This model learned with legal actions, but knows no mask for this observation. Pass action_masks to "
+            "predict, as sb3-contrib's evaluate_policy and MaskableEvalCallback do, or load it with use_masking=False."
         )
     return remembered | is_unknown
 

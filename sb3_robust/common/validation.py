@@ -4,6 +4,7 @@ import difflib
 import inspect
 import math
 from collections.abc import Callable, Collection, Iterable
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,8 @@ def positive_or_none(name: str, value: Any) -> float | None:
 
 
 def whole_number(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Real | str | np.ndarray):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
     result = number(name, value, low, high)
     if not result.is_integer():
         raise ValueError(f"{name} must be a whole number, not {value!r}.")

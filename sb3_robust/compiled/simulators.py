@@ -18,7 +18,7 @@ from sb3_robust.compiled.randomization import (
 )
 from sb3_robust.compiled.stacks import Stack, StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource
-from sb3_robust.envs.program import Program, is_sound, run_legal, run_reset, run_step
+from sb3_robust.envs.program import DivergedError, Program, is_sound, run_legal, run_reset, run_step
 from sb3_robust.envs.simulator import Simulator
 from sb3_robust.kernels.encoders import Locator, OutsideSpaceError, locate
 from sb3_robust.kernels.jit import implements, inline
@@ -154,7 +154,9 @@ class CompiledSimulators(interface.CompiledEnvs):
             except ValueError as clearer:
                 return clearer
             points = self.points()
-            return self._observations.refuse(points[np.isfinite(points).all(axis=1).argmin()])
+            is_finite = np.isfinite(points).all(axis=1)
+            refusal = self._observations.refuse(points[is_finite.argmin()])
+            return refusal if is_finite.all() else DivergedError(str(refusal))
         return error
 
 
@@ -173,7 +175,7 @@ def _step(envs: Simulators, env: int, action: int, masks: np.ndarray | None) -> 
     state, command, parameters = envs.states[env], envs.actuators.vectors[env], envs.parameters[env]
     reward, terminated = run_step(envs.program, state, components, command, parameters, envs.generators[env])
     if not abs(reward) <= _LARGEST_REWARD:
-        raise ValueError("The Simulator's step gave a reward that is NaN or infinite. It must be a finite float32.")
+        raise DivergedError("The Simulator's step gave a reward that is NaN or infinite. It must be a finite float32.")
     if len(envs.randomization.generators):
         count_step(envs.randomization.draws, env, reward)
     return reward, terminated

@@ -187,7 +187,7 @@ class RobustDQN(OffPolicyModel, DQN):
         if source is not None:
             self._is_masked, legal = True, tabled_masks(env)
             if legal is not None:
-                self._legal.remember(np.arange(len(legal)), legal)
+                self._legal.remember_table(legal)
         return stepped
 
     def _note_starts(self, started: np.ndarray) -> None:

@@ -9,11 +9,12 @@ import numpy as np
 from sb3_robust.base.vec_env_step import SteppedEnv
 from sb3_robust.common.masks import (
     MASK_KEY,
-    allowing_unknown,
+    known_masks,
     masks_or_unknown,
     refuse_without_masks,
     warn_of_changed_mask,
 )
+from sb3_robust.common.scaling import Grid
 from sb3_robust.common.spaces import Actions, Observation, Observations
 
 # A space with more states, such as a board game's, would fill the memory and every saved file with states seen once.
@@ -48,6 +49,12 @@ class LegalActions:
             for state in list(itertools.islice(memory, len(memory) - N_RECENT_STATES)):
                 del memory[state]
 
+    def remember_table(self, legal: np.ndarray) -> None:
+        """:param legal: A mask for each state. One that allows nothing is not known."""
+        for point, mask in zip(Grid(self._observations).all_points(), legal, strict=True):
+            if mask.any():
+                self._memory.setdefault(_text(point), _text(np.flatnonzero(mask)))
+
     def _recall(self, seen: Observation) -> np.ndarray:
         """A mask for each observation. One that is not known allows nothing."""
         points = self._observations.flatten(seen)
@@ -61,8 +68,8 @@ class LegalActions:
         if not (is_in_observations or self._observations.finite):
             raise refuse_without_masks()
         if is_in_observations:
-            return allowing_unknown(masks_or_unknown(seen[MASK_KEY], self.actions))
-        return allowing_unknown(self._recall(seen))
+            return known_masks(masks_or_unknown(seen[MASK_KEY], self.actions))
+        return known_masks(self._recall(seen))
 
     def reached_in(self, stepped: SteppedEnv) -> np.ndarray:
         """Those of the states that the last step reached. Nothing is learned where a mask allows nothing."""

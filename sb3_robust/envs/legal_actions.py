@@ -1,19 +1,25 @@
 """Where an environment's legal actions come from."""
 
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.toy_text import TaxiEnv
 from numpy.typing import ArrayLike
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_robust.common.masks import MASK_KEY, has_mask_part
+from sb3_robust.common.classes import replaced
+from sb3_robust.common.masks import MASK_KEY, has_mask_part, parse_masks
+from sb3_robust.common.scaling import Grid
 from sb3_robust.envs.perturbation import ActionPerturbation
+from sb3_robust.envs.simulator import Simulator
 from sb3_robust.envs.table_env import TableEnv
-from sb3_robust.envs.vec_envs import local_envs
-from sb3_robust.envs.wrappers import layers_of
+from sb3_robust.envs.vec_envs import has_method, local_envs
+from sb3_robust.envs.wrappers import layers_of, reset_env
 
+_MOST_TABLED_PAIRS = 200_000
 _FOLLOW = ActionPerturbation.follow_info_masks.__name__
 
 
@@ -39,14 +45,7 @@ def _check_perturbations_see_masks(env: gym.Env) -> None:
 
 
 def _offers(env: gym.Env | VecEnv, method: str) -> bool:
-    if not isinstance(env, VecEnv):
-        return env.has_wrapper_attr(method)
-    if isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv):
-        return env.has_attr(method)
-    try:  # Other people's VecEnvs often answer every get_attr with None, or not at all.
-        return callable(env.get_attr(method)[0])
-    except (AttributeError, LookupError, NotImplementedError, TypeError):
-        return False
+    return has_method(env, method) if isinstance(env, VecEnv) else env.has_wrapper_attr(method)
 
 
 def _observations_show_masks(env: gym.Env | VecEnv, use_masking: bool | None) -> bool:
@@ -85,15 +84,48 @@ def mask_source(env: gym.Env | VecEnv, use_masking: bool | None) -> MaskSource |
     return MaskSource.INFO
 
 
-def tabled_masks(env: VecEnv) -> np.ndarray | None:
-    """Every state's mask, if the environments show one MDP as it is. A model then knows even states it never saw."""
-    envs = local_envs(env)
-    core: Any = envs[0].unwrapped if envs else None
-    if type(core) is not TableEnv or env.observation_space is not core.observation_space:
+def _masks_of_simulator(core: Simulator) -> np.ndarray | None:
+    """Its observation must be its whole state."""
+    observations = core.observations
+    if not observations.finite or len(core.state) > observations.n_dimensions:
         return None
-    owners = [getattr(each.get_wrapper_attr("action_masks"), "__self__", None) for each in envs]
-    is_one_table = all(type(owner) is TableEnv and owner.P.table is core.P.table for owner in owners)
-    return core.P.table.legal() if is_one_table and env.action_space is core.action_space else None
+    if np.prod(observations.high - observations.low + 1) * core.actions.n > _MOST_TABLED_PAIRS:
+        return None
+    points = Grid(observations).all_points()
+    masks = np.zeros((len(points), core.actions.n), dtype=bool)
+    for mask, point in zip(masks, points, strict=True):
+        # The function may fail in a state that never comes up.
+        with suppress(ValueError, LookupError, ArithmeticError), replaced(core, "state", point.copy()):
+            mask[:] = parse_masks(core.action_masks(), core.actions, 1)[0]
+    return masks
+
+
+def _has_same_masks(core: gym.Env, first: gym.Env) -> bool:
+    if type(core) is TableEnv and type(first) is TableEnv:
+        return core.P.table is first.P.table
+    if type(core) is Simulator and type(first) is Simulator:
+        return (core.program, core.parameters) == (first.program, first.parameters)
+    return type(core) is TaxiEnv and type(first) is TaxiEnv
+
+
+def tabled_masks(env: VecEnv) -> np.ndarray | None:
+    """Every state's mask, if a table or a Simulator tells them. A model then knows even states that it never saw."""
+    envs = local_envs(env)
+    if not envs:
+        return None
+    core = envs[0].unwrapped
+    if env.observation_space is not core.observation_space or env.action_space is not core.action_space:
+        return None
+    for each in envs:
+        method = each.get_wrapper_attr("action_masks") if each.has_wrapper_attr("action_masks") else None
+        is_cores_own = method is None or getattr(method, "__self__", None) is each.unwrapped
+        if not (is_cores_own and _has_same_masks(each.unwrapped, core)):
+            return None
+    if isinstance(core, TableEnv):
+        return core.P.table.legal()
+    if isinstance(core, TaxiEnv):
+        return np.array([core.action_mask(state) for state in core.P], dtype=bool)
+    return _masks_of_simulator(core) if isinstance(core, Simulator) and hasattr(core, "action_masks") else None
 
 
 def mask_in(info: dict[str, Any]) -> ArrayLike:
@@ -116,7 +148,7 @@ class InfoMasks(gym.Wrapper):
     """Offers ``info["action_mask"]`` as ``action_masks()``, which is all that sb3-contrib's evaluation reads."""
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        observation, self._info = self.env.reset(seed=seed, options=options)
+        observation, self._info = reset_env(self.env, seed, options)
         return observation, self._info
 
     def step(self, action: Any) -> Any:

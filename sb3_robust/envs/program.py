@@ -1,12 +1,13 @@
 """The three functions of an environment whose state is a vector, as kernels call them."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 from numba import types
 
-from sb3_robust.kernels.jit import inline
+from sb3_robust.kernels.jit import inline, kernel
 from sb3_robust.kernels.pointers import FLAGS, GENERATOR, INTEGERS, VECTOR, caller, generator_at
 
 _PARAMETERS = types.Array(types.float64, 1, "C", readonly=True)
@@ -22,6 +23,10 @@ STEPS = [_RESULT(VECTOR, action, _PARAMETERS, GENERATOR) for action in _ACTIONS]
 
 _call_reset, _call_legal = caller(RESET), caller(LEGAL)
 _step_discrete, _step_multi_discrete, _step_box = map(caller, STEPS)
+
+
+class DivergedError(ValueError):
+    """A Simulator's state or reward is no longer finite."""
 
 
 class Program(NamedTuple):
@@ -81,3 +86,40 @@ def is_sound(state: np.ndarray, point: np.ndarray, low: np.ndarray, high: np.nda
         is_inside &= np.isfinite(point[entry]) & (low[entry] <= point[entry] <= high[entry])
         is_inside &= not is_whole or point[entry] == np.floor(point[entry])
     return is_inside
+
+
+# For the Simulator's own step and reset.
+
+
+@kernel
+def reset_once(address: int, state: np.ndarray, parameters: np.ndarray, generator: int) -> None:
+    run_reset(Program(address, 0, 0, 0), state, parameters, generator)
+
+
+@kernel
+def step_once(
+    address: int, form: int, state: np.ndarray, whole: np.ndarray, real: np.ndarray, parameters: np.ndarray, rng: int
+) -> tuple[float, bool]:
+    return run_step(Program(0, address, 0, form), state, whole, real, parameters, rng)
+
+
+@kernel
+def legal_once(address: int, state: np.ndarray, parameters: np.ndarray, mask: np.ndarray) -> None:
+    run_legal(Program(0, 0, address, 0), state, parameters, mask)
+
+
+# On vectors this short, NumPy's own checks would take ten times as long as the step.
+@kernel
+def clip_rounding(action: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
+    """An agent that scales its actions in float32 can overshoot a bound. False if it is by more than rounding."""
+    for entry in range(len(action)):
+        inside, size = min(max(action[entry], low[entry]), high[entry]), max(abs(low[entry]), abs(high[entry]))
+        if not (math.isfinite(action[entry]) and abs(action[entry] - inside) <= 1e-6 * (size if size < np.inf else 1)):
+            return False
+        action[entry] = inside
+    return True
+
+
+@kernel
+def is_sound_once(state: np.ndarray, point: np.ndarray, low: np.ndarray, high: np.ndarray, is_whole: bool) -> bool:
+    return is_sound(state, point, low, high, is_whole)

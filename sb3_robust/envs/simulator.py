@@ -1,9 +1,10 @@
 """A Gymnasium environment from two plain functions, which this package's learners run compiled."""
 
+import inspect
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
+from numbers import Integral
 from typing import Any
 
 import cloudpickle
@@ -16,50 +17,17 @@ from sb3_robust.common import validation
 from sb3_robust.common.masks import draw_legal, parse_masks
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.envs import program
-from sb3_robust.envs.program import Program
-from sb3_robust.envs.simulator_checks import RULES, TrialStep, check_trial
-from sb3_robust.kernels.jit import kernel
+from sb3_robust.envs.numba_streams import numba_streams, seed_numba_streams, set_numba_streams
+from sb3_robust.envs.program import DivergedError, Program
+from sb3_robust.envs.simulator_checks import TrialStep, check_trial, warn_once_of_python
 from sb3_robust.kernels.pointers import CompileError, address_of, compile_users, generator_address
 
 # A grid makes hundreds of Simulators from the same functions.
 _TRIED: set[Program] = set()
+_FAILURES: dict[tuple[object, ...], tuple[list[type], str]] = {}
 # A parameter with one of these names is reached only through the dict.
 _OWN_ATTRIBUTES = ("state", "parameters", "observations", "actions", "max_episode_steps", "elapsed_steps")
 _NO_COMPONENTS, _NO_VECTOR = np.zeros(0, dtype=np.int64), np.zeros(0)
-
-
-@kernel
-def _reset_once(address: int, state: np.ndarray, parameters: np.ndarray, generator: int) -> None:
-    program.run_reset(Program(address, 0, 0, 0), state, parameters, generator)
-
-
-@kernel
-def _step_once(
-    address: int, form: int, state: np.ndarray, whole: np.ndarray, real: np.ndarray, parameters: np.ndarray, rng: int
-) -> tuple[float, bool]:
-    return program.run_step(Program(0, address, 0, form), state, whole, real, parameters, rng)
-
-
-@kernel
-def _legal_once(address: int, state: np.ndarray, parameters: np.ndarray, mask: np.ndarray) -> None:
-    program.run_legal(Program(0, 0, address, 0), state, parameters, mask)
-
-
-# On vectors this short, NumPy's own checks would take ten times as long as the step.
-@kernel
-def _clip_rounding(action: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
-    """An agent that scales its actions in float32 can overshoot a bound. False if it is by more than rounding."""
-    for entry in range(len(action)):
-        inside, size = min(max(action[entry], low[entry]), high[entry]), max(abs(low[entry]), abs(high[entry]))
-        if not (math.isfinite(action[entry]) and abs(action[entry] - inside) <= 1e-6 * (size if size < np.inf else 1)):
-            return False
-        action[entry] = inside
-    return True
-
-
-@kernel
-def _is_sound(state: np.ndarray, point: np.ndarray, low: np.ndarray, high: np.ndarray, is_whole: bool) -> bool:
-    return program.is_sound(state, point, low, high, is_whole)
 
 
 class Simulator(gym.Env):
@@ -77,6 +45,7 @@ class Simulator(gym.Env):
     :param state_size: The length of the state, if it has hidden entries after the observation's.
     :ivar state: The state now.
     :ivar parameters: A dict, whose values may be changed at any time. Each is also an attribute of its own name.
+    :ivar whole_parameters: The names of those that were given as ints.
     """
 
     def __init__(
@@ -104,6 +73,7 @@ class Simulator(gym.Env):
         elif legal is not None:
             raise ValueError("legal needs Discrete or MultiDiscrete actions. With a Box, clip the action in step.")
         self.parameters = {name: _parameter(name, value) for name, value in (parameters or {}).items()}
+        self.whole_parameters = {name for name, value in (parameters or {}).items() if _is_count(value)}
         if max_episode_steps is not None:
             max_episode_steps = validation.whole_number("max_episode_steps", max_episode_steps)
         self.max_episode_steps, self.elapsed_steps = max_episode_steps, 0
@@ -113,9 +83,11 @@ class Simulator(gym.Env):
         self.state, self._state_size = np.zeros(size), size
         self._functions, self._names = (reset, step, legal), tuple(self.parameters)
         if isinstance(self.program, str):
-            warnings.warn(f"{self.program} The Simulator runs as Python, and trains stepwise. {RULES}", stacklevel=2)
+            warn_once_of_python(self.program)
         elif self.program not in _TRIED:  # Only functions that compile are sure to have no side effects.
+            streams = numba_streams()
             check_trial(self._trial, reset, step, self.vectors()[1])
+            set_numba_streams(streams)
             _TRIED.add(self.program)
             self.state, self.elapsed_steps, self._np_random, self._np_random_seed = np.zeros(size), 0, None, None
 
@@ -141,16 +113,7 @@ class Simulator(gym.Env):
     @cached_property
     def program(self) -> Program | str:
         """:return: The compiled functions, or the reason that there are none."""
-        form = program.form_of(self.action_space)
-        signatures = (program.RESET, program.STEPS[form], program.LEGAL)
-        try:
-            reset, step, legal = (
-                0 if function is None else address_of(compile_users(function, signature), signature)
-                for function, signature in zip(self._functions, signatures, strict=True)
-            )
-        except CompileError as error:
-            return str(error)
-        return Program(reset, step, legal, form)
+        return compile_program(*self._functions, program.form_of(self.action_space))
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("_names", ()):
@@ -205,9 +168,13 @@ class Simulator(gym.Env):
         point = self.state[: observations.n_dimensions]
         if space.dtype == np.float32:
             point = point.astype(np.float32)
-        if not _is_sound(self.state, point, observations.low, observations.high, bool(observations.whole[0])):
+        if not program.is_sound_once(
+            self.state, point, observations.low, observations.high, bool(observations.whole[0])
+        ):
             if np.isnan(self.state).any():
-                raise ValueError(f"The Simulator's state {self.state.tolist()} holds NaN. Check reset and step.")
+                raise DivergedError(f"The Simulator's state {self.state.tolist()} holds NaN. Check reset and step.")
+            if np.isinf(point).any():
+                raise DivergedError(str(observations.refuse(point)))
             raise observations.refuse(point)
         return int(point[0]) if isinstance(space, spaces.Discrete) else point.astype(space.dtype).reshape(space.shape)
 
@@ -215,15 +182,17 @@ class Simulator(gym.Env):
         """
         Start an episode.
 
-        :param seed: Seeds ``rng``.
+        :param seed: Seeds ``rng``, and the ``np.random`` and ``random`` of compiled functions.
         :param options: Ignored.
         :return: The first observation, and an empty info.
         """
         super().reset(seed=seed)
+        if seed is not None:
+            seed_numba_streams(seed)
         self.state, self.elapsed_steps = np.zeros(self._state_size), 0
         (state, parameters), rng = self.vectors(), self.np_random
         result = self._call(
-            lambda compiled: _reset_once(compiled.reset, state, parameters, generator_address(rng)),
+            lambda compiled: program.reset_once(compiled.reset, state, parameters, generator_address(rng)),
             lambda: self._functions[0](state, parameters, rng),
         )
         if result is not None:
@@ -235,7 +204,7 @@ class Simulator(gym.Env):
         space, vector = self.action_space, np.ravel(action)
         if isinstance(space, spaces.Box):
             vector, low, high = (each.astype(np.float64).ravel() for each in (vector, space.low, space.high))
-            is_inside = len(vector) == len(low) and _clip_rounding(vector, low, high)
+            is_inside = len(vector) == len(low) and program.clip_rounding(vector, low, high)
         else:
             vector = vector.astype(np.int64)
             is_inside = self.actions.holds(vector)
@@ -255,7 +224,7 @@ class Simulator(gym.Env):
         given = int(vector[0]) if isinstance(self.action_space, spaces.Discrete) else vector
         whole, real = (_NO_COMPONENTS, vector) if isinstance(self.action_space, spaces.Box) else (vector, _NO_VECTOR)
         result = self._call(
-            lambda compiled: _step_once(
+            lambda compiled: program.step_once(
                 compiled.step, compiled.action_form, state, whole, real, parameters, generator_address(rng)
             ),
             lambda: self._functions[1](state, given, parameters, rng),
@@ -265,7 +234,7 @@ class Simulator(gym.Env):
         if result[1] not in (0, 1):
             raise ValueError(program.NO_FLAG)
         if not math.isfinite(result[0]):
-            raise ValueError(f"The Simulator's step gave the reward {result[0]}. A reward must be finite, not NaN.")
+            raise DivergedError(f"The Simulator's step gave the reward {result[0]}. A reward must be finite, not NaN.")
         self.elapsed_steps += 1
         truncated = self.max_episode_steps is not None and self.elapsed_steps >= self.max_episode_steps
         return self.observe(), float(result[0]), bool(result[1]), truncated, {}
@@ -281,12 +250,43 @@ class Simulator(gym.Env):
         (state, parameters), mask = self.vectors(), np.zeros(self.actions.sizes.sum(), dtype=bool)
         legal: Any = self._functions[2]
         result = self._call(
-            lambda compiled: _legal_once(compiled.legal, state, parameters, mask),
+            lambda compiled: program.legal_once(compiled.legal, state, parameters, mask),
             lambda: legal(state, parameters, mask),
         )
         if result is not None:
             raise ValueError("The Simulator's legal must fill mask in place, and return nothing.")
         return mask
+
+
+def compile_program(
+    reset: Callable[..., object], step: Callable[..., object], legal: Callable[..., object] | None, action_form: int
+) -> Program | str:
+    """Or the reason that numba cannot. A failure takes it as long as a success, so that is remembered too."""
+    key = (action_form, *(getattr(function, "__code__", type(function)) for function in (reset, step, legal)))
+    failure = _FAILURES.get(key)
+    if failure is not None and failure[0] == _what_they_read(reset, step, legal):
+        return failure[1]
+    addresses = []
+    for function, signature in ((reset, program.RESET), (step, program.STEPS[action_form]), (legal, program.LEGAL)):
+        try:
+            addresses.append(0 if function is None else address_of(compile_users(function, signature), signature))
+        except CompileError as error:
+            _FAILURES[key] = (_what_they_read(reset, step, legal), str(error))
+            return str(error)
+    return Program(addresses[0], addresses[1], addresses[2], action_form)
+
+
+def _what_they_read(*functions: Callable[..., object] | None) -> list[type]:
+    """The types of their outer variables. With others, as after a helper has been compiled, they may compile."""
+    types = []
+    for function in filter(inspect.isfunction, functions):
+        outer = inspect.getclosurevars(function)
+        types += [type(value) for value in [*outer.nonlocals.values(), *outer.globals.values()]]
+    return types
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def _parameter(name: str, value: object) -> float:

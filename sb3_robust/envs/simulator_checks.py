@@ -8,8 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-RULES = "Draw only from rng, and change the state in place, as state[:] = ... does."
-_STEPS_TO_REPEAT, _STEPS_TO_CHANGE = 20, 1000
+_STEPS_TO_CHANGE = 1000
+# From words in numba's error to what mends it.
+_ADVICE = {
+    "not a plain function": "Pass a function made with def, and give it its numbers through parameters.",
+    "<class 'function'>": "Decorate the functions that it calls with numba.njit.",
+    "Untyped global name": "It may read only numbers, arrays and compiled functions from outside. Use parameters.",
+    "<class 'dict'>": "Keep its numbers in parameters or in an array, and not in a dict.",
+    "No conversion from": "step must return (reward, terminated), and reset and legal must return nothing.",
+    "readonly array": "It must not change parameters or the action. Keep what changes in the state.",
+    "NumPyRandomGeneratorType": "numba lacks that method of rng. Use random, uniform, normal, integers or poisson.",
+}
+_USUAL_ADVICE = "Use only the parts of Python, math and NumPy that numba supports."
+_WARNED: set[str] = set()
 
 
 class TrialStep(NamedTuple):
@@ -50,9 +61,7 @@ def check_trial(
 ) -> None:
     """:param trial: Starts the same seeded run each time."""
     try:
-        first = list(islice(trial(), _STEPS_TO_REPEAT))
-        is_repeatable = first == list(islice(trial(), _STEPS_TO_REPEAT))
-        ones = np.ones(len(first[0].before))
+        ones = np.ones(len(next(trial()).before))
         if _rebinds_state(reset):
             reset(ones, parameters, np.random.default_rng(0))
         never_moves = all(each.before == each.after for each in islice(trial(), _STEPS_TO_CHANGE))
@@ -62,5 +71,11 @@ def check_trial(
         raise _lost_state("reset")
     if _rebinds_state(step) and never_moves:
         raise _lost_state("step")
-    if not is_repeatable:
-        warnings.warn("The Simulator draws from np.random or random, so no seed repeats a run. Use rng.", stacklevel=3)
+
+
+def warn_once_of_python(reason: str) -> None:
+    """:param reason: Why numba cannot compile the functions."""
+    if reason not in _WARNED:
+        _WARNED.add(reason)
+        advice = next((text for words, text in _ADVICE.items() if words in reason), _USUAL_ADVICE)
+        warnings.warn(f"{reason} The Simulator runs as Python, and trains stepwise. {advice}", stacklevel=3)

@@ -1,7 +1,7 @@
 """Looks inside SB3's VecEnvs. This loads torch, so planning must not import it."""
 
 import gymnasium as gym
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 
 from sb3_robust.envs.wrappers import time_limit_of
 
@@ -17,16 +17,34 @@ def local_envs(env: VecEnv) -> list[gym.Env]:
     return inner.envs if isinstance(inner, DummyVecEnv) else []
 
 
+def attribute_of(env: VecEnv, name: str) -> list[object]:
+    """Its value in each environment, or no values. Other people's VecEnvs often lack ``get_attr`` and ``has_attr``."""
+    if isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv):
+        return env.get_attr(name) if env.has_attr(name) else []
+    try:
+        return list(env.get_attr(name) or [])
+    except (AttributeError, LookupError, NotImplementedError, TypeError):
+        return []
+
+
+def has_method(env: VecEnv, name: str) -> bool:
+    """Whether ``env_method`` can call it."""
+    if isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv):
+        return env.has_attr(name)
+    return any(map(callable, attribute_of(env, name)))
+
+
 def has_time_limit(env: VecEnv) -> bool:
-    if envs := local_envs(env):
+    envs = local_envs(env)
+    if envs:
         return time_limit_of(envs[0]) is not None
     # In another process only attributes show.
-    return any(env.has_attr(name) and env.get_attr(name)[0] for name in ("_max_episode_steps", "max_episode_steps"))
+    return any(attribute_of(env, "_max_episode_steps") + attribute_of(env, "max_episode_steps"))
 
 
 def is_unseeded(env: VecEnv) -> bool:
     """Whether no seed is waiting, and no environment has drawn yet."""
-    inner = env.unwrapped
-    if any(seed is not None for seed in getattr(inner, "_seeds", ())):
+    if any(seed is not None for seed in getattr(env.unwrapped, "_seeds", ())):
         return False
-    return inner.has_attr("_np_random") and not any(inner.get_attr("_np_random") or [None])
+    generators = attribute_of(env, "_np_random")
+    return bool(generators) and not any(generators)

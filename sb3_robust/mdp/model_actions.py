@@ -1,12 +1,11 @@
 """Asks any SB3 model for its deterministic actions."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 
 from sb3_robust.common.classes import inherits_from
-from sb3_robust.common.masks import UnknownMaskWarning, takes_masks
+from sb3_robust.common.masks import allowing_unknown_masks, takes_masks
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.mdp.policy_files import PolicyByStep
 
@@ -53,8 +52,7 @@ def best_actions_of(
     chosen = []
     for rows in (slice(first, first + _BATCH) for first in range(0, len(points), _BATCH)):
         masks = {"action_masks": legal[rows]} if legal is not None and takes_masks(model) else {}
-        with warnings.catch_warnings(record=False):
-            warnings.simplefilter("ignore", UnknownMaskWarning)  # Many of these states can never be reached.
+        with allowing_unknown_masks():
             actions, memory = model.predict(observations.restore(points[rows]), deterministic=True, **masks)
         if memory is not None:
             raise ValueError(f"{name} is recurrent: its predict returns a state. Play it with robustness_curve.")

@@ -28,9 +28,6 @@ class EnvWatch:
         self._traces = [trace for trace in map(_trace_of, layers) if trace]
         self.remember()
 
-    def __reduce__(self) -> Any:
-        return EnvWatch, (self.env,)
-
     def _read(self) -> list[Any]:
         return [trace() for trace in self._traces]
 

@@ -13,7 +13,7 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_robust.base.schedules import Exploration
-from sb3_robust.base.vec_env_step import Stepper, last_observation, refuse_rewards
+from sb3_robust.base.vec_env_step import RAW_REWARDS, Stepper, last_observation, refuse_rewards
 from sb3_robust.common.masks import parse_masks
 from sb3_robust.envs.legal_actions import MaskSource, mask_source, tabled_masks
 from sb3_robust.kernels.jit import for_types_of
@@ -175,7 +175,7 @@ class LearnLoop:
             model.policy.learn_masks(legal)
         self._learner = model._make_learner(source is not None)
         self._settings, self._stream = self._read_settings(model), model._stream
-        self._stepper = Stepper(model.env, source, gives_raw_rewards=model._learns_raw_rewards)
+        self._stepper = Stepper(model.env, source, RAW_REWARDS if model._learns_raw_rewards else None)
         self._rates = (Exploration(model, self._epsilon_before), *model._step_sizes())
         self._handover.connect(self._learner, source, self._rates)
 

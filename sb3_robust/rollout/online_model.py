@@ -14,9 +14,9 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.utils import safe_mean
 
 from sb3_robust.base.array_policy import ArrayPolicy
+from sb3_robust.base.layers import Layer, keys_normalized_by, normalized_keys, seen_space
 from sb3_robust.base.robust_model import RobustModel
 from sb3_robust.base.schedules import EXPLORATION_SETTINGS, Rate, check_exploration
-from sb3_robust.base.wrapping import normalized_keys, seen_space
 from sb3_robust.common import validation
 from sb3_robust.common.masks import draw_legal, without_illegal
 from sb3_robust.common.spaces import Actions, Observation, Observations
@@ -125,6 +125,13 @@ class OnlineModel(RobustModel):
     def _adopt_units(self) -> None:
         """The bins and the features are built for the units that the model was made in."""
         self._check_same_units()
+
+    def _check_takes_units_of(self, layers: list[Layer]) -> None:
+        if set(keys_normalized_by(layers)) != set(self._normalized_keys):
+            raise ValueError(
+                "Only one of the two models takes VecNormalize's z-scores, so their bins or features differ. Make "
+                "this one in the same wrappers as the other, or use load."
+            )
 
     def _seed_streams(self, seed: int | None) -> None:
         self._stream = read_stream(spawn_generator(seed, _TRAINING_STREAM).bit_generator)
@@ -295,6 +302,9 @@ class OnlineModel(RobustModel):
         q_values = without_illegal(self.policy.q_values(points), self.policy.legal_actions(points, action_masks))
         return q_values if batched else q_values[0]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_env_watch": None}
+
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_env_watch", "predict_generator"]
 
@@ -303,8 +313,6 @@ class OnlineModel(RobustModel):
         self._predict_state = self.predict_generator.bit_generator.state
 
     def _finish_loading(self, overrides: dict[str, Any]) -> None:
-        if self._last_obs is not None and len(self.policy.observations.flatten(self._last_obs)) != self.n_envs:
-            self._last_obs = None
         if self.use_masking is False:
             self.policy.forget_masks()
         if overrides.get("seed") is not None:

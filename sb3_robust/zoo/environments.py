@@ -5,6 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 from rl_zoo3.utils import get_class_by_name, get_wrapper_class
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack
 
 from sb3_robust.perturbations.names import PERTURBATIONS
@@ -44,26 +45,10 @@ def unshifted_env_maker(env_id: str, entry: dict[str, Any]) -> Callable[[], gym.
 
     def make_env() -> gym.Env:
         bare = gym.make(env_id, **entry.get("env_kwargs", {}))
-        return _with_bare_rewards(bare, wrap) if kept else bare
+        # As in the zoo, the score is then the environment's own rewards, whatever the wrappers make of them.
+        return wrap(Monitor(bare)) if kept else bare
 
     return make_env
-
-
-def _with_bare_rewards(env: gym.Env, wrap: Callable[[gym.Env], gym.Env]) -> gym.Env:
-    """The zoo scores a run by the environment's own rewards, whatever the wrappers make of them."""
-    earned = 0.0
-
-    def note(reward: Any) -> Any:
-        nonlocal earned
-        earned += float(reward)
-        return reward
-
-    def pay(_shaped: Any) -> float:
-        nonlocal earned
-        total, earned = earned, 0.0
-        return total
-
-    return gym.wrappers.TransformReward(wrap(gym.wrappers.TransformReward(env, note)), pay)
 
 
 def as_trained(make_env: Callable[[], gym.Env], entry: dict[str, Any], normalizer: Any) -> VecEnv:

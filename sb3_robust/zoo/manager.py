@@ -17,6 +17,7 @@ import yaml
 from rl_zoo3 import exp_manager
 from rl_zoo3.callbacks import TrialEvalCallback
 from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import (
     BaseCallback,
     CallbackList,
@@ -28,7 +29,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_robust.base.robust_model import RobustModel
 from sb3_robust.base.saving import saving
-from sb3_robust.base.wrapping import with_wrapping_recorded
+from sb3_robust.base.wrapping import with_wrapping_recorded, wrapping_of
 from sb3_robust.common.classes import replaced
 from sb3_robust.dqn import RobustDQN
 from sb3_robust.envs.legal_actions import InfoMasks, MaskSource, mask_source
@@ -187,6 +188,10 @@ class RobustExperimentManager(exp_manager.ExperimentManager):
                 zoos_own: Any = callback.callback_on_new_best
                 callback.callback_on_new_best = CallbackList([_Save(self.save_path, "best_model.zip"), zoos_own])
                 callback.best_model_save_path = None
+
+    def learn(self, model: BaseAlgorithm) -> None:
+        wrapping_of(model)  # This starts to watch the wrappers of unknown kind.
+        super().learn(model)
 
     def save_trained_model(self, model: Any) -> None:
         with with_wrapping_recorded(model):

@@ -12,8 +12,9 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
+from sb3_robust.base.statistics import restore_statistics
 from sb3_robust.base.vec_env_step import Stepper
-from sb3_robust.base.wrapping import restore_statistics
+from sb3_robust.base.wrapping import wrapping_of
 from sb3_robust.common.classes import replaced
 from sb3_robust.envs.legal_actions import mask_source
 from sb3_robust.zoo.runs import check_has_own_statistics
@@ -50,7 +51,7 @@ class _Loader:
             named |= {"buffer_size": 1, "optimize_memory_usage": False}
         model, env = self._algorithm.load(path, **named), self._envs[-1]
         check_has_own_statistics(model, Path(path), unwrap_vec_normalize(env))
-        restore_statistics(model, env, only_to_new=False)
+        restore_statistics(wrapping_of(model) or [], env)
         _read_masks_from(env, model)
         return model
 

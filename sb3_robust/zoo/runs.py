@@ -10,10 +10,10 @@ import gymnasium as gym
 import yaml
 from rl_zoo3 import ALGOS, get_saved_hyperparams
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_robust.base.wrapping import normalized_keys
+from sb3_robust.base.layers import normalized_keys
+from sb3_robust.base.saving import load_for_playing
 from sb3_robust.robustness.selection.fingerprint import digest
 from sb3_robust.zoo.environments import as_trained, unshifted_env_maker, unshifted_wrappers
 
@@ -54,9 +54,7 @@ def load_run(run: Path, best: bool) -> Run:
     if not path.exists():
         raise ValueError(f"{path} does not exist. Has training finished{', with evaluation on' if best else ''}?")
     normalizer = pickle.loads((folder / "vecnormalize.pkl").read_bytes()) if entry["normalize"] else None
-    algorithm, env = ALGOS[arguments["algo"]], as_trained(make_env, entry, normalizer)
-    no_buffer: dict[str, Any] = {"buffer_size": 1} if issubclass(algorithm, OffPolicyAlgorithm) else {}
-    model = algorithm.load(path, env=env, device="cpu", **no_buffer)
+    model = load_for_playing(ALGOS[arguments["algo"]], path, as_trained(make_env, entry, normalizer))
     check_has_own_statistics(model, path, normalizer)
     entry["n_timesteps"] = arguments["n_timesteps"] if arguments["n_timesteps"] > 0 else entry.get("n_timesteps")
     return Run(run, model, make_env, arguments["algo"], arguments["env"], entry)

@@ -267,7 +267,7 @@ def test_in_a_vast_space_only_the_latest_masks_are_remembered(monkeypatch):
         model = small(ActionMasker(env, lambda _: [False, True])).learn(20)
         assert len(model._remembered) == n_remembered
         assert np.isneginf(model.predict_q_values([19, 0])[0])
-    with pytest.warns(UserWarning, match="knows no mask"):
+    with pytest.raises(ValueError, match="knows no mask"):
         model.predict([0, 0])
 
 

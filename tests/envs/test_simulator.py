@@ -173,12 +173,32 @@ def test_a_changed_constant_of_a_module_is_seen_by_the_next_simulator():
         assert walk(paying).step(0)[1] == SETTINGS.pay
 
 
-def test_parameters_go_by_their_names_and_draws_from_elsewhere_are_warned_of():
+def test_parameters_go_by_their_names_and_draws_from_elsewhere_are_seeded():
     env = walk()
     env.parameters = {"cost": 7.0, "grip": 1.0}
     assert env.step(1)[:2] == (1, -7)
-    with pytest.warns(UserWarning, match="Use rng"):
-        walk(lambda state, action, parameters, rng: (np.random.random(), True))
+    env = walk(lambda state, action, parameters, rng: (np.random.random(), True))
+    first, other, again = (env.reset(seed=seed) and env.step(0)[1] for seed in (0, 1, 0))
+    assert first == again != other
+
+
+def test_a_simulator_that_cannot_compile_warns_once_with_advice_that_fits():
+    def helper():
+        return 1.0
+
+    with pytest.warns(UserWarning, match="numba.njit") as caught:
+        for _ in range(3):
+            walk(lambda state, action, parameters, rng: (helper(), True))
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("env_id", ["sb3_robust/Inventory-v0", "Taxi-v4"])
+def test_masks_are_found_out_for_states_that_were_never_seen(env_id):
+    q_values = tabular(env_id, use_masking=True).learn(1).predict_q_values(np.arange(21))
+    expected = [np.arange(21) <= 20 - state for state in range(21)]
+    if env_id == "Taxi-v4":
+        expected = [gym.make(env_id).unwrapped.action_mask(state) for state in range(21)]
+    np.testing.assert_array_equal(np.isfinite(q_values), expected)
 
 
 def test_an_assignment_that_would_lose_the_state_is_refused(recwarn):

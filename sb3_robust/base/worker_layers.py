@@ -1,0 +1,68 @@
+"""The wrappers inside a SubprocVecEnv. They are noted as data, since the workers may be gone when they are needed."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env import SubprocVecEnv
+
+from sb3_robust.base.layers import NORMALIZE, REWARDS, Layer, describe, gym_wrappers
+from sb3_robust.base.statistics import restore_statistics
+
+_NOTE = "_note_of_layers"
+
+
+@dataclass
+class Note:
+    """:ivar is_interrupted: Whether the pipes may hold half a message, so that nothing more can be asked."""
+
+    layers: list[Layer] | None = None
+    is_interrupted: bool = False
+
+
+class _Describing(type):
+    def __instancecheck__(cls, env: gym.Env) -> bool:
+        vars(env)["described_layers"] = describe(gym_wrappers(env))
+        return True
+
+
+class _Describe(metaclass=_Describing):
+    """The test of ``env_is_wrapped`` is the only code of ours that a SubprocVecEnv will run on its environments."""
+
+
+def note_of(workers: SubprocVecEnv) -> Note:
+    return vars(workers).setdefault(_NOTE, Note())
+
+
+def pooled(by_env: list[list[Layer]]) -> list[Layer]:
+    """The first environment's layers, with the statistics that each has learned on its own put together."""
+    for others in by_env[1:]:
+        others = [each for each in others if each.kind in (NORMALIZE, REWARDS)]
+        own = [each for each in by_env[0] if each.kind in (NORMALIZE, REWARDS)]
+        for layer, other in zip(own, others, strict=False):
+            if layer.kind == other.kind:
+                layer.settings["statistics"][None].combine(other.settings["statistics"][None])
+    return by_env[0] if by_env else []
+
+
+def _holds_nan(layers: list[Layer]) -> bool:
+    statistics = [each for layer in layers for each in layer.settings.get("statistics", {}).values()]
+    return not all(np.isfinite(each.var).all() for each in statistics)
+
+
+def take_note(workers: SubprocVecEnv) -> bool:
+    """Ask the workers, if they can answer. Return whether they did."""
+    note = note_of(workers)
+    are_alive = not workers.closed and all(process.is_alive() for process in workers.processes)
+    if workers.waiting or note.is_interrupted or not are_alive:
+        return False
+    with suppress(EOFError, ConnectionError):
+        are_wrapped = workers.env_is_wrapped(_Describe)  # type: ignore[arg-type]
+        layers = pooled(workers.get_attr("described_layers", np.flatnonzero(are_wrapped).tolist()))
+        if _holds_nan(layers) and note.layers is not None:
+            restore_statistics(note.layers, workers)
+        else:
+            note.layers = layers
+        return True
+    return False
