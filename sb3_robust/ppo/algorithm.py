@@ -23,6 +23,7 @@ from sb3_robust.base.schedules import step_size
 from sb3_robust.base.shared_adversary import STEPS_BETWEEN_AIMS, SharedAdversary
 from sb3_robust.common import validation
 from sb3_robust.common.spaces import Observation, refuse_old_gym
+from sb3_robust.envs.vec_envs import has_method
 from sb3_robust.kernels.streams import spawn_generator
 from sb3_robust.ppo.policy import HistoryPolicy
 from sb3_robust.ppo.quick_update import QuickLearner, has_plain_adam, on_one_thread, why_no_plain_mlp
@@ -231,11 +232,8 @@ class RobustPPO(RobustModel, PPO):
         **named: Any,
     ) -> tuple[int, BaseCallback]:
         assert self.env is not None
-        if self.privileged_critic and _range_names(self.env) != self._range_names:
-            raise ValueError(
-                f"The critic sees the draws of {self._range_names}, and this environment has {_range_names(self.env)}. "
-                "Give it the same ranges in the same order, or make a new model."
-            )
+        if self.privileged_critic:
+            self._show_critic(_range_names(self.env))
         if reset_num_timesteps or self._last_obs is None:
             self._past = np.zeros((self.n_envs, getattr(self.policy, "past_width", 0)), np.float32)
             self._parameter_adversary = None
@@ -244,6 +242,18 @@ class RobustPPO(RobustModel, PPO):
         self._observations.check(self._last_obs)
         self._parameter_adversary = self._parameter_adversary or SharedAdversary.of(self.env, self.seed)
         return result
+
+    def _show_critic(self, names: list[str]) -> None:
+        """Let it see the draws of these ranges. One that it has not seen enters with weights of 0."""
+        if names == self._range_names:
+            return
+        places = [self._range_names.index(name) if name in self._range_names else None for name in names]
+        self._range_names = names
+        for policy in (self.policy, self.adversary):
+            assert isinstance(policy, HistoryPolicy)
+            policy.take_ranges(places)
+        rows = spaces.Box(-np.inf, np.inf, (self.policy.row_width,))  # type: ignore[arg-type]
+        self.rollout_buffer = RolloutBuffer(self.n_steps, rows, self.action_space, self.device, n_envs=self.n_envs)
 
     @contextmanager
     def _learning(self, callback: MaybeCallback) -> Iterator[None]:
@@ -319,7 +329,8 @@ class RobustPPO(RobustModel, PPO):
     def train(self) -> None:
         """Update the agent, and the action adversary, from the rollout buffer."""
         is_quick = self.rollout != "stepwise" and type(self.rollout_buffer) in _SB3_BUFFERS
-        is_quick = is_quick and why_no_plain_mlp(self.policy) is None and has_plain_adam(self.policy)
+        for policy in (self.policy, self.adversary) if self._by_adversary.any() else (self.policy,):
+            is_quick = is_quick and why_no_plain_mlp(policy) is None and has_plain_adam(policy)
         if not is_quick and not self._by_adversary.any():
             super().train()
             return
@@ -364,7 +375,7 @@ class RobustPPO(RobustModel, PPO):
 
 
 def _range_names(env: VecEnv) -> list[str]:
-    draws = env.env_method("_privileged_draw") if env.has_attr("_privileged_draw") else []
+    draws = env.env_method("_privileged_draw") if has_method(env, "_privileged_draw") else []
     names = [[name for name, _ in draw] for draw in draws]
     if not names or any(each != names[0] for each in names):
         raise ValueError(

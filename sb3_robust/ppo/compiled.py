@@ -19,6 +19,7 @@ from sb3_robust.rollout.monitors import update_monitors
 
 # It bounds the memory of a run, and how long Ctrl-C waits.
 _MOST_TRANSITIONS = 1 << 14
+_MOST_ENTRIES = 1 << 21
 # Values are found for so many rows at a time, which stay in the processor's cache.
 _VALUE_ROWS = 512
 
@@ -37,7 +38,7 @@ def _write_moments(statistics: RunningMeanStd, moments: np.ndarray) -> None:
 def _read_normalizer(wrapper: Any, n_envs: int, n_dimensions: int) -> Normalizer:
     scale, moments = Scale.none(n_dimensions), np.ones((3, n_dimensions))
     if wrapper is None:
-        return Normalizer(False, moments, scale, False, np.ones((3, 1)), np.zeros((n_envs, 1)), False, 0.0, 0.0, 0.0)
+        return Normalizer(False, moments, scale, False, np.ones((3, 1)), np.zeros((n_envs, 1)), False, 0.0, 0.0)
     if wrapper.norm_obs:
         moments = _moments_of(wrapper.obs_rms)
         scale = Scale(moments[MEAN].copy(), np.sqrt(moments[VARIANCE] + wrapper.epsilon), float(wrapper.clip_obs))
@@ -51,7 +52,6 @@ def _read_normalizer(wrapper: Any, n_envs: int, n_dimensions: int) -> Normalizer
         bool(wrapper.norm_reward),
         float(wrapper.gamma),
         float(wrapper.epsilon),
-        float(wrapper.clip_reward),
     )
 
 
@@ -73,7 +73,8 @@ class CompiledRollout:
         self.envs, self._model = envs, model
         self._layout, self._observations = Layout.of(model.policy, envs), model._observations
         n_envs, n_dimensions = envs.points().shape
-        self.max_steps = min(max(_MOST_TRANSITIONS // n_envs, 1), model.n_steps)
+        n_transitions = min(_MOST_TRANSITIONS, _MOST_ENTRIES // self._layout.width)
+        self.max_steps = min(max(n_transitions // n_envs, 1), model.n_steps)
         shape, longer, width = (self.max_steps, n_envs), (self.max_steps + 1, n_envs), self._layout.width
         self._record = Record(
             rows=np.zeros((*longer, width), np.float32),

@@ -49,7 +49,6 @@ class Normalizer(NamedTuple):
     scales_rewards: bool
     gamma: float
     epsilon: float
-    reward_limit: float
 
 
 @inline
@@ -78,7 +77,7 @@ def _normalize_rewards(normalizer: Normalizer, rewards: np.ndarray, endings: np.
     deviation = math.sqrt(normalizer.return_moments[VARIANCE, 0] + normalizer.epsilon)
     for env in range(len(rewards)):
         if normalizer.scales_rewards:
-            rewards[env] = min(max(rewards[env] / deviation, -normalizer.reward_limit), normalizer.reward_limit)
+            rewards[env] /= deviation
         if endings[env] != GOES_ON:
             returns[env, 0] = 0
 

@@ -325,6 +325,8 @@ class Adam:
             if not state:
                 state.update(step=th.tensor(0.0), exp_avg=th.zeros_like(tensor), exp_avg_sq=th.zeros_like(tensor))
             parts = (tensor, state["exp_avg"], state["exp_avg_sq"], state["step"])
+            if not tensor.shape == parts[1].shape == parts[2].shape or parts[3].numel() != 1:
+                raise ValueError("The optimizer's state has other shapes than the policy. Is it another network's?")
             self._states.append(tuple(_view(part.view(-1)) for part in parts))
         [group] = optimizer.param_groups
         self._settings = np.array([1.0, group["lr"], *group["betas"], group["eps"]])

@@ -86,6 +86,27 @@ class HistoryPolicy(ActorCriticPolicy):
             actor_width, self.row_width, net_arch=self.net_arch, activation_fn=self.activation_fn, device=self.device
         )
 
+    def take_ranges(self, places: list[int | None]) -> None:
+        """
+        See other ranges from now on, and keep what has been learned.
+
+        :param places: For each, its place among those seen so far, or None if it is new.
+        """
+        first = self.row_width - self.n_ranges
+        self.n_ranges = len(places)
+        self.row_width = first + len(places)
+        layers = [[*self.mlp_extractor.value_net, self.value_net][0]]
+        if self.is_adversary:
+            layers.append([*self.mlp_extractor.policy_net, self.action_net][0])
+            self.mlp_extractor.actor_width = self.row_width
+        for layer in layers:
+            columns = [*range(first), *(-1 if place is None else first + place for place in places)]
+            weights = th.nn.functional.pad(layer.weight.detach(), (0, 1))[:, columns]
+            self.optimizer.state.pop(layer.weight, None)
+            layer.weight.grad = None
+            layer.weight.data = weights.contiguous()
+            layer.in_features = self.row_width
+
     def first_rows(self, observations: PyTorchObs) -> th.Tensor:
         """
         Before an episode's start stand its first observation, and actions of zero.

@@ -8,8 +8,8 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.preprocessing import get_flattened_obs_dim
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
-from stable_baselines3.common.utils import obs_as_tensor
 from threadpoolctl import ThreadpoolController
 from torch import nn
 
@@ -35,21 +35,50 @@ def why_no_plain_mlp(policy: Any) -> str | None:
         kinds = [type(layer) for layer in hidden]
         if kinds not in ([nn.Linear, activation] * (len(kinds) // 2) for activation in (nn.Tanh, nn.ReLU)):
             return "only linear layers with Tanh or ReLU are compiled"
+    if not _layers_fit(policy):
+        return "the policy's layers have been replaced by others"
+    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    if any(vars(module)[name] for module in policy.modules() for name in hooks):
+        return "a layer has a hook"
     for tensor in policy.parameters():
-        if not (tensor.is_cpu and tensor.dtype == th.float32):
+        if not (tensor.is_cpu and tensor.dtype == th.float32 and tensor.is_contiguous()):
             return "the policy is not in float32 on the CPU"
         if len(tensor) > _WIDEST:
             return f"a layer has more than {_WIDEST} units"
     return None
 
 
-def has_plain_adam(policy: Any) -> bool:
-    groups = policy.optimizer.param_groups
-    if type(policy.optimizer) is not th.optim.Adam or len(groups) > 1:
+def _layers_fit(policy: ActorCriticPolicy) -> bool:
+    """Kernels check no index, so each layer must take what the one before gives, and the last give what is needed."""
+    space = policy.action_space
+    n_outputs = get_flattened_obs_dim(space)
+    if isinstance(space, spaces.Box) and policy.log_std.shape != (n_outputs,):
         return False
-    learned = [tensor for tensor in groups[0]["params"] if tensor.requires_grad]
-    has_extras = any(groups[0][name] for name in ("weight_decay", "amsgrad", "maximize"))
-    return len(learned) == len(list(policy.parameters())) and not has_extras
+    actor = [*list(policy.mlp_extractor.policy_net)[::2], policy.action_net]
+    critic = [*list(policy.mlp_extractor.value_net)[::2], policy.value_net]
+    critic_width = getattr(policy, "row_width", policy.features_dim)
+    actor_width = getattr(policy.mlp_extractor, "actor_width", critic_width)
+    for layers, width, last_width in ((actor, actor_width, n_outputs), (critic, critic_width, 1)):
+        for layer in layers:
+            if type(layer) is not nn.Linear or layer.bias is None or not isinstance(layer.weight, nn.Parameter):
+                return False
+            if layer.weight.shape != (layer.out_features, width) or layer.bias.shape != (layer.out_features,):
+                return False
+            width = layer.out_features
+        if width != last_width:
+            return False
+    return len(list(policy.parameters())) == 2 * len(actor + critic) + isinstance(space, spaces.Box)
+
+
+def has_plain_adam(policy: ActorCriticPolicy) -> bool:
+    """Whether its optimizer moves all of its parameters and no others, as ``network`` would."""
+    optimizer = policy.optimizer
+    if type(optimizer) is not th.optim.Adam or len(optimizer.param_groups) > 1 or has_own_methods(optimizer):
+        return False
+    [group] = optimizer.param_groups
+    learned = {id(tensor) for tensor in group["params"] if tensor.requires_grad and not tensor._backward_hooks}
+    has_extras = any(group[name] for name in ("weight_decay", "amsgrad", "maximize"))
+    return learned == set(map(id, policy.parameters())) and not has_extras
 
 
 def rows_of(policy: Any, inputs: Any) -> np.ndarray:
@@ -75,21 +104,31 @@ class QuickLearner:
         self._steps, self._head = steps, Head.of(policy)
         self._actor = Network(policy.mlp_extractor.policy_net, policy.action_net, batch_size)
         self._critic = Network(policy.mlp_extractor.value_net, policy.value_net, batch_size)
-        self._rows = rows_of(policy, obs_as_tensor(steps.observations, policy.device))
-        self._actor_rows = np.ascontiguousarray(self._rows[:, : self._actor.n_inputs])
+        self._policy = policy
         self.parameters = [*self._actor.parameters, *self._critic.parameters]
         if hasattr(policy, "log_std"):
             self.parameters.append(policy.log_std)
         self._adam = Adam(policy.optimizer, self.parameters)
 
+    def _rows_of(self, batch: np.ndarray) -> np.ndarray:
+        """A batch at a time, since the one-hot codes of a whole rollout can be huge."""
+        seen = self._steps.observations
+        is_box = isinstance(self._policy.observation_space, spaces.Box)
+        if isinstance(seen, dict):
+            return rows_of(self._policy, {key: th.from_numpy(part[batch]) for key, part in seen.items()})
+        if seen.dtype == np.float32 and (isinstance(self._policy, HistoryPolicy) or is_box):
+            return seen.take(batch, axis=0).reshape(len(batch), -1)
+        return rows_of(self._policy, th.from_numpy(seen[batch]))
+
     def backward(self, batch: np.ndarray, is_own: np.ndarray, advantages: np.ndarray, has_critic: bool) -> np.ndarray:
         steps, own = self._steps, batch[is_own]
-        outputs = self._actor.forward(self._actor_rows.take(own, axis=0))
+        rows = self._rows_of(batch)
+        outputs = self._actor.forward(np.ascontiguousarray(rows[is_own, : self._actor.n_inputs]))
         played = (steps.actions.take(own, axis=0), steps.log_probs[own], advantages[is_own])
         by_log_std, losses = differentiate_surrogate(self._head, outputs, played, steps.clip_range, steps.ent_coef)
         self._actor.backward(outputs)
         if has_critic:
-            values = self._critic.forward(self._rows.take(batch, axis=0))
+            values = self._critic.forward(rows)
             losses[VALUE_LOSS] = differentiate_value_loss(
                 values.ravel(), steps.values[batch], steps.returns[batch], steps.clip_range_vf, steps.vf_coef
             )

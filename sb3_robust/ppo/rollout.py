@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_robust.base.vec_env_step import SteppedEnv
+from sb3_robust.base.vec_env_step import UNCLIPPED_REWARDS, SteppedEnv
 from sb3_robust.common.classes import has_own_methods
 from sb3_robust.compiled.stacks import StepwiseOnlyError
 from sb3_robust.perturbations.draws import Draws
@@ -28,7 +28,7 @@ class Rollouts:
 
     def __init__(self, model: Any, env: VecEnv, callback: BaseCallback) -> None:
         self.env, self.callback, self._model = env, callback, model
-        self._stepped = SteppedEnv(env, None)
+        self._stepped = SteppedEnv(env, None, UNCLIPPED_REWARDS)
         self._stepped.stepper.is_watched = why_unpredictable(callback) is not None
         self._compiled: CompiledRollout | None = None
         self._can_compile, self._notice = True, RolloutNotice(model)
@@ -81,7 +81,7 @@ class Rollouts:
         """Decided anew after each real step, on which a callback may have changed anything."""
         model, env = self._model, self.env
         inner = env.venv if type(env) is VecNormalize and not has_own_methods(env) else env
-        obstacle = why_no_plain_mlp(model.policy)
+        obstacle = why_no_plain_mlp(model.policy) or why_no_plain_mlp(model.adversary)
         if type(model.rollout_buffer) is not RolloutBuffer:
             obstacle = obstacle or f"the rollout buffer is a {type(model.rollout_buffer).__name__}"
         try:

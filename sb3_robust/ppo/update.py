@@ -27,6 +27,7 @@ class Steps(NamedTuple):
     log_probs: np.ndarray
     values: np.ndarray
     returns: np.ndarray
+    advantages: np.ndarray
     clip_range: float
     clip_range_vf: float
     """Infinite if there is none."""
@@ -38,12 +39,17 @@ class Steps(NamedTuple):
     def of(model: Any) -> "Steps":
         buffer, progress = model.rollout_buffer, model._current_progress_remaining
         seen = buffer.observations
+
+        def flat(array: np.ndarray, is_swapped: bool = buffer.generator_ready) -> np.ndarray:
+            return _by_step(array, buffer.n_envs) if is_swapped else array.reshape(-1, *array.shape[2:])
+
         return Steps(
-            {key: _flat(part) for key, part in seen.items()} if isinstance(seen, dict) else _flat(seen),
-            _flat(buffer.actions).astype(np.float32),
-            _flat(buffer.log_probs),
-            _flat(buffer.values),
-            _flat(buffer.returns),
+            {key: flat(part) for key, part in seen.items()} if isinstance(seen, dict) else flat(seen),
+            flat(buffer.actions).astype(np.float32),
+            flat(buffer.log_probs).ravel(),
+            flat(buffer.values).ravel(),
+            flat(buffer.returns).ravel(),
+            flat(buffer.advantages).ravel(),
             clip_range=float(model.clip_range(progress)),
             clip_range_vf=np.inf if model.clip_range_vf is None else float(model.clip_range_vf(progress)),
             ent_coef=model.ent_coef,
@@ -52,8 +58,9 @@ class Steps(NamedTuple):
         )
 
 
-def _flat(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1, *array.shape[2:])
+def _by_step(array: np.ndarray, n_envs: int) -> np.ndarray:
+    """A callback's ``RolloutBuffer.get`` has put the rows in the order of the environments."""
+    return array.reshape(n_envs, -1, *array.shape[1:]).swapaxes(0, 1).reshape(array.shape)
 
 
 class AutogradLearner:
@@ -93,7 +100,9 @@ class AutogradLearner:
             changes = (values.flatten() - old_values).clamp(-steps.clip_range_vf, steps.clip_range_vf)
             losses[VALUE_LOSS] = (old_values + changes - returns).square().mean()
         policy.optimizer.zero_grad()
-        _total(losses, steps).backward()
+        total = _total(losses, steps)
+        if total.requires_grad:  # All that this loss depends on may be frozen.
+            total.backward()
         return losses.detach().cpu().numpy()
 
     def step(self) -> None:
@@ -112,7 +121,8 @@ def update(model: Any, learner_class: Any, by_adversary: np.ndarray) -> None:
     :param learner_class: :class:`AutogradLearner`, or one that does the same.
     :param by_adversary: For each step, whether the action adversary played it.
     """
-    steps, all_advantages = Steps.of(model), model.rollout_buffer.advantages.ravel()
+    steps = Steps.of(model)
+    all_advantages = steps.advantages
     n_steps = len(all_advantages)
     batch_size = min(model.batch_size, n_steps)
     agent = learner_class(model.policy, steps, batch_size)

@@ -38,7 +38,7 @@ def test_losses_gradients_and_steps_are_autograds(action_space, settings, clip_r
         actions, values, log_probs = (each.numpy().reshape(200, -1).astype(np.float32) for each in policy(rows))
     noise = rng.normal(0, 0.3, (4, 200)).astype(np.float32)
     earlier = log_probs.ravel() + noise[0], values.ravel() + noise[1], values.ravel() + 3 * noise[2]
-    steps = Steps(rows.numpy(), actions, *earlier, 0.2, clip_range_vf, 0.05, 0.7, 0.5)
+    steps = Steps(rows.numpy(), actions, *earlier, noise[3], 0.2, clip_range_vf, 0.05, 0.7, 0.5)
     quick, exact = QuickLearner(policy, steps, 64), AutogradLearner(twin, steps, 64)
     twins = dict(zip(policy.parameters(), twin.parameters(), strict=True))
     for size in (64, 64, 10):

@@ -25,7 +25,7 @@ from sb3_robust.robustness import DomainRandomization, SharedAdversaryCallback
 
 
 def pendulums():
-    return VecNormalize(make_vec_env("Pendulum-v1", 2, env_kwargs={"max_episode_steps": 9}))
+    return VecNormalize(make_vec_env("Pendulum-v1", 2, env_kwargs={"max_episode_steps": 9}), clip_reward=np.inf)
 
 
 @pytest.mark.parametrize(

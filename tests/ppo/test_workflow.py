@@ -16,7 +16,7 @@ from worlds import DRONE, DRONE_RANGES, SEEING, SMALL, play, randomized, small, 
 
 from helpers import Recorder, Scripted, assert_same_model
 from sb3_robust import RobustPPO, export_onnx
-from sb3_robust.robustness import ActionSlip, choose, episodes, robustness_curve, robustness_grid
+from sb3_robust.robustness import ActionSlip, choose, compiled_play, episodes, robustness_curve, robustness_grid
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +58,6 @@ def test_a_saved_model_is_whole_and_goes_on(pilot):
     assert np.isfinite(evaluate_policy(again, again.env, 2)[0])
     with pytest.raises(ValueError, match="history cannot change"):
         RobustPPO.load("model", history=3)
-    with pytest.raises(ValueError, match="same ranges"):
-        RobustPPO.load("model", randomized(ranges={"mass": (1, 2)})).learn(1)
 
 
 def test_a_model_of_sb3s_ppo_opens_and_is_made_robust():
@@ -102,9 +100,9 @@ def test_it_logs_what_ppo_does_and_the_robust_values():
 def test_compiled_scoring_gives_the_returns_of_predict(make_model, env, ranges, monkeypatch):
     model, options = make_model().learn(256), {"n_eval_episodes": 3, "points": 2, "search": False}
     with monkeypatch.context() as patch:
-        patch.delattr(episodes, "_play_stepwise")
+        patch.delattr(episodes, "play_model")
         compiled = robustness_grid(model, env, ranges, **options)
-    monkeypatch.setattr(episodes, "_compiled_form", lambda *_: None)
+    monkeypatch.setattr(compiled_play, "has_own_methods", lambda _: True)
     np.testing.assert_allclose(
         compiled.table["mean"], robustness_grid(model, env, ranges, **options).table["mean"], rtol=1e-3
     )
