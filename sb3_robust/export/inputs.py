@@ -7,7 +7,8 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_robust.base.wrapping import NORMALIZE, RESCALE, TRANSPOSE, Layer, check_has_statistics, layer_of, wrapping_of
+from sb3_robust.base.layers import FLATTEN, NORMALIZE, RESCALE, REWARDS, TRANSPOSE, Layer, describe
+from sb3_robust.base.wrapping import check_has_statistics, judge_unseen_wrappers, wrapping_of
 from sb3_robust.common.masks import MASK_KEY, has_mask_part
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.envs.vec_envs import local_envs
@@ -26,11 +27,18 @@ def parts_of(space: spaces.Space) -> dict[Key, Any]:
     return dict(enumerate(space)) if isinstance(space, spaces.Tuple) else {None: space}
 
 
-def _layers(model: BaseAlgorithm, given: VecNormalize | None) -> list[Layer]:
+def _layers(model: BaseAlgorithm, given: VecNormalize | None, already_wrapped: bool) -> list[Layer]:
     if not isinstance(given, VecNormalize | None):
         raise TypeError(f"vec_normalize must be a VecNormalize, such as VecNormalize.load gives, not {given!r:.60}.")
-    layers = wrapping_of(model) or []
-    normalizing = None if given is None else layer_of(given)
+    judge_unseen_wrappers(model)
+    known = wrapping_of(model)
+    if known is None and model.env is not None and not already_wrapped:
+        raise ValueError(
+            "The model's SubprocVecEnv has been closed, so its wrappers are not known. Export before closing it or, if "
+            "none of them changes observations or actions, pass already_wrapped=True."
+        )
+    layers = [layer for layer in known or () if layer.kind != REWARDS]
+    normalizing = next((layer for layer in describe([given] if given else []) if layer.kind == NORMALIZE), None)
     if normalizing is not None:
         names = [layer.name for layer in layers]
         place = names.index(normalizing.name) if normalizing.name in names else len(names)
@@ -46,10 +54,10 @@ def _layers(model: BaseAlgorithm, given: VecNormalize | None) -> list[Layer]:
     return layers
 
 
-def _left_and_held(layers: list[Layer]) -> tuple[list[Layer], list[Layer]]:
+def _left_and_held(layers: list[Layer], kinds_held: list[str]) -> tuple[list[Layer], list[Layer]]:
     """A wrapper that the file cannot hold is left to the caller, and so are all that lie inside it."""
     n_left = len(layers)
-    while n_left and layers[n_left - 1].kind in (NORMALIZE, TRANSPOSE, RESCALE):
+    while n_left and layers[n_left - 1].kind in kinds_held:
         n_left -= 1
     return layers[:n_left], layers[n_left:]
 
@@ -83,9 +91,12 @@ class Inputs:
     """
 
     def __init__(self, model: BaseAlgorithm, vec_normalize: VecNormalize | None, already_wrapped: bool) -> None:
-        layers = _layers(model, vec_normalize)
-        before, self.seeing = _left_and_held([layer for layer in layers if layer.changes_observations])
-        after, acting = _left_and_held([layer for layer in layers if layer.changes_actions])
+        layers = _layers(model, vec_normalize, already_wrapped)
+        kinds_held = [NORMALIZE, TRANSPOSE, RESCALE]
+        if not already_wrapped:
+            kinds_held.append(FLATTEN)
+        before, self.seeing = _left_and_held([layer for layer in layers if layer.changes_observations], kinds_held)
+        after, acting = _left_and_held([layer for layer in layers if layer.changes_actions], kinds_held)
         self.acting = acting[::-1]
         self.left_out = list(dict.fromkeys(layer.name for layer in before + after))
         if self.left_out and not already_wrapped:
@@ -100,7 +111,7 @@ class Inputs:
         self.state_numbers = None if before else numbers_of(self.labels.states)
         self.action_numbers = None if after else numbers_of(self.labels.actions)
 
-        self.names = [_name_of(key) for key in self.parts]
+        self.names = [name_of_input(key) for key in self.parts]
         self.mask_width, self.mask_key = _mask_width(model), None
         if self.mask_width and has_mask_part(self.space, model.action_space):
             self.mask_width, self.mask_key = self.parts[MASK_KEY].shape[0], MASK_KEY
@@ -127,7 +138,7 @@ class Inputs:
                 near, is_bounded = mean.ravel() + deviation.ravel() * near, is_bounded & (rng.random((n_rows, 1)) < 0.2)
             start, span = np.nan_to_num([low, high - low + observations.whole], posinf=0, neginf=0)
             points = np.where(is_bounded, start + span * rng.random(shape), near)
-            arrays[_name_of(key)] = observations.restore(
+            arrays[name_of_input(key)] = observations.restore(
                 np.where(observations.whole, np.floor(points), points).clip(low, high)
             )
         if self.mask_width:
@@ -136,7 +147,7 @@ class Inputs:
         return [arrays[name] for name in self.names]
 
 
-def _name_of(key: Key) -> str:
+def name_of_input(key: Key) -> str:
     return "observation" if key is None else f"observation_{key}" if isinstance(key, int) else key
 
 

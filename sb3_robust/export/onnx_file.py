@@ -15,6 +15,7 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_robust.base.array_policy import ArrayPolicy
 from sb3_robust.common.classes import replaced
 from sb3_robust.common.extras import require
 from sb3_robust.common.files import check_writable, write_bytes
@@ -69,6 +70,7 @@ def _metadata(inputs: Inputs) -> dict[str, str]:
         "observation_space": str(inputs.space),
         "action_space": str(inputs.action_space),
         "wrappers_left_out": json.dumps(inputs.left_out),
+        "wrappers_held": json.dumps([layer.name for layer in inputs.seeing + inputs.acting]),
     }
     for name, numbers, labels in (
         ("state_labels", inputs.state_numbers, inputs.labels.states),
@@ -119,17 +121,32 @@ def _run(content: bytes, inputs: Inputs, sampled: list[np.ndarray], n_rows: int)
     return np.array(chosen)
 
 
-def _check_agreement(found: np.ndarray, expected: np.ndarray, space: spaces.Space) -> None:
+def _count_disagreements(found: np.ndarray, expected: np.ndarray, space: spaces.Space) -> int:
+    if found.shape != expected.shape:
+        return len(expected)
     slack = _SHARE_OF_RANGE * np.minimum(space.high - space.low, 1e3) if isinstance(space, spaces.Box) else 0
-    n_wrong = len(expected)
-    if found.shape == expected.shape:
-        is_close = np.isclose(found, expected, rtol=0, atol=slack)
-        n_wrong -= int(is_close.reshape(len(found), -1).all(axis=1).sum())
-    if n_wrong > _SHARE_OF_TIES * len(expected):
-        raise ValueError(
-            f"The exported policy differs from predict on {n_wrong} of {len(expected)} sampled observations, so "
-            "nothing was written. Does the model or its policy have a predict of its own, or draw random numbers?"
-        )
+    is_close = np.isclose(found, expected, rtol=0, atol=slack)
+    return len(expected) - int(is_close.reshape(len(found), -1).all(axis=1).sum())
+
+
+def _converted_and_tried(
+    model: BaseAlgorithm, inputs: Inputs, arrays: list[np.ndarray], expected: np.ndarray, precision: th.dtype
+) -> tuple[bytes, int]:
+    """The file, and on how many observations it differs from ``predict``: on the first alone, and then on all."""
+
+    def narrowed(array: np.ndarray) -> np.ndarray:
+        return array.astype(np.float32) if (array.dtype, precision) == (np.float64, th.float32) else array
+
+    arrays = [narrowed(array) for array in arrays]
+    policy = PolicyModule(model, inputs, th.from_numpy(narrowed(expected)).dtype, precision)
+    try:
+        content = _converted(policy, inputs, arrays)
+        found = np.hstack([_run(content, inputs, arrays, 1), _run(content, inputs, arrays, len(arrays[0]))])
+    except Exception as error:  # The exporter and onnxruntime have many kinds, with no base in common.
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise ValueError(f"{type(model.policy).__name__} cannot be exported to ONNX: {cause:.300}") from error
+    expected = np.hstack([expected[:, :1], expected])
+    return content, _count_disagreements(np.concatenate(found), np.concatenate(expected), inputs.action_space)
 
 
 def _check_is_no_model(path: Path) -> None:
@@ -147,7 +164,8 @@ def export_onnx(
     """
     Write one ONNX file that gives the action of ``predict(deterministic=True)``, with no Python, torch or sb3_robust.
 
-    Its input "observation" is a batch of raw observations, of any size, in the space's dtype. A Dict has one input for
+    Its input "observation" is a batch of raw observations, of any size, in the space's dtype. A network takes
+    and gives float32 in place of float64, unless that changes its actions. A Dict has one input for
     each key, and a Tuple "observation_0", "observation_1" and so on. A model that was trained with masks also has the
     boolean input "action_mask". The output is "action".
 
@@ -176,12 +194,14 @@ def export_onnx(
     expected = _predicted(model, inputs, arrays)
     if inputs.state_numbers is not None:
         arrays[0] = inputs.state_numbers[arrays[0]]
-    policy = PolicyModule(model, inputs, th.from_numpy(expected).dtype)
-    try:
-        content = _converted(policy, inputs, arrays)
-        found = np.hstack([_run(content, inputs, arrays, 1), _run(content, inputs, arrays, len(arrays[0]))])
-    except Exception as error:  # The exporter and onnxruntime have many kinds, with no base in common.
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
-        raise ValueError(f"{type(model.policy).__name__} cannot be exported to ONNX: {cause:.300}") from error
-    _check_agreement(np.concatenate(found), np.concatenate(np.hstack([expected[:, :1], expected])), inputs.action_space)
-    write_bytes(Path(path), content)
+    # Tables and tiles compute in float64. So must a network whose readings differ by less than float32 can tell.
+    for precision in (th.float64,) if isinstance(model.policy, ArrayPolicy) else (th.float32, th.float64):
+        content, n_wrong = _converted_and_tried(model, inputs, arrays, expected, precision)
+        n_tried = expected.shape[0] * (expected.shape[1] + 1)
+        if n_wrong <= _SHARE_OF_TIES * n_tried:
+            write_bytes(Path(path), content)
+            return
+    raise ValueError(
+        f"The exported policy differs from predict on {n_wrong} of {n_tried} sampled observations, so nothing was "
+        "written. Does the model or its policy have a predict of its own, or draw random numbers?"
+    )

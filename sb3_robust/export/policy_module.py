@@ -10,15 +10,17 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_robust.base.array_policy import ArrayPolicy
-from sb3_robust.base.wrapping import TRANSPOSE, Layer
+from sb3_robust.base.layers import FLATTEN, TRANSPOSE, Layer
+from sb3_robust.common.spaces import Observations
 from sb3_robust.export.array_scores import scores_of
-from sb3_robust.export.inputs import Inputs, Key
+from sb3_robust.export.inputs import Inputs, Key, parts_of
 from sb3_robust.export.labels import Positions
 from sb3_robust.export.memory import act_with_lstm
 from sb3_robust.mdp.model_actions import needs_masks
 from sb3_robust.ppo.policy import HistoryPolicy
 
-Actor = Callable[[dict[Key, th.Tensor], th.Tensor | None, tuple[th.Tensor, ...]], tuple[th.Tensor, ...]]
+Parts = dict[Key, th.Tensor]
+Actor = Callable[[Parts, th.Tensor | None, tuple[th.Tensor, ...]], tuple[th.Tensor, ...]]
 """From the parts of a batch as the policy sees them, the masks and any memory, to the actions and any next state."""
 
 
@@ -45,7 +47,9 @@ def _array_actor(policy: ArrayPolicy) -> Actor:
 
 def _network_actor(policy: Any) -> Actor:
     space, takes_masks = policy.action_space, needs_masks(policy)
-    low, high = (th.tensor(space.low), th.tensor(space.high)) if isinstance(space, spaces.Box) else (None, None)
+    low, high = (
+        (th.tensor(space.low).float(), th.tensor(space.high).float()) if isinstance(space, spaces.Box) else (None, None)
+    )
 
     def act(parts: dict[Key, th.Tensor], masks: th.Tensor | None, memory: Any) -> tuple[th.Tensor, ...]:
         observations: Any = parts.get(None, parts)
@@ -67,37 +71,60 @@ def _network_actor(policy: Any) -> Actor:
     return act
 
 
-def _seeing(layer: Layer) -> Callable[[dict[Key, th.Tensor]], dict[Key, th.Tensor]]:
+def _flattened(part: th.Tensor, space: spaces.Space, precision: th.dtype) -> th.Tensor:
+    """As ``gymnasium.spaces.flatten`` does, with discrete values one-hot."""
+    columns = part.unsqueeze(1).flatten(1)
+    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return columns.to(precision)
+    bounds = Observations(space)
+    values = [th.arange(int(low), int(high) + 1) for low, high in zip(bounds.low, bounds.high, strict=True)]
+    return th.cat([columns[:, [place]] == each for place, each in enumerate(values)], dim=1).to(precision)
+
+
+def _seeing(layer: Layer, precision: th.dtype) -> Callable[[Parts], Parts]:
     """``layer.see``, in torch."""
     if layer.kind == TRANSPOSE:
         return lambda parts: parts | {key: parts[key].permute(0, 3, 1, 2) for key in layer.settings["keys"]}
-    scales = {key: (th.tensor(mean), th.tensor(deviation)) for key, (mean, deviation) in layer.scales().items()}
+    if layer.kind == FLATTEN:
+        order = parts_of(layer.observation_space).items()
+        return lambda parts: {None: th.cat([_flattened(parts[key], each, precision) for key, each in order], dim=1)}
+    scales = {}
+    for key, (mean, deviation) in layer.scales().items():
+        rounded = th.tensor(mean, dtype=precision)
+        # What rounding took from the mean matters where the deviation is tiny beside it.
+        rest = th.tensor(mean - rounded.numpy(), dtype=precision)
+        scales[key] = (rounded, rest, th.tensor(deviation, dtype=precision))
     limit = layer.settings["limit"]
 
-    def normalize(parts: dict[Key, th.Tensor]) -> dict[Key, th.Tensor]:
+    def normalize(parts: Parts) -> Parts:
         seen = dict(parts)
-        for key, (mean, deviation) in scales.items():
-            seen[key] = ((parts[key].double() - mean) / deviation).float().clamp(-limit, limit)
+        for key, (mean, rest, deviation) in scales.items():
+            seen[key] = ((parts[key].to(precision) - mean - rest) / deviation).float().clamp(-limit, limit)
         return seen
 
     return normalize
 
 
-def _rescaling(layer: Layer) -> Callable[[th.Tensor], th.Tensor]:
+def _rescaling(layer: Layer, precision: th.dtype) -> Callable[[th.Tensor], th.Tensor]:
     """``layer.rescale``, in torch."""
     numbers = (layer.settings["factor"], layer.settings["offset"], *layer.settings["bounds"])
-    factor, offset, low, high = (th.tensor(each, dtype=th.float64) for each in numbers)
-    return lambda actions: th.minimum(th.maximum(actions.double() * factor + offset, low), high)
+    factor, offset, low, high = (th.tensor(each, dtype=precision) for each in numbers)
+    return lambda actions: th.minimum(th.maximum(actions.to(precision) * factor + offset, low), high)
 
 
 class PolicyModule(th.nn.Module):
-    """Takes a tensor for each of ``inputs.names`` and ``inputs.memory_names``, and gives ``inputs.outputs``."""
+    """
+    Takes a tensor for each of ``inputs.names`` and ``inputs.memory_names``, and gives ``inputs.outputs``.
 
-    def __init__(self, model: BaseAlgorithm, inputs: Inputs, dtype: th.dtype) -> None:
+    :param dtype: That of the actions.
+    :param precision: That in which the wrappers compute.
+    """
+
+    def __init__(self, model: BaseAlgorithm, inputs: Inputs, dtype: th.dtype, precision: th.dtype) -> None:
         super().__init__()
         self.inputs, self.dtype = inputs, dtype
-        self.seeing = [_seeing(layer) for layer in inputs.seeing]
-        self.acting = [_rescaling(layer) for layer in inputs.acting]
+        self.seeing = [_seeing(layer, precision) for layer in inputs.seeing]
+        self.acting = [_rescaling(layer, precision) for layer in inputs.acting]
         if inputs.state_numbers is not None:
             positions = Positions(inputs.state_numbers)
             self.seeing.insert(0, lambda parts: {None: positions(parts[None])})

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import onnx
 import onnxruntime
 import pandas as pd
 import pytest
@@ -18,7 +19,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from helpers import TINY, linear, tabular, tiny
+from helpers import ALGORITHMS, TINY, linear, tabular, tiny
 from sb3_robust import RobustDQN, RobustSAC, export_onnx
 from sb3_robust.base.wrapping import wrapping_of
 from sb3_robust.cli.main import main
@@ -69,7 +70,15 @@ def run(observations, masks=None, path="policy.onnx"):
         observations = {f"observation_{index}": part for index, part in enumerate(observations)}
     feed = observations if isinstance(observations, dict) else {"observation": observations}
     session = onnxruntime.InferenceSession(path)
+    singles = [each.name for each in session.get_inputs() if each.type == "tensor(float)" and each.name in feed]
+    feed = feed | {name: feed[name].astype(np.float32) for name in singles}
     return session.run(["action"], feed if masks is None else feed | {"action_mask": masks})[0]
+
+
+def types_in_file():
+    graph = onnx.shape_inference.infer_shapes(onnx.load("policy.onnx")).graph
+    values = [*graph.input, *graph.value_info, *graph.output]
+    return {each.type.tensor_type.elem_type for each in values} | {each.data_type for each in graph.initializer}
 
 
 def metadata():
@@ -81,7 +90,8 @@ def assert_exported(model, observations, masks=None, seen=None, **options):
     given = {} if masks is None else {"action_masks": masks}
     expected = model.predict(observations if seen is None else seen, deterministic=True, **given)[0]
     found = run(observations, masks)
-    assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+    assert (found.dtype.kind, found.shape) == (expected.dtype.kind, expected.shape)
+    assert isinstance(model, ALGORITHMS) or onnx.TensorProto.DOUBLE not in types_in_file()
     np.testing.assert_allclose(found, expected, atol=1e-4)
     assert len(np.unique(expected, axis=0)) > 1
 
@@ -275,7 +285,7 @@ def test_a_zoo_runs_best_model_and_checkpoints_have_the_statistics_of_their_mome
     main(f"train {flags} -conf own.yml --eval-freq 50 --save-freq 50 --eval-episodes 1 --seed 0".split())
     folder = Path("logs", algo, "CartPole-v1_1")
     for model in (load_run(folder, best=True).model, ALGOS[algo].load(folder / "rl_model_50_steps.zip")):
-        [layer] = wrapping_of(model)
+        layer, _of_rewards = wrapping_of(model)
         assert layer.settings["statistics"][None].count == pytest.approx(51, abs=0.01)
 
     seen, reset = [], VecNormalize.reset
@@ -285,3 +295,14 @@ def test_a_zoo_runs_best_model_and_checkpoints_have_the_statistics_of_their_mome
     model.save(folder / "best_model.zip", exclude=["_wrapping"])
     with pytest.raises(SystemExit, match="statistics of its moment"):
         main(["export", str(folder), "--load-best"])
+
+
+class Gantry(gym.Env):
+    observation_space = spaces.Dict({"rope": spaces.Box(0, 5, (2,)), "gear": spaces.Discrete(3, start=1)})
+    action_space = spaces.Box(-1, 1, (1,))
+
+
+def test_a_model_of_flattened_observations_takes_the_raw_ones():
+    model = PPO("MlpPolicy", gym.wrappers.FlattenObservation(Gantry()), policy_kwargs={"ortho_init": False}, seed=0)
+    raw = {"gear": np.array([1, 3]), "rope": np.float32([[1, 2], [3, 4]])}
+    assert_exported(model, raw, seen=np.float32([[1, 0, 0, 1, 2], [0, 0, 1, 3, 4]]))
