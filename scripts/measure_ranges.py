@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_robust import RobustPPO, RobustTDC
 from sb3_robust.robustness import DomainRandomization, choose, robustness_grid
-from sb3_robust.robustness.summaries import half_width
+from sb3_robust.robustness.intervals import half_width
 
 PROBLEMS: dict[str, dict[str, tuple[float, float]]] = {
     "CartPole-v1": {"length": (0.125, 4), "force_mag": (2, 20), "masspole": (0.1, 1)},

@@ -15,7 +15,8 @@ from sb3_robust import RobustQLearning, RobustTDC
 from sb3_robust.envs import Simulator
 from sb3_robust.robustness import DomainRandomization, robustness_grid
 from sb3_robust.robustness.grids import grid_of
-from sb3_robust.robustness.scorer import Scorer, Scoring
+from sb3_robust.robustness.scorer import Scorer
+from sb3_robust.robustness.scoring import Scoring
 from sb3_robust.robustness.shifts import over_ranges, point_of
 from sb3_robust.robustness.sources import env_maker
 

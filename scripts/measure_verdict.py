@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from sb3_robust.robustness.scorer import Scoring
+from sb3_robust.robustness.scoring import Scoring
 from sb3_robust.robustness.selection.study import Study
 from sb3_robust.robustness.selection.variants import NO_SET, ORDINARY, TRAININGS, Variant
 from sb3_robust.robustness.selection.verdict import BASELINE, finalists, gain, verdict

@@ -11,7 +11,7 @@ from sb3_robust.perturbations.names import PERTURBATIONS, wrapper_named
 from sb3_robust.perturbations.parameter_shift import ParameterShift
 from sb3_robust.perturbations.parameters import default_parameter, is_pattern
 from sb3_robust.planning import FiniteMDP
-from sb3_robust.robustness.scorer import Scoring
+from sb3_robust.robustness.scoring import Scoring
 from sb3_robust.robustness.shifts import Shifts, at_levels, over_ranges
 
 

@@ -10,13 +10,15 @@ from stable_baselines3.common import logger
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_robust.base.saving import saving
+from sb3_robust.base.saving import load_for_playing, saving
+from sb3_robust.base.wrapping import wrapping_of
 from sb3_robust.common import validation
 from sb3_robust.common.files import check_writable
+from sb3_robust.envs.global_streams import keeping_global_streams
 from sb3_robust.perturbations.actions import ActionSlip
 from sb3_robust.robustness.curves import RobustnessCurve, curve_of
-from sb3_robust.robustness.episodes import keeping_global_streams
-from sb3_robust.robustness.scorer import Scorer, Scoring
+from sb3_robust.robustness.scorer import Scorer
+from sb3_robust.robustness.scoring import Scoring
 from sb3_robust.robustness.shifts import at_levels
 from sb3_robust.robustness.sources import EnvSource, Perturb, checked_levels, env_maker, name_of_perturbation
 
@@ -69,13 +71,14 @@ class RobustnessCallback(BaseCallback):
             return curve_of(scorer, self._name, self.levels)
 
     def _on_training_start(self) -> None:
+        wrapping_of(self.model)  # This starts to watch the wrappers of unknown kind.
         if self._path is None:
             return
         check_writable(self._path)
         if self._path.exists():
             try:
                 with keeping_global_streams():  # Loading a model seeds them.
-                    earlier = self._curve(type(self.model).load(self._path, device=self.model.device))
+                    earlier = self._curve(load_for_playing(type(self.model), self._path))
             except Exception as error:  # SB3 fails in many ways on another algorithm's file.
                 raise ValueError(
                     f"{self._path} holds a model that cannot be scored here ({error}). So that it is not written "

@@ -16,20 +16,25 @@ from tqdm.auto import tqdm
 from sb3_robust.common.files import csv_of_frame, write_bytes
 from sb3_robust.perturbations.ranges import RangesByName
 from sb3_robust.robustness.grid_plots import draw_points
+from sb3_robust.robustness.idle import idle_names
+from sb3_robust.robustness.intervals import half_width, paired_gain
 from sb3_robust.robustness.plots import new_figure
-from sb3_robust.robustness.scorer import Scorer, Scoring
+from sb3_robust.robustness.scorer import Scorer
+from sb3_robust.robustness.scoring import Scoring, Success
 from sb3_robust.robustness.shifts import NOMINAL_POINT, Point, Shifts, read_shifts
 from sb3_robust.robustness.sources import EnvSource, Perturb, env_maker
 from sb3_robust.robustness.summaries import (
     by_point,
-    half_width,
     idle_in_all,
     limits_in_words,
     point_in_words,
     with_interval,
     with_points,
 )
-from sb3_robust.robustness.worst_case import idle_names, lowest_points, measure_worst, most_episodes, pick_worst
+from sb3_robust.robustness.uniform import samples_of, values_in
+from sb3_robust.robustness.worst_case import lowest_points, measure_worst, most_episodes, pick_worst
+
+Samples = dict[str, dict[str, list[np.ndarray]]]
 
 
 @dataclass(frozen=True)
@@ -38,13 +43,14 @@ class Comparison:
     What :func:`compare` returns. ``print`` gives the table and the verdict.
 
     :ivar table: A row for each name. ``worst`` is the worst return, with its 95% interval from ``worst_low`` to
-        ``worst_high``. ``mean`` is the mean over the grid, and ``nominal`` the return with nothing shifted.
+        ``worst_high``. ``mean`` is the mean over the ranges, and ``nominal`` the return with nothing shifted.
         ``regret`` is the most by which it falls short, at any point, of the best name there.
     :ivar runs: The same figures for each model, with the columns ``name``, ``run`` and ``worst_point``.
     :ivar by_point: A row for each model and point. ``is_on_grid`` is False for the worst points of the searches.
     :ivar best: The name with the highest worst return, or None if every policy diverged somewhere.
     :ivar is_lead_shown: Whether that name's lead over each of the others is beyond the noise.
     :ivar idle: The ranges or perturbations that changed nothing in any episode of any model.
+    :ivar gains: What each name gains over the first in the ``worst`` and the ``mean`` return, with paired intervals.
     """
 
     table: pd.DataFrame = field(repr=False)
@@ -53,6 +59,7 @@ class Comparison:
     best: str | None
     is_lead_shown: bool
     idle: list[str]
+    gains: pd.DataFrame = field(repr=False)
     _shifts: Shifts = field(repr=False)
 
     def _verdict(self) -> str:
@@ -121,10 +128,20 @@ def _over_models(runs: pd.DataFrame) -> dict[str, float]:
     return means.to_dict()
 
 
-def _is_lead_shown(table: pd.DataFrame, best: str) -> bool:
-    leader, others = table.loc[best], table.drop(best).dropna(subset="worst")
-    noise = np.hypot(leader["worst"] - leader["worst_low"], others["worst_high"] - others["worst"])
-    return bool((leader["worst"] - others["worst"] > noise + 1e-9 * abs(leader["worst"])).all())
+def _gains_over(first: str, samples: Samples) -> pd.DataFrame:
+    rows = {}
+    for name, own in samples.items():
+        if name != first:
+            rows[name] = [
+                figure for kind in own for figure in paired_gain(np.array(own[kind]), np.array(samples[first][kind]))
+            ]
+    columns = ["worst", "worst_low", "worst_high", "mean", "mean_low", "mean_high"]
+    return pd.DataFrame.from_dict(rows, orient="index", columns=columns).rename_axis("name")
+
+
+def _is_lead_shown(table: pd.DataFrame, best: str, samples: Samples) -> bool:
+    others = _gains_over(best, samples).loc[table.drop(best).dropna(subset="worst").index]
+    return bool((others["worst_high"] < -1e-9 * abs(table.loc[best, "worst"])).all())
 
 
 def comparison_of(scorers: Mapping[tuple[str, int], Scorer]) -> Comparison:
@@ -134,7 +151,9 @@ def comparison_of(scorers: Mapping[tuple[str, int], Scorer]) -> Comparison:
     worst_points = [pick_worst(scorer, finalists[key]) for key, scorer in scorers.items()]
     points = list(dict.fromkeys(shifts.points + worst_points))
 
-    runs, tables = [], []
+    runs = []
+    tables = []
+    samples: Samples = {name: {"worst": [], "mean": []} for name, _ in scorers}
     for (name, run), scorer in scorers.items():
         table = with_points(points, by_point(scorer.score(points)))
         table.insert(0, "name", name)
@@ -143,7 +162,9 @@ def comparison_of(scorers: Mapping[tuple[str, int], Scorer]) -> Comparison:
         tables.append(table)
         worst = measure_worst(scorer, list(dict.fromkeys(finalists[name, run] + worst_points)))
         figures = {"worst": worst.mean, "worst_low": worst.low, "worst_high": worst.high}
-        figures["mean"] = shifts.mean_over_points(table["mean"][: len(shifts.points)])
+        samples[name]["worst"].append(np.resize(values_in(worst.episodes, "total"), 5 * scorer.scoring.n_episodes))
+        samples[name]["mean"].append(samples_of(scorer))
+        figures["mean"] = float(samples[name]["mean"][-1].mean())
         figures["nominal"] = scorer.mean(NOMINAL_POINT)
         n_capped, n_diverged = scorer.count_limits()
         limits = {"worst_point": dict(worst.point), "n_capped": n_capped, "n_diverged": n_diverged}
@@ -158,9 +179,18 @@ def comparison_of(scorers: Mapping[tuple[str, int], Scorer]) -> Comparison:
     by_name["regret"] = (of_names.max() - of_names).max(axis=1, skipna=False)
     by_name["n_models"] = by_run["name"].value_counts()
     best = by_name["worst"].idxmax() if by_name["worst"].notna().any() else None
-    is_shown = best is not None and _is_lead_shown(by_name, best)
+    is_shown = best is not None and _is_lead_shown(by_name, best, samples)
     all_points = pd.concat(tables, ignore_index=True)
-    return Comparison(by_name.rename_axis("name"), by_run, all_points, best, is_shown, idle_in_all(by_run), shifts)
+    return Comparison(
+        by_name.rename_axis("name"),
+        by_run,
+        all_points,
+        best,
+        is_shown,
+        idle_in_all(by_run),
+        _gains_over(next(iter(samples)), samples),
+        shifts,
+    )
 
 
 def _models_of(given: Any) -> list[Any]:
@@ -182,7 +212,7 @@ def compare(
     n_eval_episodes: int | None = None,
     relative: bool = False,
     search: bool = True,
-    success: float | None = None,
+    success: Success = None,
     seed: int = 0,
     max_episode_steps: int | None = None,
     deterministic: bool = True,
@@ -205,7 +235,8 @@ def compare(
     :param n_eval_episodes: At each point. By default 20 with ranges, and 100 with levels.
     :param relative: Whether a parameter's range multiplies its value.
     :param search: Whether to search on from each model's lowest points.
-    :param success: The least return that counts as a success. By default, ``info["is_success"]`` decides.
+    :param success: The least return that counts as a success, a key of the last info, or a function of that info. By
+        default the key "is_success" or "success" decides.
     :param seed: Of the episodes.
     :param max_episode_steps: The cap on an episode. By default the environment's time limit or, without one, 50,000.
     :param deterministic: Is passed to each model's ``predict``.
@@ -220,6 +251,8 @@ def compare(
     n_episodes = shifts.default_episodes if n_eval_episodes is None else n_eval_episodes
     scoring = Scoring(n_episodes, seed, max_episode_steps, deterministic, success, already_wrapped, search)
     named = {str(name): _models_of(given) for name, given in policies.items()}
+    if len(named) < len(policies):
+        raise ValueError(f"Two of the names {list(policies)} print alike. Give each policy a name of its own.")
     return compare_under(named, shifts, scoring, n_jobs, progress_bar)
 
 

@@ -13,12 +13,13 @@ from tqdm.auto import tqdm
 
 from sb3_robust.common import validation
 from sb3_robust.common.files import csv_of_frame, write_bytes
+from sb3_robust.robustness.idle import idle_names
 from sb3_robust.robustness.plots import plot_curves
-from sb3_robust.robustness.scorer import Scorer, Scoring
+from sb3_robust.robustness.scorer import Scorer
+from sb3_robust.robustness.scoring import Scoring, Success
 from sb3_robust.robustness.shifts import at_levels
 from sb3_robust.robustness.sources import EnvSource, Perturb, checked_levels, env_maker, name_of_perturbation
 from sb3_robust.robustness.summaries import by_point, limits_in_words, with_interval
-from sb3_robust.robustness.worst_case import idle_names
 
 
 def _rests_on_rare_episodes(returns: np.ndarray) -> bool:
@@ -138,7 +139,7 @@ def robustness_curve(
     deterministic: bool = True,
     confidence: float = 0.95,
     progress_bar: bool = False,
-    success: float | None = None,
+    success: Success = None,
     already_wrapped: bool = False,
 ) -> RobustnessCurve:
     """
@@ -156,7 +157,8 @@ def robustness_curve(
     :param deterministic: Is passed to the model's ``predict``.
     :param confidence: Of each mean's interval.
     :param progress_bar: Whether to show one.
-    :param success: The least return that counts as a success. By default, ``info["is_success"]`` decides.
+    :param success: The least return that counts as a success, a key of the last info, or a function of that info. By
+        default the key "is_success" or "success" decides.
     :param already_wrapped: Whether ``env`` does, by other means, what the model's wrappers of observations and
         actions did in training. Without it, one that ``env`` lacks and that cannot be applied is refused by name.
     :return: The returns, with their means and intervals.

@@ -13,12 +13,16 @@ from tqdm.auto import tqdm
 from sb3_robust.common.files import csv_of_frame, write_bytes
 from sb3_robust.perturbations.ranges import RangesByName
 from sb3_robust.robustness.grid_plots import draw_points
+from sb3_robust.robustness.idle import idle_names
+from sb3_robust.robustness.intervals import mean_of
 from sb3_robust.robustness.plots import new_figure
-from sb3_robust.robustness.scorer import Scorer, Scoring
+from sb3_robust.robustness.scorer import Scorer
+from sb3_robust.robustness.scoring import Scoring, Success
 from sb3_robust.robustness.shifts import Shifts, over_ranges
 from sb3_robust.robustness.sources import EnvSource, env_maker
 from sb3_robust.robustness.summaries import by_point, limits_in_words, point_in_words, with_interval, with_points
-from sb3_robust.robustness.worst_case import idle_names, lowest_points, measure_worst, most_episodes
+from sb3_robust.robustness.uniform import samples_of, values_in
+from sb3_robust.robustness.worst_case import lowest_points, measure_worst, most_episodes
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,9 @@ class RobustnessGrid:
     :ivar worst_point: ``{name: value}``, in the units of the ranges. The search may have found it off the grid.
     :ivar worst_return: The mean return there, on fresh episodes. The lowest ``mean`` of the table is biased downward.
     :ivar worst_interval: The 95% interval of ``worst_return``. It allows for the lowest episode at any point.
-    :ivar mean_return: The mean over the points of the grid.
+    :ivar mean_return: The mean over uniform draws from the ranges, as randomization makes them.
+    :ivar mean_interval: Its 95% interval.
+    :ivar success_rates: The share of episodes that succeed at the worst point and over the ranges, or None.
     :ivar n_capped: How many episodes the cap cut short.
     :ivar n_diverged: How many episodes diverged or had no finite return. A point with one has the mean NaN.
     :ivar idle: The names whose ranges changed nothing in any episode.
@@ -48,6 +54,8 @@ class RobustnessGrid:
     n_diverged: int
     idle: list[str]
     n_searched: int
+    mean_interval: tuple[float, float]
+    success_rates: tuple[float, float] | None
     _shifts: Shifts = field(repr=False)
 
     def __str__(self) -> str:
@@ -56,8 +64,12 @@ class RobustnessGrid:
         lines = [
             f"Worst return over {len(self.table):,} points{searched}, with its 95% interval: "
             f"{with_interval(self.worst_return, *self.worst_interval)}, at {place}",
-            f"Mean return over the grid: {self.mean_return:.4g}",
+            f"Mean return over the ranges, with its interval: {with_interval(self.mean_return, *self.mean_interval)}",
         ]
+        if self.success_rates is not None:
+            lines.append(
+                "{:.0%} of episodes succeed at the worst point, and {:.0%} over the ranges.".format(*self.success_rates)
+            )
         if self.worst_return > self.mean_return and not math.isclose(self.worst_return, self.mean_return):
             lines.append("The worst lies above the mean by chance: the points differ less than episodes do. Play more.")
         return "\n".join(lines + limits_in_words(self.n_capped, self.n_diverged, self.idle))
@@ -86,15 +98,21 @@ def grid_of(scorer: Scorer) -> RobustnessGrid:
     finalists, searched = lowest_points(scorer)
     worst = measure_worst(scorer, finalists)
     summary = by_point(scorer.score(shifts.points))
+    mean = mean_of(samples_of(scorer))
+    success_rates = None
+    if scorer.has_successes():
+        success_rates = (values_in(worst.episodes, "is_success").mean(), samples_of(scorer, "is_success").mean())
     return RobustnessGrid(
         with_points(shifts.points, summary.drop(columns=["n_capped", "n_diverged"])),
         dict(worst.point),
         worst.mean,
         (worst.low, worst.high),
-        float(summary["mean"].mean(skipna=False)),
+        mean.mean,
         *scorer.count_limits(),
         idle_names(scorer),
         len(searched),
+        (mean.low, mean.high),
+        success_rates,
         shifts,
     )
 
@@ -108,7 +126,7 @@ def robustness_grid(
     *,
     relative: bool = False,
     search: bool = True,
-    success: float | None = None,
+    success: Success = None,
     seed: int = 0,
     max_episode_steps: int | None = None,
     deterministic: bool = True,
@@ -130,7 +148,8 @@ def robustness_grid(
     :param n_eval_episodes: The number of episodes at each point.
     :param relative: Whether a parameter's range multiplies its value.
     :param search: Whether to search on from the lowest points, at up to 40 more points and 16 for each range.
-    :param success: The least return that counts as a success. By default, ``info["is_success"]`` decides.
+    :param success: The least return that counts as a success, a key of the last info, or a function of that info. By
+        default the key "is_success" or "success" decides.
     :param seed: Of the episodes.
     :param max_episode_steps: The cap on an episode. By default the environment's time limit or, without one, 50,000.
     :param deterministic: Is passed to the model's ``predict``.

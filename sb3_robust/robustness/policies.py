@@ -1,18 +1,23 @@
 """Makes a policy of any form into something with ``predict``, in the environment's own numbers."""
 
 import os
-from collections.abc import Callable, Mapping
+import pickle
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-import cloudpickle
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from sb3_robust.envs.global_streams import keeping_global_streams
 from sb3_robust.envs.table_env import labels_of, why_no_table
+from sb3_robust.export.onnx_policy import OnnxPolicy
 from sb3_robust.mdp.policies import probabilities_of, speaks_otherwise, steps_of
 from sb3_robust.mdp.policy_files import loaded
 from sb3_robust.planning import FiniteMDP, Solution
+from sb3_robust.robustness.fresh_copies import FreshCopies, state_of
 
 
 class Rule:
@@ -21,20 +26,21 @@ class Rule:
     has_table = False
 
     def __init__(self, function: Callable[[Any], Any], action_space: spaces.Space) -> None:
-        self._original, self._space = function, action_space
-        try:
-            self._pickled: bytes | None = cloudpickle.dumps(function)
-        except Exception:  # It holds something like an open session, so its own reset must do.
-            self._pickled = None
+        self.copies = FreshCopies(function)
+        self._space = action_space
 
-    def start_episode(self) -> None:
-        self._function = self._original if self._pickled is None else cloudpickle.loads(self._pickled)
-        owner = getattr(self._function, "__self__", self._function)
-        if hasattr(owner, "reset"):
-            owner.reset()
+    @contextmanager
+    def for_episode(self, seed: int) -> Iterator[Callable[[Any], Any]]:
+        """The function, as it was given."""
+        with self.copies.for_episode(seed) as function:
+            owner = getattr(function, "__self__", function)
+            if hasattr(owner, "reset"):
+                owner.reset()
+            yield function
 
-    def act(self, observation: Any) -> Any:
-        action, space = self._function(observation), self._space
+    def checked(self, action: Any, observation: object) -> Any:
+        """What the function gave, as an action of the space."""
+        space = self._space
         if isinstance(space, spaces.Box) and np.size(action) == space.low.size and action is not None:
             return np.clip(np.reshape(action, space.shape), space.low, space.high).astype(space.dtype)
         if isinstance(space, spaces.Discrete) and np.size(action) == 1:
@@ -85,17 +91,26 @@ def _looked_up(choices: Mapping[Any, Any], env: gym.Env) -> Rule:
 
 def _is_repeatable(function: Callable[[Any], Any], mdp: FiniteMDP) -> bool:
     """One that remembers, or draws at random, has no table."""
-    rule, labels = Rule(function, spaces.Discrete(mdp.n_actions)), mdp.state_labels
+    rule = Rule(function, spaces.Discrete(mdp.n_actions))
+    labels = mdp.state_labels
     states = [labels[state] for state in np.flatnonzero(mdp.live)]
-    rule.start_episode()
-    answers = [repr(rule._function(state)) for state in states]
-    return all(answers == [repr(rule._function(state)) for state in states[::-1]][::-1] for _ in range(3))
+
+    def streams() -> bytes:
+        return pickle.dumps([random.getstate(), np.random.get_state(), *map(state_of, rule.copies.generators)])
+
+    with keeping_global_streams(), rule.for_episode(0) as fresh:
+        before = streams()
+        answers = [repr(fresh(state)) for state in states]
+        again = [[repr(fresh(state)) for state in reversed(states)] for _ in range(3)]
+        return streams() == before and again == [answers[::-1]] * 3
 
 
 def as_player(policy: Any, env: gym.Env) -> Any:
     """A model as it is, a function as a :class:`Rule`, and any form that ``evaluate`` takes looked up by its labels."""
     if isinstance(policy, str | os.PathLike) and os.fspath(policy).endswith(".zip"):
         raise TypeError(f"model is the path {os.fspath(policy)!r}. Load a saved model first.")
+    if isinstance(policy, str | os.PathLike) and os.fspath(policy).lower().endswith(".onnx"):
+        return OnnxPolicy(policy, env)
     if isinstance(policy, type):
         raise TypeError(f"The policy is the class {policy.__name__}. Pass an object of it, or a trained model.")
     is_plan = isinstance(getattr(policy, "policy", None), Mapping)

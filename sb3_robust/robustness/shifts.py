@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import gymnasium as gym
@@ -11,12 +12,14 @@ import numpy as np
 from scipy.stats import qmc
 
 from sb3_robust.common import validation
+from sb3_robust.envs.independence import are_independent
 from sb3_robust.perturbations.parameter_shift import ParameterShift
 from sb3_robust.perturbations.ranges import Range, RangesByName, read_ranges
 from sb3_robust.perturbations.setting import Setting
 from sb3_robust.robustness.sources import Perturb, check_shift, checked_levels, name_of_perturbation, with_shift
 
 MAX_POINTS = 10_000
+N_UNIFORM_POINTS = 64
 _DEFAULT_LEVELS, _DEFAULT_SOBOL_POINTS, _MOST_CORNERS = {0: 1, 1: 11, 2: 7}, 32, 64
 
 Point = tuple[tuple[str, float], ...]
@@ -40,6 +43,38 @@ class Shifts:
             return Setting(env, self.ranges).move_to([value for _, value in point])
         [(name, level)] = point
         return with_shift(env, self.perturbations[name], level)
+
+    @property
+    def varying(self) -> list[int]:
+        """The places of the ranges that are not fixed at one value."""
+        return [place for place, each in enumerate(self.ranges) if each.low < each.high]
+
+    def moved(self, point: Point, place: int, position: float) -> Point:
+        """:param position: Of the range at that place, from 0 to 1."""
+        values = [value for _, value in point]
+        values[place] = self.ranges[place].at(min(max(position, 0.0), 1.0))
+        return point_of(self.ranges, values)
+
+    def make_at(self, point: Point) -> gym.Env:
+        return self.shifted(self.make_env(), point)
+
+    @cached_property
+    def are_envs_independent(self) -> bool:
+        """Whether they may be played side by side, and moved from point to point."""
+        return are_independent(partial(self.make_at, self.points[0]), partial(self.make_at, self.points[-1]))
+
+    @property
+    def is_independence_known(self) -> bool:
+        return "are_envs_independent" in vars(self)
+
+    @cached_property
+    def uniform_points(self) -> list[Point]:
+        """Spread evenly over the ranges, as randomization draws them."""
+        points = []
+        for positions in qmc.Sobol(len(self.ranges), seed=2).random(N_UNIFORM_POINTS).tolist():
+            values = [each.at(position) for each, position in zip(self.ranges, positions, strict=True)]
+            points.append(point_of(self.ranges, values))
+        return points
 
     @property
     def default_episodes(self) -> int:

@@ -6,14 +6,15 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_robust.common import validation
+from sb3_robust.envs.independence import close_for_good
 from sb3_robust.mdp.finite_mdp import FiniteMDP
 from sb3_robust.perturbations.hardware import with_fault
 from sb3_robust.perturbations.names import PERTURBATIONS
-from sb3_robust.perturbations.parameters import list_parameters
+from sb3_robust.perturbations.parameters import settable_values
 from sb3_robust.perturbations.parameters.attributes import Attribute
+from sb3_robust.perturbations.parameters.recipes import make_with_recipe
 from sb3_robust.perturbations.setting import free_from_draws
 
 EnvSource = str | FiniteMDP | Callable[[], gym.Env]
@@ -30,19 +31,20 @@ def make_env(source: EnvSource) -> gym.Env:
             "env must be an id, or a class or function that makes a new environment, since each level needs its own. "
             "Pass MyEnv or lambda: MyEnv(...), and not MyEnv()."
         )
-    env = source()
-    if isinstance(env, VecEnv):
-        raise TypeError("env must make one Gymnasium environment, not a VecEnv. A curve applies the model's wrappers.")
-    return env
+    return make_with_recipe(source)
 
 
 def env_maker(source: EnvSource) -> Callable[[], gym.Env]:
     """A function that also works in another process, which may not know an id that a script has registered."""
-    with make_env(source) as first, make_env(source) as second:
-        if first.unwrapped is second.unwrapped:
-            raise ValueError("env must make a new environment on each call, but returns the same one.")
-        spec = first.spec if isinstance(source, str) else None
-    return partial(gym.make, spec) if spec else partial(make_env, source)
+    first = make_env(source)
+    close_for_good(first)
+    if isinstance(source, str):
+        return partial(gym.make, first.spec or source)
+    second = make_env(source)
+    close_for_good(second)
+    if first.unwrapped is second.unwrapped:
+        raise ValueError("env must make a new environment on each call, but returns the same one.")
+    return partial(make_env, source)
 
 
 def checked_levels(levels: Iterable[float]) -> np.ndarray:
@@ -61,19 +63,19 @@ def with_shift(env: gym.Env, perturbation: Perturb, level: float) -> gym.Env:
     return with_fault(env, perturbation, level)[0]
 
 
-def check_shift(source: EnvSource, perturbation: Perturb, levels: Iterable[float]) -> None:
+def check_shift(source: Callable[[], gym.Env], perturbation: Perturb, levels: Iterable[float]) -> None:
     """Refuse a level that does not apply, and a shift that reaches other environments, where it would compound."""
     if not callable(perturbation):
         raise TypeError(
             f"perturbation must be a wrapper such as ActionSlip, not {perturbation!r}. To scale a parameter, pass "
             'functools.partial(ParameterShift, parameter="its name").'
         )
-    with make_env(source) as other:
+    with source() as other:
         for level in levels:
-            env = make_env(source)
-            before = list_parameters(other)
+            env = source()
+            before = settable_values(other.unwrapped)
             with_shift(env, perturbation, level).close()
-            after = list_parameters(other)
+            after = settable_values(other.unwrapped)
             changed = [name for name, value in before.items() if repr(after.get(name, value)) != repr(value)]
             if changed:
                 for name in changed:

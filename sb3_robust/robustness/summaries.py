@@ -2,10 +2,9 @@
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
-from scipy import stats
 
 from sb3_robust.perturbations.ranges import Range
+from sb3_robust.robustness.intervals import half_width
 from sb3_robust.robustness.shifts import Point
 
 _OWN_COLUMNS = (
@@ -21,14 +20,6 @@ _OWN_COLUMNS = (
     "is_on_grid",
 )
 _MOST_IN_WORDS = 6
-
-
-def half_width(samples: ArrayLike, confidence: float = 0.95) -> float:
-    """Of Student's interval for the mean. One sample gives NaN."""
-    n = np.size(samples)
-    if n < 2:
-        return np.nan
-    return float(stats.t.ppf((1 + confidence) / 2, n - 1) * np.std(np.asarray(samples), ddof=1) / np.sqrt(n))
 
 
 def _summary(episodes: pd.DataFrame, confidence: float) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -10,24 +10,42 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import StackedObservations
 
-from sb3_robust.base.wrapping import NORMALIZE, RESCALE, STACK, TRANSPOSE, Layer, gym_layers, lend_statistics
+from sb3_robust.base.layers import FLATTEN, NORMALIZE, RESCALE, STACK, TRANSPOSE, Layer, gym_wrappers
+from sb3_robust.base.statistics import give_statistics
+from sb3_robust.envs.batched import Lanes
 from sb3_robust.envs.wrappers import layers_of
+from sb3_robust.export.onnx_policy import OnnxPolicy
 
 _REMEDY = "Give env the model's wrappers or, if it does their work by other means, pass already_wrapped=True."
 
 
+class Spaces(NamedTuple):
+    """Those of an environment that has been closed."""
+
+    observation_space: spaces.Space
+    action_space: spaces.Space
+
+
 def _shapes(space: spaces.Space) -> Any:
     """Whatever the order of an image's axes, which ``predict`` puts right."""
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(_shapes, space))
     if isinstance(space, spaces.Dict):
         return {key: _shapes(part) for key, part in space.spaces.items()}
     return sorted(space.shape or ())
 
 
+def wrapper_names(env: gym.Env) -> list[str]:
+    batched = env.unwrapped.wrapper_names if isinstance(env.unwrapped, Lanes) else []
+    return [type(wrapper).__name__ for wrapper in gym_wrappers(env)] + batched
+
+
 def _lacking(layers: list[Layer], env: gym.Env, already_wrapped: bool) -> list[Layer]:
     """Those of one side that can be applied outside the environment. Any other that it lacks is refused."""
-    present, lacking = [layer.name for layer in gym_layers(env)], []
+    present = wrapper_names(env)
+    lacking = []
     for layer in layers:
-        if layer.name not in present and layer.kind in (NORMALIZE, RESCALE, STACK, TRANSPOSE):
+        if layer.name not in present and layer.kind in (NORMALIZE, RESCALE, STACK, TRANSPOSE, FLATTEN):
             lacking.append(layer)
             continue
         if layer.name in present:
@@ -35,10 +53,23 @@ def _lacking(layers: list[Layer], env: gym.Env, already_wrapped: bool) -> list[L
         else:
             lacking.append(layer)
         if lacking and not already_wrapped:
-            names = ", ".join(each.name for each in lacking)
-            raise ValueError(f"The model was trained under {names}, which env lacks. {_REMEDY}")
+            _refuse_lacking([each.name for each in lacking])
         lacking = []
     return lacking
+
+
+def _refuse_lacking(names: list[str]) -> None:
+    raise ValueError(f"The model was trained under {', '.join(names)}, which env lacks. {_REMEDY}")
+
+
+def _check_wrappers_of_file(policy: OnnxPolicy, env: gym.Env, already_wrapped: bool) -> None:
+    present = wrapper_names(env)
+    lacking = [name for name in policy.wrappers_left_out if name not in present]
+    if lacking and not already_wrapped:
+        _refuse_lacking(lacking)
+    for name in policy.wrappers_held:
+        if name in present and name not in (*policy.wrappers_left_out, "FlattenObservation", "ClipAction"):
+            raise ValueError(f"The file does the work of {name} itself. Give it env without that wrapper.")
 
 
 def _stacking(layer: Layer, n_envs: int) -> Callable[[Any], Any]:
@@ -59,15 +90,20 @@ class View:
         self._model, self._layers, self._already_wrapped = model, layers, already_wrapped
         self.seeing = _lacking([each for each in layers or () if each.changes_observations], env, already_wrapped)
         self.acting = _lacking([each for each in layers or () if each.changes_actions], env, already_wrapped)[::-1]
+        if isinstance(model, OnnxPolicy):
+            _check_wrappers_of_file(model, env, already_wrapped)
         # The environment may do their work by means of its own.
         if _shapes(getattr(model, "observation_space", env.observation_space)) == _shapes(env.observation_space):
             self.seeing = [layer for layer in self.seeing if layer.kind != STACK]
         if getattr(model, "observation_space", None) == env.observation_space:
             self.seeing = [layer for layer in self.seeing if layer.kind != TRANSPOSE]
+        for layer in [each for each in self.seeing if each.kind == FLATTEN]:
+            if env.observation_space == spaces.flatten_space(layer.observation_space):
+                self.seeing = [each for each in self.seeing if each is not layer]
         if getattr(model, "action_space", None) == env.action_space:
             self.acting = []
 
-    def check_spaces(self, bare: gym.Env, shifted: gym.Env) -> None:
+    def check_spaces(self, bare: Spaces, shifted: gym.Env) -> None:
         """Either environment may fit, as a shift may change a space."""
         actions = self.acting[-1].action_space if self.acting else getattr(self._model, "action_space", None)
         if actions is not None and actions not in (bare.action_space, shifted.action_space):
@@ -78,7 +114,7 @@ class View:
         own = getattr(self._model, "observation_space", shifted.observation_space)
         seen = own
         for layer in reversed(self.seeing):
-            seen = layer.observation_space if layer.kind == STACK else seen
+            seen = layer.observation_space if layer.kind in (STACK, FLATTEN) else seen
         sentence = f"The model takes observations from {seen}, and the environment gives {shifted.observation_space}."
         if _shapes(seen) != _shapes(shifted.observation_space):
             raise ValueError(f"{sentence} If it was trained on a frame stack, load it with env=VecFrameStack(...).")
@@ -88,9 +124,14 @@ class View:
             raise ValueError(f"{sentence} {_REMEDY}")
 
     def prepare(self, env: gym.Env) -> None:
-        """An environment's own NormalizeObservation gets the statistics that the model learned, and keeps them."""
+        """Its NormalizeObservation gets the model's statistics, and keeps them. Its NormalizeReward does nothing."""
+        for wrapper in gym_wrappers(env):
+            if isinstance(wrapper, gym.wrappers.NormalizeReward):
+                wrapper.update_running_mean = False
+                wrapper.return_rms.var = np.ones(())
+                wrapper.epsilon = 0.0
         normalizers = [each for each in layers_of(env)[::-1] if isinstance(each, gym.wrappers.NormalizeObservation)]
-        served = lend_statistics(self._layers or [], normalizers)
+        served = give_statistics(self._layers or [], normalizers)
         for normalizer in normalizers:
             if normalizer in served or normalizer.obs_rms.count >= 1:
                 normalizer.update_running_mean = False

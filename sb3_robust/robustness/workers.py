@@ -1,6 +1,7 @@
 """Runs independent jobs on this machine's cores, or on a Dask cluster."""
 
 import asyncio
+import multiprocessing
 import os
 import pickle
 import threading
@@ -8,9 +9,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import cloudpickle
+import gymnasium as gym
 import joblib
 from joblib.externals.loky import get_reusable_executor
 
@@ -48,7 +51,24 @@ def _attempt(job: int, work: Callable[[], Any]) -> Outcome:
         return Outcome(job, None, f"{type(error).__name__}: {error}")
 
 
-def _attempt_pickled(job: int, pickled: bytes) -> Outcome:
+def _registered_specs() -> dict[str, bytes]:
+    """A worker has none of the ids that the user's script has registered."""
+    specs = {}
+    for name, spec in gym.registry.items():
+        with suppress(TypeError, ValueError, pickle.PicklingError):
+            specs[name] = cloudpickle.dumps(spec)
+    return specs
+
+
+def _prepare_worker(specs: dict[str, bytes]) -> None:
+    for name, pickled in specs.items():
+        with suppress(Exception):  # The worker cannot import what it names, and the job may not need it.
+            gym.registry[name] = cloudpickle.loads(pickled)
+    if multiprocessing.get_start_method(allow_none=True) == "loky":  # The children of a SubprocVecEnv do not know it.
+        multiprocessing.set_start_method("spawn", force=True)
+
+
+def _attempt_pickled(job: int, pickled: bytes, specs: dict[str, bytes]) -> Outcome:
     """Were the pool to unpickle the job, a failure would end the worker, and look like a lack of memory."""
     try:
         work = cloudpickle.loads(pickled)
@@ -56,6 +76,7 @@ def _attempt_pickled(job: int, pickled: bytes) -> Outcome:
         cause = f"{type(error).__name__}: {error}"
         return Outcome(job, None, f"a task that the worker cannot unpickle ({cause}). Can it import all that you use?")
     with _ONE_AT_A_TIME:
+        _prepare_worker(specs)
         return _attempt(job, work)
 
 
@@ -71,7 +92,8 @@ def _in_pool(jobs: dict[int, Callable[[], Any]], n_jobs: int) -> Iterator[Outcom
     left = dict(jobs)
     try:
         parallel = joblib.Parallel(n_jobs, return_as="generator_unordered", batch_size=1)
-        for outcome in parallel(joblib.delayed(_attempt_pickled)(job, _pickled(work)) for job, work in jobs.items()):
+        attempt = joblib.delayed(partial(_attempt_pickled, specs=_registered_specs()))
+        for outcome in parallel(attempt(job, _pickled(work)) for job, work in jobs.items()):
             del left[outcome.job]
             yield outcome
     except BrokenExecutor:
@@ -88,7 +110,8 @@ def _on_cluster(jobs: Sequence[Callable[[], Any]], scheduler: str) -> Iterator[O
     from distributed import Client, KilledWorker, wait
 
     with Client(scheduler, timeout=10) as client:
-        left = {client.submit(_attempt_pickled, job, _pickled(work), pure=False): job for job, work in enumerate(jobs)}
+        attempt = partial(_attempt_pickled, specs=_registered_specs())
+        left = {client.submit(attempt, job, _pickled(work), pure=False): job for job, work in enumerate(jobs)}
         last_seen = time.monotonic()
         while left and time.monotonic() - last_seen < _PATIENCE_SECONDS:
             with suppress(TimeoutError, asyncio.TimeoutError, CancelledError):

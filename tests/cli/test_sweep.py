@@ -168,7 +168,7 @@ def test_jobs_on_the_threads_of_one_worker_do_not_disturb_each_others_seeds():
 
     jobs = [cloudpickle.dumps(partial(draw, seed)) for seed in range(4)]
     with ThreadPoolExecutor(4) as threads:
-        outcomes = threads.map(_attempt_pickled, range(4), jobs)
+        outcomes = threads.map(_attempt_pickled, range(4), jobs, [{}] * 4)
     assert [outcome.result for outcome in outcomes] == [draw(seed) for seed in range(4)]
 
 

@@ -23,7 +23,7 @@ def throw(state, action, parameters, rng):
 
 
 def darts(noise=0.0):
-    return Simulator(start, throw, spaces.Box(0, 1, (1,)), spaces.Box(0, 4, (1,)), {"target": 1, "noise": noise})
+    return Simulator(start, throw, spaces.Box(0, 1, (1,)), spaces.Box(0, 4, (1,)), {"target": 1.0, "noise": noise})
 
 
 def aim(place):
@@ -68,7 +68,7 @@ def dip_step(state, action, parameters, rng):
 
 def test_each_policy_meets_the_worst_points_found_for_the_others():
     def valley():
-        return Simulator(start, dip_step, spaces.Box(0, 1, (1,)), spaces.Discrete(2), {"x": 0})
+        return Simulator(start, dip_step, spaces.Box(0, 1, (1,)), spaces.Discrete(2), {"x": 0.0})
 
     options = {"ranges": {"x": (0, 1)}, "points": 3, "n_eval_episodes": 2}
     assert compare({"flat": aim(1)}, valley, **options).table["worst"].tolist() == [1]

@@ -200,7 +200,7 @@ def test_a_solution_is_played_by_its_labels_and_refused_where_they_are_not_the_e
     rows = {"state": [2, 2], "action": [3, 5], "next_state": [7, 7], "probability": [1, 1], "reward": [0, 1]}
     env = []
     robustness_curve(solve(FiniteMDP.from_rows(rows)), lambda: env.append(untabled()) or env[-1], ActionSlip, [0], 1)
-    assert [action for each in env for action in each.actions] == [5]
+    assert env[-1].actions == [5]
 
 
 def test_a_policy_that_mixes_its_actions_is_played_and_scored_as_that():

@@ -29,7 +29,7 @@ def bowl_step(state, action, parameters, rng):
 
 def bowl(steepness=100):
     """The mean return is lowest, at 0, where x is 0.25, y is 1 and z is 0."""
-    parameters = {"x": 0.5, "y": 0.5, "z": 0, "steepness": steepness}
+    parameters = {"x": 0.5, "y": 0.5, "z": 0.0, "steepness": steepness}
     return Simulator(start, bowl_step, spaces.Discrete(1), spaces.Discrete(1), parameters)
 
 
@@ -45,7 +45,7 @@ def test_the_known_worst_point_is_found_and_the_table_holds_each_point():
     np.testing.assert_allclose(grid.table["mean"], truth, atol=0.2)
     np.testing.assert_allclose(grid.table.quantile_5, truth - 1.645, atol=0.35)
     np.testing.assert_allclose(grid.table.success_rate, np.where(truth == 0, 0.5, 1), atol=0.08)
-    assert grid.mean_return == pytest.approx(truth.mean(), abs=0.2)
+    assert grid.mean_return == pytest.approx(100 * (1 / 12 + 1 / 16 + 1 / 3), abs=0.2)
     grid.to_csv("grid.csv")
     pd.testing.assert_frame_equal(pd.read_csv("grid.csv"), grid.table)
 
@@ -172,7 +172,7 @@ def test_a_hundred_ranges_are_searched_compiled_within_the_budget_and_shown_brie
         legs = {f"leg{number}": 0.5 for number in range(100)}
         return Simulator(start, legs_step, spaces.Discrete(1), spaces.Discrete(1), legs)
 
-    monkeypatch.setattr("sb3_robust.robustness.episodes._play_stepwise", None)
+    monkeypatch.setattr("sb3_robust.robustness.episodes.play_model", None)
     grid = robustness_grid(tabular(centipede()), centipede, {"leg*": (0, 1)}, n_eval_episodes=1)
     assert (len(grid.table), grid.worst_return, grid.idle) == (64 + 32, -79, ["leg99"])
     assert grid.n_searched <= 40 + 16 * 100 and len(str(grid)) < 400 and "leg40 1" in str(grid)
@@ -210,7 +210,7 @@ def test_a_range_that_acts_seldom_is_not_called_idle():
             return super().reset()
 
     grids = [robustness_grid(lambda _: 0, Hail, {"frost": (1, 2)}, 2, 5, seed=seed) for seed in range(10)]
-    hit_late = [grid for grid in grids if grid.mean_return == 0 and grid.worst_return < 0]
+    hit_late = [grid for grid in grids if not grid.table["mean"].any() and grid.worst_return < 0]
     assert hit_late and not any(grid.idle for grid in hit_late)
 
 
@@ -244,7 +244,7 @@ def test_a_randomized_slip_gives_way_to_the_grids_and_the_score_is_exact_again()
     ("options", "cause"),
     [
         ({"points": 101}, "10,201 points"),
-        ({"n_eval_episodes": 10**6}, "158,000,000 episodes"),
+        ({"n_eval_episodes": 10**6}, "170,800,000 episodes"),
         ({"points": 1}, "points"),
     ],
 )

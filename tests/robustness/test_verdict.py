@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from helpers import cliff
-from sb3_robust.robustness.scorer import Scoring
+from sb3_robust.robustness.scoring import Scoring
 from sb3_robust.robustness.selection.study import Study
 from sb3_robust.robustness.selection.variants import NO_SET, ORDINARY, TRAININGS, Variant
 from sb3_robust.robustness.selection.verdict import BASELINE, advice, finalists, verdict
@@ -59,7 +59,7 @@ def test_a_gain_that_is_not_there_is_called_shown_in_at_most_one_study_in_twenty
     [
         ([150, 151, 152], {}, ADVERSARY, "is shown"),
         ([10, 400, 10], {}, ADVERSARY, "too few to tell"),
-        ([101, 102, 103], {}, RANDOMIZED, "buys nothing"),
+        ([103, 101, 102], {}, RANDOMIZED, "buys nothing"),
         ([900, 900, np.nan], {}, RANDOMIZED, "diverged"),
         ([900], {}, RANDOMIZED, "one seed"),
         ([30, 31, 32], {"trainings": ["adversary"]}, ADVERSARY, "left out"),

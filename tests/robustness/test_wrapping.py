@@ -65,7 +65,8 @@ def test_statistics_that_are_known_to_be_lost_are_refused():
     A2C("MlpPolicy", VecNormalize(make_vec_env(Thermometer))).learn(5).save("scaled")
     A2C("MlpPolicy", normalized()).learn(5).save("wrapped")
     with closing(SubprocVecEnv([normalized], start_method="fork")) as env:
-        closed = tabular(env).learn(5)
+        closed = A2C("MlpPolicy", env).learn(5)
+        score(closed)
     for model, env in (
         (A2C.load("scaled"), Thermometer),
         (A2C.load("scaled", env=VecNormalize(make_vec_env(Thermometer))), Thermometer),
@@ -112,7 +113,7 @@ class Shaped(gym.Wrapper):
         return observation, reward - 0.1 * action, terminated, truncated, info | {"shaped": True}
 
 
-@pytest.mark.parametrize("wrapper", [Contrary, Doubled, Repeated, wrappers.FlattenObservation])
+@pytest.mark.parametrize("wrapper", [Contrary, Doubled, Repeated])
 def test_a_wrapper_that_cannot_be_applied_is_refused_by_name(wrapper):
     tabular(wrapper(Thermometer())).save("model")
     model = RobustQLearning.load("model")

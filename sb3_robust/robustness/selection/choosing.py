@@ -22,7 +22,7 @@ from sb3_robust.common import validation
 from sb3_robust.common.files import csv_of_frame, write_bytes
 from sb3_robust.perturbations.ranges import RangesByName
 from sb3_robust.robustness.plots import new_figure
-from sb3_robust.robustness.scorer import Scoring
+from sb3_robust.robustness.scoring import Scoring, Success
 from sb3_robust.robustness.selection.criteria import score_policy
 from sb3_robust.robustness.selection.evidence import draw_evidence, summary, table_in_words
 from sb3_robust.robustness.selection.runner import Runner
@@ -211,6 +211,7 @@ def choose(
     search: bool = True,
     max_episode_steps: int | None = None,
     already_wrapped: bool = False,
+    success: Success = None,
     **settings: Any,
 ) -> Choice:
     """
@@ -246,6 +247,7 @@ def choose(
     :param search: With ranges, whether to search on from the lowest points of each model's grid.
     :param max_episode_steps: The cap on a scored episode. By default the time limit or, without one, 50,000.
     :param already_wrapped: As for :func:`robustness_curve`.
+    :param success: As for :func:`robustness_grid`. The evidence then has each candidate's ``success_rate``.
     :param settings: The algorithm's other arguments. ``set_kwargs`` goes only to the sets that take it.
     :return: The settings, the way of training and a trained model, with the evidence.
     """
@@ -263,7 +265,7 @@ def choose(
     shifts = read_shifts(env_maker(env), perturbation, levels, ranges, relative, points)
     n_episodes = shifts.default_episodes if n_eval_episodes is None else n_eval_episodes
     scoring = Scoring(
-        n_episodes, 0, max_episode_steps, already_wrapped=already_wrapped, search=search, plays_tables=False
+        n_episodes, 0, max_episode_steps, None, success, already_wrapped, search, plays_tables=success is not None
     )
     criterion = criterion or ("worst" if shifts.ranges else "mean")
     study = Study(shifts, scoring, sizes, checked_trainings(trainings, shifts), criterion, max_cost, ordinary)

@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from sb3_robust.robustness.scorer import Scorer, Scoring
+from sb3_robust.robustness.idle import idle_names
+from sb3_robust.robustness.scorer import Scorer
+from sb3_robust.robustness.scoring import Scoring
 from sb3_robust.robustness.shifts import NOMINAL_POINT, Shifts
 from sb3_robust.robustness.summaries import by_point
-from sb3_robust.robustness.worst_case import idle_names, lowest_points, measure_worst
+from sb3_robust.robustness.uniform import samples_of
+from sb3_robust.robustness.worst_case import lowest_points, measure_worst
 
 
 def _worst(scorer: Scorer) -> float:
@@ -19,6 +22,8 @@ def _worst(scorer: Scorer) -> float:
 
 
 def _mean(scorer: Scorer) -> float:
+    if scorer.shifts.ranges:
+        return float(samples_of(scorer).mean())
     return scorer.shifts.mean_over_points(scorer.mean(point) for point in scorer.shifts.points)
 
 
@@ -37,6 +42,8 @@ def score_policy(policy: Any, shifts: Shifts, scoring: Scoring) -> dict[str, Any
     with Scorer(policy, shifts, scoring) as scorer:
         row: dict[str, Any] = {name: criterion(scorer) for name, criterion in CRITERIA.items()}
         row["unshifted"] = scorer.mean(NOMINAL_POINT)
+        if scorer.has_successes() and scoring.success is not None:
+            row["success_rate"] = float(samples_of(scorer, "is_success").mean())
         row["n_capped"], row["n_diverged"] = scorer.count_limits()
         row["idle"] = idle_names(scorer)
         summary = by_point(scorer.score(shifts.points))

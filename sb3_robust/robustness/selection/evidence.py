@@ -7,10 +7,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from sb3_robust.robustness.grid_plots import draw_points
+from sb3_robust.robustness.intervals import half_width
 from sb3_robust.robustness.selection.criteria import CRITERIA, point_columns
 from sb3_robust.robustness.selection.study import Study
 from sb3_robust.robustness.selection.verdict import Variants
-from sb3_robust.robustness.summaries import half_width, idle_in_all, limits_in_words, with_points
+from sb3_robust.robustness.summaries import idle_in_all, limits_in_words, with_points
 
 
 def _over_seeds(evidence: pd.DataFrame, columns: list[str]) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -24,7 +25,8 @@ def _shown_columns(study: Study) -> list[str]:
 
 
 def table_in_words(study: Study, evidence: pd.DataFrame) -> str:
-    means, margins = _over_seeds(evidence, _shown_columns(study))
+    columns = _shown_columns(study) + [name for name in ["success_rate"] if name in evidence]
+    means, margins = _over_seeds(evidence, columns)
     # One seed gives no interval.
     cells = means.map("{:.4g}".format) + margins.map(lambda each: "" if np.isnan(each) else f" +- {round(each, 9):.3g}")
     limits = limits_in_words(int(evidence["n_capped"].sum()), int(evidence["n_diverged"].sum()), idle_in_all(evidence))

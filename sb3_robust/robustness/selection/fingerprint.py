@@ -1,13 +1,11 @@
 """Checksums of settings, code and environments, so that a kept run is never reused after a change."""
 
-import copy
 import dis
 import hashlib
 import inspect
 import itertools
 import re
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
@@ -17,19 +15,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from sb3_robust.common.user_code import is_users
+from sb3_robust.envs.global_streams import keeping_global_streams, seed_global_streams
+from sb3_robust.envs.independence import seeded_episode
 from sb3_robust.envs.wrappers import layers_of
 from sb3_robust.perturbations.parameters import list_parameters
+from sb3_robust.perturbations.parameters.paths import is_number
 
-_INSTALLED = (sysconfig.get_path("stdlib"), "site-packages", "dist-packages")
-_N_EPISODES, _N_STEPS = 3, 30
-
-
-def _is_users(module_name: str | None) -> bool:
-    """A script or a notebook counts too."""
-    if module_name is None or module_name.startswith("sb3_robust") or module_name in sys.builtin_module_names:
-        return False
-    path = getattr(sys.modules.get(module_name), "__file__", None) or ""
-    return not any(folder in path for folder in _INSTALLED)
+_N_EPISODES = 3
 
 
 def _names_read(code: CodeType) -> list[str]:
@@ -46,7 +39,7 @@ def _names_read(code: CodeType) -> list[str]:
 
 def _parts_of_function(function: FunctionType) -> list[Any]:
     closure = inspect.getclosurevars(function).nonlocals if function.__closure__ else {}
-    outer = function.__globals__ | dict(closure) if _is_users(function.__module__) else closure
+    outer = function.__globals__ | dict(closure) if is_users(function.__module__) else closure
     values = [outer[name] for name in _names_read(function.__code__) if name in outer]
     return [function.__code__, function.__defaults__, function.__kwdefaults__, values]
 
@@ -54,10 +47,10 @@ def _parts_of_function(function: FunctionType) -> list[Any]:
 def _parts_of_module(module: Any) -> list[Any]:
     """The user's own module is known by its source, and by that of the user's modules that it draws on."""
     path = Path(getattr(module, "__file__", None) or "")
-    if module.__name__ == "__main__" or not (_is_users(module.__name__) and path.is_file()):
+    if module.__name__ == "__main__" or not (is_users(module.__name__) and path.is_file()):
         return [module.__name__]
     used = [inspect.getmodule(each) for each in vars(module).values() if callable(each) or inspect.ismodule(each)]
-    return [path.read_bytes(), *(each for each in used if each and _is_users(each.__name__))]
+    return [path.read_bytes(), *(each for each in used if each and is_users(each.__name__))]
 
 
 def _parts_of(value: Any) -> list[Any]:
@@ -77,7 +70,7 @@ def _parts_of(value: Any) -> list[Any]:
     if inspect.ismodule(value):
         return _parts_of_module(value)
     if isinstance(value, type):
-        if not _is_users(value.__module__):
+        if not is_users(value.__module__):
             return [value.__module__, value.__qualname__]
         members = {name: each for name, each in vars(value).items() if inspect.isfunction(each) or name[0] != "_"}
         return [value.__bases__, members, sys.modules.get(value.__module__)]
@@ -105,38 +98,24 @@ def digest(*values: Any) -> str:
     return checksum.hexdigest()[:12]
 
 
-def _seeded_steps(core: Any) -> list[Any]:
-    actions, results = copy.deepcopy(core.action_space), []
-    actions.seed(0)
-    has_masks = hasattr(core, "action_masks") and isinstance(actions, gym.spaces.Discrete)
-    for seed in range(_N_EPISODES):
-        results.append(copy.deepcopy(core.reset(seed=seed)[0]))
-        for _ in range(_N_STEPS):
-            masks = [np.array(core.action_masks(), dtype=np.int8)] if has_masks else []
-            observation, reward, terminated, truncated, _ = core.step(actions.sample(*masks))
-            results.append((copy.deepcopy(observation), reward, terminated, truncated))
-            if terminated or truncated:
-                break
-    return results
-
-
-def _digest_of_steps(make_env: Callable[[], gym.Env]) -> str | None:
-    with closing(make_env()) as env:
-        try:
-            parameters = list_parameters(env)
-            return digest(parameters, _seeded_steps(env.unwrapped))
-        except Exception:  # It needs its wrappers. Training will report a true error.
-            return None
+def _traits_of(make_env: Callable[[], gym.Env]) -> dict[object, str]:
+    """A checksum of each wrapper's numbers, of each parameter, and of some seeded steps."""
+    with closing(make_env()) as env, keeping_global_streams():
+        traits: dict[object, object] = dict(list_parameters(env).items())
+        for depth, layer in enumerate(layers_of(env)):
+            traits[depth] = type(layer)
+            traits |= {(depth, name): value for name, value in vars(layer).items() if is_number(value)}
+        traits["entry point"] = modules_named_in(getattr(env.unwrapped.spec, "entry_point", None))
+        seed_global_streams(0)
+        traits["seeded steps"] = [list(seeded_episode(env.unwrapped, seed)) for seed in range(_N_EPISODES)]
+        return {name: digest(value) for name, value in traits.items()}
 
 
 def fingerprint(make_env: Callable[[], gym.Env]) -> str:
-    """Some seeded steps show a change in a data file, which the code does not."""
-    with make_env() as env:
-        classes = [type(layer) for layer in layers_of(env)]
-        entry_point = getattr(env.unwrapped.spec, "entry_point", None)
-    steps = _digest_of_steps(make_env)
-    is_repeatable = steps == _digest_of_steps(make_env)
-    return digest(make_env, classes, modules_named_in(entry_point), steps if is_repeatable else None)
+    """What it makes shows a change in a data file, which the code does not. What differs each time is left out."""
+    first = _traits_of(make_env)
+    second = _traits_of(make_env)
+    return digest(make_env, {name: value for name, value in first.items() if second.get(name) == value})
 
 
 def modules_named_in(value: object) -> list[Any]:

@@ -17,9 +17,10 @@ from stable_baselines3.common.utils import set_random_seed
 from tqdm.auto import tqdm
 
 from sb3_robust import __version__
-from sb3_robust.base.saving import saved_bytes
+from sb3_robust.base.saving import load_for_playing, saved_bytes
 from sb3_robust.base.shared_adversary import SharedAdversaryCallback, adversaries_in
-from sb3_robust.base.wrapping import restore_statistics
+from sb3_robust.base.statistics import restore_statistics
+from sb3_robust.base.wrapping import wrapping_of
 from sb3_robust.common.files import check_writable, write_bytes
 from sb3_robust.robustness.scorer import Scorer
 from sb3_robust.robustness.selection.criteria import CRITERIA, score_policy
@@ -47,6 +48,7 @@ def _perform(
         model, learning = build(variant, seed)
         with closing(model.get_env()):
             if kept is None:
+                wrapping_of(model)  # This starts to watch the wrappers of unknown kind.
                 shared = [SharedAdversaryCallback()] if adversaries_in(model.get_env()) else []
                 callbacks = [each for each in learning.pop("callback", []) if type(each) is not SharedAdversaryCallback]
                 model.learn(callback=callbacks + shared or None, **learning)
@@ -54,7 +56,7 @@ def _perform(
                     files[_NORMALIZER] = cloudpickle.dumps(model.get_vec_normalize_env())
                 files[_MODEL] = saved_bytes(model)
             else:
-                model = type(model).load(io.BytesIO(kept), device=model.device)
+                model = load_for_playing(type(model), io.BytesIO(kept))
             return files, score_policy(model, study.shifts, replace(study.scoring, seed=seed))
     finally:
         th.set_num_threads(n_threads)
@@ -106,7 +108,7 @@ class Runner:
         """A finished run's model, with the wrappers that it trained in."""
         untrained, _ = self._build(variant, seed)
         model = type(untrained).load(self.path(variant, seed), env=untrained.get_env(), device=untrained.device)
-        restore_statistics(model, model.get_env())
+        restore_statistics(wrapping_of(model) or [], untrained.get_env())
         return model
 
     def _job(self, variant: Variant, seed: int, model: Path) -> Callable[[], Any]:

@@ -11,7 +11,7 @@ import pandas as pd
 from sb3_robust.common import validation
 from sb3_robust.perturbations.randomization import DomainRandomization
 from sb3_robust.perturbations.setting import Setting
-from sb3_robust.robustness.scorer import Scoring
+from sb3_robust.robustness.scoring import Scoring
 from sb3_robust.robustness.selection.criteria import CRITERIA, point_columns
 from sb3_robust.robustness.selection.variants import (
     ADVERSARY,

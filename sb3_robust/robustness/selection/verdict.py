@@ -2,12 +2,11 @@
 
 import textwrap
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
+from sb3_robust.robustness.intervals import Estimate, half_width, welch_half_width
 from sb3_robust.robustness.selection.study import ADVERSARY_SHARE, Study
 from sb3_robust.robustness.selection.variants import (
     ADVERSARY,
@@ -30,6 +29,7 @@ BASELINE = "baseline"
 _LEAST_GAIN, _MOST_GIVEN_UP, _WORTHWHILE_GAIN = 0.01, 0.05, 0.1
 # Thinner than the usual 2.5%: if training fails now and then, five seeds with no failure understate the noise.
 _TAIL = 0.015
+_PAIRED_SHARE = 0.1
 _TRAINED = {
     NOMINAL: "in the nominal environment",
     RANDOMIZED: "under DomainRandomization",
@@ -41,12 +41,6 @@ Variants = Mapping[str, Variant]
 """By their labels."""
 
 
-class Gain(NamedTuple):
-    mean: float
-    low: float
-    high: float
-
-
 def _rows(evidence: pd.DataFrame, label: str) -> pd.DataFrame:
     return evidence[evidence["candidate"] == label]
 
@@ -55,20 +49,22 @@ def _size_of_returns(rows: pd.DataFrame) -> float:
     return float(rows[["worst", "mean"]].mean().abs().max())
 
 
-def gain(evidence: pd.DataFrame, criterion: str, label: str, over: str) -> Gain:
-    """With Welch's 95% interval, widened so that one study in twenty at most shows any gain that is not there."""
-    own, other = (_rows(evidence, each)[criterion].to_numpy() for each in (label, over))
-    difference, sizes = float(own.mean() - other.mean()), np.array([len(own), len(other)])
-    if sizes.min() < 2:
-        return Gain(difference, -np.inf, np.inf)
-    variances, noise = np.array([own.var(ddof=1), other.var(ddof=1)]) / sizes, 0.0
-    if variances.sum() > 1e-100:
-        freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum()
-        # Any finalist might be chosen, and is then set against each other one and the baseline. They share one tail.
-        n_claims = len(set(evidence["candidate"]) - {BASELINE}) ** 2
-        noise = float(stats.t.ppf(1 - _TAIL / max(n_claims, 1), freedom) * np.sqrt(variances.sum()))
+def gain(evidence: pd.DataFrame, criterion: str, label: str, over: str) -> Estimate:
+    """With its 95% interval, widened so that one study in twenty at most shows any gain that is not there."""
+    own = _rows(evidence, label).set_index("seed")[criterion]
+    other = _rows(evidence, over).set_index("seed")[criterion]
+    difference = float(own.mean(skipna=False) - other.mean(skipna=False))
+    if min(len(own), len(other)) < 2:
+        return Estimate(difference, -np.inf, np.inf)
+    # Any finalist might be chosen, and is then set against each other one and the baseline. They share one tail.
+    n_claims = len(set(evidence["candidate"]) - {BASELINE}) ** 2
+    tail = _TAIL / max(n_claims, 1)
+    noise = welch_half_width(own.to_numpy(), other.to_numpy(), tail)
+    if own.index.equals(other.index):
+        # The runs of one seed meet the same episodes. Where their luck is most of the noise, the pairs show more.
+        noise = min(noise, half_width(own - other, 1 - 2 * _PAIRED_SHARE * tail))
     noise = max(noise, _LEAST_GAIN * _size_of_returns(_rows(evidence, over)))
-    return Gain(difference, difference - noise, difference + noise)
+    return Estimate(difference, difference - noise, difference + noise)
 
 
 def cost(study: Study, evidence: pd.DataFrame, label: str) -> float:
@@ -147,6 +143,9 @@ def advice(study: Study, evidence: pd.DataFrame, variants: Variants, chosen: str
     """The choice, and whether its gain over each of the others is shown."""
     where = "ranges" if study.shifts.ranges else "levels"
     text = _recommendation(study, variants[chosen])
+    baseline = _rows(evidence, BASELINE)[study.criterion].mean(skipna=False)
+    if baseline >= _rows(evidence, chosen)[study.criterion].mean():
+        text = f"Keep your baseline: no way of training beat its {study.criterion} return. Among those, u{text[1:]}"
     text += f" Over the {where} it has {_returns_in_words(_rows(evidence, chosen))}."
     price = cost(study, evidence, chosen)
     if variants[chosen] != ORDINARY and not np.isnan(price):

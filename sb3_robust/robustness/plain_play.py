@@ -1,0 +1,151 @@
+"""The plain loop: reset, act, step, and add up the environment's own rewards. Every shortcut must give its result."""
+
+import math
+import pickle
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector.utils import create_empty_array
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.type_aliases import PolicyPredictor
+
+from sb3_robust.common.masks import parse_masks
+from sb3_robust.common.spaces import Actions
+from sb3_robust.envs.legal_actions import mask_source, read_mask
+from sb3_robust.envs.perturbation import Perturbation
+from sb3_robust.envs.program import DivergedError
+from sb3_robust.envs.wrappers import layers_of, only_watches, time_limit_of
+from sb3_robust.perturbations.parameters.mujoco_simulation import known_simulation_of
+from sb3_robust.robustness.exact import masking_of
+from sb3_robust.robustness.scoring import Episode, Info, Scoring
+from sb3_robust.robustness.viewing import View
+
+_DIVERGENCES = (DivergedError, OverflowError, FloatingPointError)
+
+
+def _holds_nan(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind == "f" and math.isnan(value.sum())
+    return isinstance(value, dict) and any(map(_holds_nan, value.values()))
+
+
+def _monitor_under_wrappers(env: gym.Env) -> Monitor | None:
+    """As in SB3, a Monitor has the environment's own rewards, whatever the wrappers outside make of them."""
+    has_wrapper_outside = False
+    for layer in layers_of(env):
+        if isinstance(layer, Monitor):
+            return layer if has_wrapper_outside else None
+        has_wrapper_outside |= not (only_watches(layer) or isinstance(layer, Perturbation))
+    return None
+
+
+class EpisodeInPlay:
+    """
+    One episode in one environment.
+
+    :ivar observation: The latest, and ``info`` likewise.
+    :ivar result: None until it is over.
+    """
+
+    def __init__(self, env: gym.Env, seed: int, scoring: Scoring) -> None:
+        self.env = env
+        self.observation: Any = None
+        self.info: Info = {}
+        self.result: Episode | None = None
+        self._scoring = scoring
+        self._steps_left = scoring.cap(time_limit_of(env))
+        self._total = 0.0
+        self._monitor = _monitor_under_wrappers(env)
+        try:
+            self.observation, self.info = env.reset(seed=seed)
+        except _DIVERGENCES:
+            self._end(math.nan)
+            return
+        if self._monitor is not None:
+            self._n_episodes_before = len(self._monitor.episode_returns)
+            self._earned_before = self._earned_under(self._monitor)
+        if _holds_nan(self.observation):
+            self._end(math.nan)
+
+    def _earned_under(self, monitor: Monitor) -> float:
+        under_way = 0.0 if monitor.needs_reset else sum(monitor.rewards)
+        return sum(monitor.episode_returns[self._n_episodes_before :]) + under_way
+
+    def step(self, action: Any) -> None:
+        if _holds_nan(action):
+            self._end(math.nan)
+            return
+        try:
+            self.observation, reward, terminated, truncated, self.info = self.env.step(action)
+        except _DIVERGENCES:
+            self._end(math.nan)
+            return
+        self._total += float(reward)
+        self._steps_left -= 1
+        if not math.isfinite(self._total) or _holds_nan(self.observation):
+            self._end(math.nan)
+        elif terminated or truncated or self._steps_left == 0:
+            if self._monitor is not None:
+                self._total = self._earned_under(self._monitor) - self._earned_before
+            self._end(self._total, was_capped=not (terminated or truncated))
+
+    def _end(self, total: float, was_capped: bool = False) -> None:
+        simulation = known_simulation_of(self.env.unwrapped)
+        if not math.isfinite(total) or (simulation is not None and simulation.take_divergences() > 0):
+            total = math.nan
+        ending = zlib.crc32(pickle.dumps(self.observation))
+        self.result = Episode(total, was_capped, ending, self._scoring.judge(total, self.info))
+
+
+def play_function(act: Callable[[Any], Any], episode: EpisodeInPlay) -> Episode:
+    while episode.result is None:
+        episode.step(act(episode.observation))
+    return episode.result
+
+
+def _put(batch: Any, index: int, observation: Any) -> None:
+    """By assignment, as in DummyVecEnv, so that whatever trains can be played."""
+    if isinstance(batch, np.ndarray):
+        batch[index] = observation
+        return
+    for key in batch if isinstance(batch, dict) else range(len(batch)):
+        _put(batch[key], index, observation[key])
+
+
+def play_model(
+    model: PolicyPredictor, view: View, episodes: Sequence[EpisodeInPlay], deterministic: bool
+) -> list[Episode]:
+    """Side by side, since a prediction costs the same for a small batch as for one observation."""
+    n_envs = len(episodes)
+    action_space = episodes[0].env.action_space
+    for episode in episodes:
+        source = mask_source(episode.env, masking_of(model))  # It also tells the perturbations where masks are.
+    batch = create_empty_array(episodes[0].env.observation_space, n_envs)
+    as_seen = view.for_episodes(n_envs)
+    masks: dict[int, np.ndarray] = {}
+    memory = None
+    starts = np.ones(n_envs, dtype=bool)
+    going = {index: episode for index, episode in enumerate(episodes) if episode.result is None}
+    while going:
+        for index, episode in going.items():
+            _put(batch, index, episode.observation)
+            if source is not None:
+                masks[index] = np.array(read_mask(episode.env, source, episode.observation, episode.info))
+        options = {}
+        if source is not None:
+            any_mask = next(iter(masks.values()))
+            options["action_masks"] = np.array([masks.get(index, any_mask) for index in range(n_envs)])
+            if starts[0] and isinstance(action_space, gym.spaces.Discrete):
+                parse_masks(options["action_masks"], Actions(action_space), n_envs)  # Other models do not check them.
+        actions, memory = model.predict(
+            as_seen(batch), state=memory, episode_start=starts, deterministic=deterministic, **options
+        )
+        actions = view.act(actions)
+        starts = np.zeros(n_envs, dtype=bool)
+        for index, episode in going.items():
+            episode.step(actions[index])
+        going = {index: episode for index, episode in going.items() if episode.result is None}
+    return [episode.result for episode in episodes if episode.result is not None]
