@@ -8,8 +8,9 @@ from typing import Any
 from sb3_robust.cli.plan_table import Report, plan_table
 from sb3_robust.common.files import check_writable
 from sb3_robust.mdp.policy_files import write_policy
-from sb3_robust.mdp.readers.rows import has_scenarios, is_table
+from sb3_robust.mdp.readers.rows import has_scenarios
 from sb3_robust.mdp.readers.sheet import Sheet, read_sheet
+from sb3_robust.mdp.readers.table_or_log import has_probabilities, is_table
 from sb3_robust.planning import plan_from_log, read_scenarios, solve_scenarios
 from sb3_robust.planning.scenarios.criteria import CRITERIA
 from sb3_robust.planning.scenarios.reading import with_scenario_columns
@@ -148,7 +149,11 @@ def _plan_log(sheet: Sheet, arguments: argparse.Namespace, terms: Terms) -> Repo
     if sheet.others and "episode" not in sheet.columns:
         lines += ["If a column tells machines, patients or runs apart, name it episode: the bound depends on it.", ""]
     size = f"Rows: {len(sheet.columns):,}. States acted from: {len(plan.policy):,}."
-    return Report([*lines, f"With no probability column, this is a log. {size}"], plan._columns)
+    if has_probabilities(sheet):
+        lines.append(f"Its probabilities are not those of a table, so this is a log, and they are not read. {size}")
+    else:
+        lines.append(f"With no probability column, this is a log. {size}")
+    return Report(lines, plan._columns)
 
 
 def _in_costs(columns: dict[str, list[Any]]) -> dict[str, list[Any]]:
@@ -166,7 +171,10 @@ def main(flags: list[str]) -> None:
     if arguments.start is not None and len(arguments.state or ()) > 1:
         arguments.start = tuple(_names(arguments.start))
     if not is_table(sheet):
-        _check_flags(arguments, _FOR_LOGS, "has no probability column, so it is a log")
+        if has_probabilities(sheet):
+            _check_flags(arguments, _FOR_LOGS, "has a row for each step, so it is a log")
+        else:
+            _check_flags(arguments, _FOR_LOGS, "has no probability column, so it is a log")
         plan, unread = _plan_log, sheet.others
     elif has_scenarios(sheet):
         _check_flags(arguments, _FOR_SCENARIOS, "holds several scenarios")

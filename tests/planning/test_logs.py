@@ -236,3 +236,51 @@ def test_a_policy_in_pandas_goes_by_its_labels_and_a_misspelt_action_is_named():
         assert evaluate_on_log(log, policy, 0.9, start="new").estimate == pytest.approx(90)
     with pytest.raises(ValueError, match="the action 'Run'"):
         evaluate_on_log(log, {"old": "Run", "new": "rest"}, 0.9, start="new")
+
+
+@pytest.fixture(scope="module")
+def lake_log():
+    log = collect(gym.make("FrozenLake-v1"), 1500)
+    return log.assign(episode=(log.terminated | log.truncated).shift(fill_value=False).cumsum())
+
+
+@pytest.mark.parametrize(
+    "notes",
+    [
+        {"prob": 0.25},
+        {"Probability": 1.0},
+        {"prob": 0.001},
+        {"prob": "25%"},
+        {"probability": np.linspace(0.1, 0.9, 1500)},
+        {"probability": [0.25, None] * 750},
+        {"lower": 0.2, "upper": 0.3},
+    ],
+    ids=["constant", "certain", "tiny", "text", "changing", "partly blank", "bounds"],
+)
+def test_a_log_may_note_probabilities(lake_log, notes):
+    bare = lake_log.drop(columns="episode")
+    noisy = bare.assign(reward=np.linspace(0, 1, len(bare)))
+    for log in (lake_log, bare, noisy, bare.sample(frac=1, random_state=0), bare[:60]):
+        noted = log.join(pd.DataFrame(notes, lake_log.index))
+        expected = evaluate_on_log(log, "logged", 0.9, start=0).estimate
+        assert evaluate_on_log(noted, "logged", 0.9, start=0).estimate == expected
+
+
+def test_the_command_says_that_a_logs_probabilities_are_not_read(lake_log, capsys):
+    lake_log.assign(prob=0.25).to_csv("log.csv")
+    main(["plan", "log.csv"])
+    assert "this is a log, and they are not read" in capsys.readouterr().out
+
+
+def test_a_table_with_wrong_sums_does_not_pass_for_a_log():
+    table = FiniteMDP.from_env("FrozenLake-v1").to_rows()
+    for rows in (
+        table,
+        table.assign(probability=table.probability * 0.8),
+        table.assign(probability=table.probability * 100),
+        pd.concat([table, table]),
+        pd.concat([table.assign(model=number) for number in range(5)]),
+        pd.concat([table.assign(scenario=number) for number in range(5)]),
+    ):
+        with pytest.raises(ValueError, match="so it is a table"):
+            plan_from_log(rows, 0.9)

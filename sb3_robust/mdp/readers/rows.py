@@ -20,11 +20,6 @@ from sb3_robust.tables.layout import Entries, Label, Labels, TransitionTable, me
 SCENARIO_COLUMNS = ("scenario", "scenarios", "idoutcome")
 
 
-def is_table(sheet: Sheet) -> bool:
-    """A log has no probabilities."""
-    return not {"probability", "lower", "upper"}.isdisjoint(sheet.columns)
-
-
 def start_by_label(start: Any, states: Sequence[Label]) -> np.ndarray:
     """From a state, or from ``{state: probability}``."""
     indices, shares = {label: index for index, label in enumerate(states)}, np.zeros(len(states))

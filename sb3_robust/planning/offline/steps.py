@@ -9,9 +9,10 @@ from sb3_robust.common import validation
 from sb3_robust.mdp.readers.cells import read_labels, read_numbers
 from sb3_robust.mdp.readers.csv_file import is_blank
 from sb3_robust.mdp.readers.endings import log_endings
-from sb3_robust.mdp.readers.rows import check_rewards, is_table
+from sb3_robust.mdp.readers.rows import check_rewards
 from sb3_robust.mdp.readers.sheet import Sheet, flattened, read_sheet
 from sb3_robust.mdp.readers.spelling import check_labels
+from sb3_robust.mdp.readers.table_or_log import is_table
 from sb3_robust.tables.layout import Label, Labels
 
 
