@@ -284,3 +284,39 @@ def test_a_table_with_wrong_sums_does_not_pass_for_a_log():
     ):
         with pytest.raises(ValueError, match="so it is a table"):
             plan_from_log(rows, 0.9)
+
+
+@pytest.mark.parametrize("n_missing", [1, 3, 100])
+@pytest.mark.parametrize("seed", range(4))
+def test_rows_may_be_missing_inside_episodes(lake_log, n_missing, seed):
+    is_inside = lake_log.episode.duplicated() & lake_log.episode.duplicated(keep="last")
+    log = lake_log.drop(index=lake_log[is_inside].sample(n_missing, random_state=seed).index)
+    by_step = log.iloc[np.argsort(log.groupby("episode").cumcount().to_numpy(), kind="stable")]
+    expected = evaluate_on_log(log, "logged", 0.9, start=0).estimate
+    for form in (log, log[::-1], by_step, log.drop(columns="episode")):
+        found = evaluate_on_log(form, "logged", 0.9)
+        assert (found.start, found.estimate) == ({0: 1}, pytest.approx(expected))
+
+
+def stairs():
+    """Half of the episodes climb from the floor 0, and half from the floor 1."""
+    rows = [
+        (episode, floor, "up", 1, floor + 1, floor == 5) for episode in range(20) for floor in range(episode % 2, 6)
+    ]
+    return pd.DataFrame(rows, columns=["episode", *COLUMNS[:5]])
+
+
+def test_a_gap_is_no_start_where_episodes_start_in_several_states():
+    assert evaluate_on_log(stairs().drop(index=[2, 19]), "logged", 0.9).start == {0: 0.5, 1: 0.5}
+
+
+def test_every_episode_may_have_a_gap():
+    log = stairs().query("episode % 2 == 0 and state != 1 + episode % 3")
+    assert evaluate_on_log(log, "logged", 0.9).start == {0: 1}
+
+
+def test_rows_out_of_order_do_not_pass_for_gaps(lake_log):
+    one_swap = stairs().rename(index={0: 2, 2: 0}).sort_index()
+    for log in (one_swap, lake_log.sample(frac=1, random_state=0), lake_log.sort_values("next_state")):
+        with pytest.raises(ValueError, match="Pass start"):
+            evaluate_on_log(log, "logged", 0.9)

@@ -76,7 +76,9 @@ def count_log(sheet: Sheet, start: Any, drop_reset_rows: bool | None) -> Counts:
     counted = Entries(pairs, pairs, steps.next_states, steps.rewards, steps.terminated).where(examples)
     counted = counted._replace(probabilities=np.bincount(outcomes))
     by_pair = np.bincount(pairs, minlength=len(states) * n_actions).reshape(len(states), n_actions)
-    episodes, first_states = find_episodes(steps, needs_starts=start is None)
+    episodes, first_states = find_episodes(
+        steps, needs_starts=start is None, has_episode_column="episode" in sheet.columns
+    )
     check_endings_are_marked(sheet, steps, labels, len(first_states))
     if start is None:
         first, n_starts = np.bincount(first_states, minlength=len(states)) / len(first_states), float(len(first_states))
