@@ -26,6 +26,8 @@ DIFFERENT = [
     ("low", "slow"),
     ("worn", "won"),
     ("fair", "fail"),
+    ("cash", "crash"),
+    ("cared", "cured"),
     ("store", "stored"),
     ("roomA", "roomB"),
     ("jan", "jun"),
@@ -107,3 +109,18 @@ def test_a_log_with_two_spellings_is_refused_but_its_episodes_may_differ_in_case
         main(["plan", "log.csv"])
     main(["plan", "log.csv", "--no-check-spelling", "--start", "new"])
     assert "Estimated value" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("state", "ending"), [("stable", "stale"), ("boom", "boot"), ("trial", "trail")])
+def test_two_outcomes_of_one_state_and_action_are_no_slip(state, ending):
+    rows = table((state, "wait", state, 1), (state, "wait", ending, 0)).assign(probability=0.5)
+    assert FiniteMDP.from_rows(rows).state_labels == [state, ending]
+    assert len(read_scenarios(pd.concat([rows.assign(scenario="dry"), rows.assign(scenario="wet")]))) == 2
+    with pytest.raises(ValueError, match="check_spelling=False"):
+        FiniteMDP.from_rows(leading_to(ending, state))
+
+
+def test_the_outcomes_of_two_scenarios_may_be_a_slip():
+    rows = table(("high", "wait", "high", 1), ("high", "wait", "hihg", 1)).assign(scenario=["dry", "wet"])
+    with pytest.raises(ValueError, match="'hihg'"):
+        read_scenarios(rows)

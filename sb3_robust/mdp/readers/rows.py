@@ -12,7 +12,7 @@ from sb3_robust.mdp.readers.cells import as_label, read_labels, read_numbers, re
 from sb3_robust.mdp.readers.endings import table_endings
 from sb3_robust.mdp.readers.headers import plain_name
 from sb3_robust.mdp.readers.sheet import Sheet
-from sb3_robust.mdp.readers.spelling import check_labels, check_marked_endings, check_unreached_states
+from sb3_robust.mdp.readers.spelling import Outcomes, check_labels, check_marked_endings, check_unreached_states
 from sb3_robust.tables.building import Bounds
 from sb3_robust.tables.checks import checked_start
 from sb3_robust.tables.layout import Entries, Label, Labels, TransitionTable, merged
@@ -89,20 +89,29 @@ class Rows(NamedTuple):
             raise ValueError(f"The rows differ in their max_episode_steps: {limits[0]:g} and {limits[1]:g}. Give one.")
         return limits.item() if len(limits) else None
 
-    def check_spelling(self, sheet: Sheet, named_start: np.ndarray | None) -> None:
+    def check_spelling(self, sheet: Sheet, named_start: np.ndarray | None, scenarios: np.ndarray | int = 0) -> None:
+        """:param scenarios: The number of each row's scenario."""
         if not sheet.check_spelling:
             return
-        states, has_rows, is_entered = self.labels.states or (), ~self.is_terminal(), self.is_entered()
-        check_labels(sheet, self.labels, has_rows, is_entered)
+        n_states, n_actions = self.shape
+        states = self.labels.states or ()
+        pairs = self.entries.pairs
+        next_states = self.entries.next_states
+        outcomes = Outcomes(next_states, scenarios * n_states * n_actions + pairs)
+        has_rows = ~self.is_terminal()
+        is_entered = self.is_entered()
+        check_labels(sheet, self.labels, has_rows, is_entered, outcomes)
         check_marked_endings(sheet, states, is_entered & ~has_rows)
-        pairs, next_states = self.entries.pairs, self.entries.next_states
-        is_reached = np.zeros(len(states), dtype=bool) if named_start is None else named_start > 0
-        is_reached[next_states[next_states != pairs // self.shape[1]]] = True
-        legal = np.zeros(self.shape, dtype=bool)
-        legal.flat[pairs] = True
+
+        is_reached = np.zeros(n_states, dtype=bool)
+        is_reached[next_states[next_states != pairs // n_actions]] = True
         if named_start is None:  # The first state is often unreached, and its name may well be near an ending's.
             is_reached &= has_rows
-        check_unreached_states(sheet, states, legal, is_reached)
+        else:
+            is_reached |= named_start > 0
+        legal = np.zeros(self.shape, dtype=bool)
+        legal.flat[pairs] = True
+        check_unreached_states(sheet, states, legal, is_reached, outcomes)
 
 
 def read_rows(sheet: Sheet) -> Rows:

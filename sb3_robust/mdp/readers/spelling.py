@@ -9,6 +9,7 @@ import functools
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +22,9 @@ _GAP_AFTER_A_WORD = re.compile(r"(?<=[^\W\d_])(?:[ _]+(?=\w)|-(?=[^\W\d_]))")
 # "won" is no slip for "worn", nor "fail" for "fair".
 _ENDINGS = re.compile(
     r"ends?|ended|done|finish(ed)?|final|terminal|exit|goal|home|hole|stop|quit|over|out|absorbed|win|won|lose|lost|loss"
-    r"|draw|success|fail(ed|ure)?|dead|death|died|sold|gone|scrap|ruin|bust"
+    r"|draw|success|fail(ed|ure)?|dead|death|died|sold|gone|scrap(ped)?|ruin(ed)?|bust(ed)?"
+    r"|crash(ed)?|wreck(ed)?|collision|sunk|fell|fallen|killed|destroyed|caught|escaped|bankrupt|churn(ed)?|cured"
+    r"|retired|stopped|exited|terminated|completed?|abort(ed)?|cancell?ed|expired|tied?"
 )
 
 
@@ -98,20 +101,44 @@ def check_look_alikes(sheet: Sheet, kind: str, labels: Sequence[Label]) -> None:
             )
 
 
+class Outcomes(NamedTuple):
+    """For each row of a table: its next state, and a number for the distribution that it is part of."""
+
+    next_states: np.ndarray
+    distributions: np.ndarray
+
+    def lists_both(self, state: int, other: int) -> bool:
+        """Whether one distribution has both states as outcomes. Whoever wrote that meant two states."""
+        with_state = self.distributions[self.next_states == state]
+        with_other = self.distributions[self.next_states == other]
+        return bool(np.isin(with_state, with_other).any())
+
+
+def _slips_among_states(
+    states: Sequence[Label], is_suspect: np.ndarray, is_trusted: np.ndarray, outcomes: Outcomes | None
+) -> Iterator[tuple[Label, Label]]:
+    for slip, meant in find_slips(_chosen(states, is_suspect), _chosen(states, is_trusted)):
+        if outcomes is None or not outcomes.lists_both(states.index(slip), states.index(meant)):
+            yield slip, meant
+
+
 def _chosen(states: Sequence[Label], flags: np.ndarray) -> Iterator[Label]:
     return (states[state] for state in np.flatnonzero(flags).tolist())
 
 
-def check_labels(sheet: Sheet, labels: Labels, has_rows: np.ndarray, is_entered: np.ndarray) -> None:
+def check_labels(
+    sheet: Sheet, labels: Labels, has_rows: np.ndarray, is_entered: np.ndarray, outcomes: Outcomes | None = None
+) -> None:
     """
     Refuse states or actions that look alike, and a misspelt next state, which has no rows.
 
     :param is_entered: ``[S]``: whether a row that is not marked as terminated leads there.
+    :param outcomes: Of a table. A log has none, since a slip in one of its rows stands beside the right name in others.
     """
     states = labels.states or ()
     check_look_alikes(sheet, "actions", labels.actions or ())
     check_look_alikes(sheet, "states", list(_chosen(states, has_rows)))
-    for slip, meant in find_slips(_chosen(states, is_entered & ~has_rows), _chosen(states, has_rows)):
+    for slip, meant in _slips_among_states(states, is_entered & ~has_rows, has_rows, outcomes):
         raise ValueError(
             f"{sheet.name} leads to the state {slip!r}, which has no rows. If that is {meant!r}, spell them alike. If "
             f"episodes end there, mark the rows that lead there in a column terminated. {IF_MEANT}"
@@ -130,14 +157,16 @@ def check_marked_endings(sheet: Sheet, states: Sequence[Label], is_unmarked_endi
             )
 
 
-def check_unreached_states(sheet: Sheet, states: Sequence[Label], legal: np.ndarray, is_reached: np.ndarray) -> None:
+def check_unreached_states(
+    sheet: Sheet, states: Sequence[Label], legal: np.ndarray, is_reached: np.ndarray, outcomes: Outcomes
+) -> None:
     """
     Refuse a state that is misspelt in all rows of an action, which takes that action from the state that was meant.
 
     :param legal: ``[S, A]``: the pairs that have rows.
     :param is_reached: ``[S]``: whether it is named as a start, or another state leads there.
     """
-    for slip, meant in find_slips(_chosen(states, legal.any(axis=1) & ~is_reached), _chosen(states, is_reached)):
+    for slip, meant in _slips_among_states(states, legal.any(axis=1) & ~is_reached, is_reached, outcomes):
         if (legal[states.index(slip)] & ~legal[states.index(meant)]).any():
             raise ValueError(
                 f"Nothing in {sheet.name} leads to the state {slip!r}, and it has an action that {meant!r} lacks. If "

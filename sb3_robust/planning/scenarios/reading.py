@@ -86,7 +86,7 @@ def read_scenarios(
         if first is not None:
             is_named_start |= first > 0
     if sheet.check_spelling:
-        rows.check_spelling(sheet, is_named_start)
+        rows.check_spelling(sheet, is_named_start, owners)
         _check_spelling(sheet, names, parts)
     check_no_state_is_left_out(scenarios)
     return scenarios
