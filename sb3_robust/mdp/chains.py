@@ -18,7 +18,9 @@ class Chain(NamedTuple):
     moves: sparse.csr_array
     """``[S, S]``. A row falls short of 1 by the probability of terminating."""
     rewards: np.ndarray
+    """``[S]``: the mean reward of a step."""
     ending: np.ndarray
+    """``[S]``: the probability of terminating."""
 
 
 def _moves(table: TransitionTable, weights: np.ndarray) -> sparse.csr_array:
@@ -30,11 +32,13 @@ def _moves(table: TransitionTable, weights: np.ndarray) -> sparse.csr_array:
 
 def chain_of(table: TransitionTable, policy: np.ndarray) -> Chain:
     pairs = table.pairs()
-    weights, states = policy.ravel()[pairs] * table.probabilities, pairs // table.n_actions
+    weights = policy.ravel()[pairs] * table.probabilities
+    states = pairs // table.n_actions
     moves = _moves(table, weights)
     moves.sum_duplicates()
-    sums = (np.bincount(states, weights * each, table.n_states) for each in (table.rewards, table.terminated))
-    return Chain(moves, *sums)
+    rewards = np.bincount(states, weights * table.rewards, table.n_states)
+    ending = np.bincount(states, weights * table.terminated, table.n_states)
+    return Chain(moves, rewards, ending)
 
 
 def reachable(moves: sparse.csr_array, start_distribution: np.ndarray) -> np.ndarray:
@@ -58,11 +62,12 @@ def live_states(table: TransitionTable) -> np.ndarray:
 def expected_visits(chain: Chain, start_distribution: np.ndarray, n_steps: int, gamma: float = 1.0) -> np.ndarray:
     """How often each state is acted from in an episode of at most ``n_steps``, discounted."""
     backward = chain.moves.T.tocsr()
-    visits, present = np.zeros(len(start_distribution)), start_distribution
+    visits = np.zeros(len(start_distribution))
+    distribution = start_distribution
     for step in range(n_steps):
-        visits += present
-        present = gamma * (backward @ present)
-        if step % 256 == 255 and present.sum() * (n_steps - step) < 1e-18:
+        visits += distribution
+        distribution = gamma * (backward @ distribution)
+        if step % 256 == 255 and distribution.sum() * (n_steps - step) < 1e-18:
             break
         if step == MAX_HORIZON:
             raise ValueError(

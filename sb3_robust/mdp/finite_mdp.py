@@ -1,8 +1,8 @@
 """A Markov decision process, written down in full."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import gymnasium as gym
 import numpy as np
@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 from sb3_robust.common import validation
 from sb3_robust.envs.table_env import TableEnv
 from sb3_robust.mdp.chains import live_states
-from sb3_robust.mdp.readers.arrays import table_from_arrays
+from sb3_robust.mdp.readers.arrays import MatrixLike, table_from_arrays
 from sb3_robust.mdp.readers.environments import table_from_env
-from sb3_robust.mdp.readers.rows import Rows, frame_of, has_scenarios, read_rows
-from sb3_robust.mdp.readers.sheet import Sheet, read_sheet
+from sb3_robust.mdp.readers.rows import Rows, Start, frame_of, has_scenarios, read_rows
+from sb3_robust.mdp.readers.sheet import Source, read_sheet
 from sb3_robust.sets.interface import Model, Problem, model_of
 from sb3_robust.tables.building import Bounds, build_table
 from sb3_robust.tables.checks import normalised
@@ -24,6 +24,11 @@ from sb3_robust.tables.toy_text import parse_toy_text
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
+
+
+_Outcomes: TypeAlias = Sequence[tuple[float, int, float, bool]]
+_ByAction: TypeAlias = Mapping[int, _Outcomes] | Sequence[_Outcomes]
+ToyTextTable: TypeAlias = Mapping[int, _ByAction] | Sequence[_ByAction]
 
 
 class FiniteMDP:
@@ -45,16 +50,19 @@ class FiniteMDP:
         *,
         _labels: Labels | None = None,
         _bounds: Bounds | None = None,
+        _state_columns: tuple[str, ...] | None = None,
+        _implied_endings: Sequence[Label] = (),
+        _may_lack_masks: bool = False,
     ) -> None:
         if not isinstance(_table, TransitionTable):
             raise TypeError("Make a FiniteMDP with FiniteMDP.from_env, from_arrays, from_rows or from_table.")
-        self._table, self._labels, self._bounds = _table, _labels or Labels(), _bounds
-        self._state_columns: tuple[str, ...] | None = None
-        # The states that end an episode only because the table has no rows for them.
-        self._implied_endings: list[Label] = []
-        # That of its scenario, if its table has a column of weights.
+        self._table = _table
+        self._labels = _labels or Labels()
+        self._bounds = _bounds
+        self._state_columns = _state_columns
+        self._implied_endings = list(_implied_endings)
         self._weight: float | None = None
-        self._may_lack_masks = False
+        self._may_lack_masks = _may_lack_masks
         if max_episode_steps is not None:
             max_episode_steps = validation.whole_number("max_episode_steps", max_episode_steps)
         self.max_episode_steps = max_episode_steps
@@ -68,13 +76,14 @@ class FiniteMDP:
         :param use_masking: None asks ``action_masks()`` in each state, if there is one. True also takes Taxi's masks.
         :return: The MDP, with the environment's time limit.
         """
-        table, labels, limit, knows_of_masks = table_from_env(env, use_masking)
-        mdp = cls(table, limit, _labels=labels)
-        mdp._may_lack_masks = not knows_of_masks and bool(table.legal().all())
-        return mdp
+        found = table_from_env(env, use_masking)
+        may_lack_masks = not found.knows_of_masks and bool(found.table.legal().all())
+        return cls(found.table, found.time_limit, _labels=found.labels, _may_lack_masks=may_lack_masks)
 
     @classmethod
-    def from_table(cls, table: Any, start_distribution: ArrayLike, max_episode_steps: int | None = None) -> "FiniteMDP":
+    def from_table(
+        cls, table: ToyTextTable, start_distribution: ArrayLike, max_episode_steps: int | None = None
+    ) -> "FiniteMDP":
         """
         Read the nested lists of Gymnasium's toy-text environments.
 
@@ -89,8 +98,8 @@ class FiniteMDP:
     @classmethod
     def from_arrays(
         cls,
-        transitions: Any,
-        rewards: Any,
+        transitions: MatrixLike,
+        rewards: MatrixLike,
         start_distribution: ArrayLike | None = None,
         terminal: ArrayLike | None = None,
         max_episode_steps: int | None = None,
@@ -120,9 +129,9 @@ class FiniteMDP:
     @classmethod
     def from_intervals(
         cls,
-        lower: Any,
-        upper: Any,
-        rewards: Any,
+        lower: MatrixLike,
+        upper: MatrixLike,
+        rewards: MatrixLike,
         start_distribution: ArrayLike | None = None,
         terminal: ArrayLike | None = None,
         max_episode_steps: int | None = None,
@@ -153,8 +162,8 @@ class FiniteMDP:
     @classmethod
     def from_rows(
         cls,
-        path_or_frame: Any,
-        start: Any = None,
+        path_or_frame: Source,
+        start: Start | None = None,
         max_episode_steps: int | None = None,
         *,
         state: str | Sequence[str] | None = None,
@@ -180,18 +189,12 @@ class FiniteMDP:
         rows = read_rows(sheet)
         named_start = rows.named_start(start)
         rows.check_spelling(sheet, named_start)
-        first = ~rows.is_terminal() / np.count_nonzero(~rows.is_terminal()) if named_start is None else named_start
-        return cls._of_rows(sheet, rows, first, max_episode_steps)
-
-    @classmethod
-    def _of_rows(cls, sheet: Sheet, rows: Rows, start: np.ndarray, max_episode_steps: int | None = None) -> "FiniteMDP":
-        table, bounds = build_table(rows.entries, rows.bounds, rows.is_terminal(), rows.shape[1], start, rows.labels)
-        limit = rows.time_limit() if max_episode_steps is None else max_episode_steps
-        mdp = cls(table, limit, _labels=rows.labels, _bounds=bounds)
-        mdp._state_columns = sheet.state_columns
-        is_implied = rows.is_terminal() & (rows.is_entered() | (start > 0))
-        mdp._implied_endings = [*map(rows.labels.state, np.flatnonzero(is_implied))]
-        return mdp
+        if named_start is None:
+            has_rows = ~rows.is_terminal()
+            start_distribution = has_rows / np.count_nonzero(has_rows)
+        else:
+            start_distribution = named_start
+        return mdp_of_rows(rows, start_distribution, sheet.state_columns, max_episode_steps, mdp_class=cls)
 
     def to_rows(self) -> pd.DataFrame:
         """
@@ -214,8 +217,8 @@ class FiniteMDP:
         limit = self.max_episode_steps if max_episode_steps is None else max_episode_steps
         if limit is None:
             return env
-        limited: Any = gym.wrappers.TimeLimit(env, validation.whole_number("max_episode_steps", limit))
-        limited.action_masks = env.action_masks  # Gymnasium's wrappers do not pass methods on.
+        limited: gym.Env = gym.wrappers.TimeLimit(env, validation.whole_number("max_episode_steps", limit))
+        vars(limited)["action_masks"] = env.action_masks  # Gymnasium's wrappers do not pass methods on.
         return limited
 
     @property
@@ -260,7 +263,9 @@ class FiniteMDP:
     @cached_property
     def _can_end(self) -> bool:
         table = self._table
-        return bool(self._live[table.pairs()[table.terminated & (table.probabilities > 0)] // self.n_actions].any())
+        may_terminate = table.terminated & (table.probabilities > 0)
+        states = table.pairs()[may_terminate] // self.n_actions
+        return bool(self._live[states].any())
 
     @cached_property
     def _model(self) -> Model:
@@ -282,16 +287,80 @@ def checked_mdp(mdp: object, name: str = "mdp") -> FiniteMDP:
     return mdp
 
 
+def mdp_of_rows(
+    rows: Rows,
+    start: np.ndarray,
+    state_columns: tuple[str, ...] | None,
+    max_episode_steps: int | None = None,
+    mdp_class: type[FiniteMDP] = FiniteMDP,
+) -> FiniteMDP:
+    is_terminal = rows.is_terminal()
+    table, bounds = build_table(rows.entries, rows.bounds, is_terminal, rows.shape[1], start, rows.labels)
+    if max_episode_steps is None:
+        max_episode_steps = rows.time_limit()
+    is_implied = is_terminal & (rows.is_entered() | (start > 0))
+    return mdp_class(
+        table,
+        max_episode_steps,
+        _labels=rows.labels,
+        _bounds=bounds,
+        _state_columns=state_columns,
+        _implied_endings=[rows.labels.state(state) for state in np.flatnonzero(is_implied)],
+    )
+
+
+# The rest of the package reads an MDP through the functions below. They give no copies, so they are not public.
+
+
 def table_of(mdp: FiniteMDP) -> TransitionTable:
-    """For the other folders, which must not change it."""
     return checked_mdp(mdp)._table
+
+
+def labels_of(mdp: FiniteMDP) -> Labels:
+    return mdp._labels
+
+
+def bounds_of(mdp: FiniteMDP) -> Bounds | None:
+    return mdp._bounds
+
+
+def state_columns_of(mdp: FiniteMDP) -> tuple[str, ...] | None:
+    """The headers of the state's columns, if the user named them."""
+    return mdp._state_columns
+
+
+def implied_endings_of(mdp: FiniteMDP) -> list[Label]:
+    """The states that end an episode only because the table has no rows for them."""
+    return mdp._implied_endings
+
+
+def weight_of(mdp: FiniteMDP) -> float | None:
+    """That of its scenario, if its table has a column of weights."""
+    return mdp._weight
+
+
+def set_weight(mdp: FiniteMDP, weight: float) -> None:
+    mdp._weight = weight
+
+
+def may_lack_masks(mdp: FiniteMDP) -> bool:
+    """Whether it was read from an environment whose action masks, if it has any, were not asked for."""
+    return mdp._may_lack_masks
+
+
+def sweep_model_of(mdp: FiniteMDP) -> Model:
+    """The table as the Bellman operator reads it."""
+    return mdp._model
+
+
+def problem_of(mdp: FiniteMDP) -> Problem:
+    """What an uncertainty set needs to know of it."""
+    return mdp._problem
 
 
 def with_table(mdp: FiniteMDP, table: TransitionTable) -> FiniteMDP:
     """Another MDP over the same states and actions."""
-    other = FiniteMDP(table, mdp.max_episode_steps, _labels=mdp._labels)
-    other._state_columns = mdp._state_columns
-    return other
+    return FiniteMDP(table, mdp.max_episode_steps, _labels=mdp._labels, _state_columns=mdp._state_columns)
 
 
 def can_end(mdp: FiniteMDP) -> bool:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import pandas as pd
 
@@ -14,6 +14,8 @@ from sb3_robust.mdp.readers.csv_file import is_blank, read_csv
 from sb3_robust.mdp.readers.headers import plain_name, usual_name
 from sb3_robust.tables.layout import Label
 
+PolicyColumns: TypeAlias = dict[str, list[Label]]
+"""The columns of a policy's file, by their headers."""
 KEYWORDS = ("uniform", "logged")
 """Any other text is a path."""
 _ACTION_COLUMN = "action"
@@ -27,20 +29,27 @@ class PolicyByStep(list[dict[Label, Label]]):
 
 def split_labels(name: str, labels: Sequence[Label], headers: Sequence[str] | None) -> dict[str, Sequence[Label]]:
     """A column for each part of the labels. Without ``headers``, those are ``name_0``, ``name_1`` and so on."""
-    if not all(isinstance(label, tuple) for label in labels) or len({*map(len, labels)}) != 1:
-        return {headers[0] if headers else name: labels}
+    has_parts = all(isinstance(label, tuple) for label in labels) and len({len(label) for label in labels}) == 1
+    if not has_parts:
+        header = headers[0] if headers else name
+        return {header: labels}
     parts = list(zip(*labels, strict=True))
-    names = headers if headers and len(headers) == len(parts) else [f"{name}_{index}" for index in range(len(parts))]
-    return dict(zip(names, parts, strict=True))
+    if not headers or len(headers) != len(parts):
+        headers = [f"{name}_{index}" for index in range(len(parts))]
+    return dict(zip(headers, parts, strict=True))
 
 
 def write_policy(
-    path: str | os.PathLike[str], columns: Mapping[str, Sequence[Any]], state_columns: Sequence[str] | None
+    path: str | os.PathLike[str], columns: Mapping[str, Sequence[Label]], state_columns: Sequence[str] | None
 ) -> None:
-    written: list[tuple[str, Sequence[Any]]] = []
+    headers: list[str] = []
+    cells: list[Sequence[Label]] = []
     for name, column in columns.items():
-        written += split_labels(name, column, state_columns if name == "state" else None).items()
-    write_csv(path, [name for name, _ in written], zip(*(column for _, column in written), strict=True))
+        part_names = state_columns if name == "state" else None
+        parts = split_labels(name, column, part_names)
+        headers += parts.keys()
+        cells += parts.values()
+    write_csv(path, headers, zip(*cells, strict=True))
 
 
 def _is_action(header: object) -> bool:
@@ -49,8 +58,10 @@ def _is_action(header: object) -> bool:
 
 def _count_known(row: Sequence[str]) -> int:
     """The states' columns may have any names, so each one before the action counts."""
-    actions = [position for position, cell in enumerate(row) if _is_action(cell) or cell.startswith("action at ")]
-    return max(actions[0] + 1, min(len(row), 2)) if actions else 0
+    for position, cell in enumerate(row):
+        if _is_action(cell) or cell.startswith("action at "):
+            return max(position + 1, min(len(row), 2))
+    return 0
 
 
 def _labels_in(name: str, frame: pd.DataFrame, positions: list[int]) -> list[Label]:
@@ -58,13 +69,14 @@ def _labels_in(name: str, frame: pd.DataFrame, positions: list[int]) -> list[Lab
         blank = is_blank(frame.iloc[:, position])
         if blank.any():
             raise ValueError(f"{name}, row {frame.index[blank.argmax()]}: the {frame.columns[position]} is missing.")
-    return [*map(as_label, zip(*(frame.iloc[:, position].tolist() for position in positions), strict=True))]
+    parts = [frame.iloc[:, position].tolist() for position in positions]
+    return [as_label(label) for label in zip(*parts, strict=True)]
 
 
 def _state_positions(headers: list[str], first_action: int, state_columns: Sequence[str] | None) -> list[int]:
     """The columns with the state's own names, or else those before the action."""
-    plain = [*map(plain_name, headers)]
-    if state_columns and {*map(plain_name, state_columns)} <= set(plain):
+    plain = [plain_name(each) for each in headers]
+    if state_columns and all(plain_name(each) in plain for each in state_columns):
         return [plain.index(plain_name(each)) for each in state_columns]
     before = [position for position in range(first_action) if not _NOT_A_STATE.fullmatch(plain[position])]
     return before or [position for position, header in enumerate(headers) if usual_name(header) == "state"]
@@ -73,45 +85,69 @@ def _state_positions(headers: list[str], first_action: int, state_columns: Seque
 def _read_rows(
     name: str, frame: pd.DataFrame, state_columns: Sequence[str] | None
 ) -> dict[Label, Label] | PolicyByStep:
-    headers = [*map(str, frame.columns)]
-    actions = [position for position, header in enumerate(headers) if _is_action(header)]
-    if not actions:
+    headers = [str(header) for header in frame.columns]
+    action_positions = [position for position, header in enumerate(headers) if _is_action(header)]
+    if not action_positions:
         raise ValueError(f"{name} holds several policies. Name the column of the one that you mean 'action'.")
-    states = _state_positions(headers, actions[0], state_columns)
-    steps = [place for place, each in enumerate(headers) if plain_name(each) == "step" and place not in states]
-    if not states or any(each.endswith("_from") and f"{each[:-5]}_to" in headers for each in headers):
+    state_positions = _state_positions(headers, action_positions[0], state_columns)
+    is_over_bins = any(each.endswith("_from") and f"{each[:-5]}_to" in headers for each in headers)
+    if not state_positions or is_over_bins:
         raise ValueError(
             f"{name} must have a state's label before each action. For a policy over bins, pass the model."
         )
-    numbers = _labels_in(name, frame, steps) if steps else [0] * len(frame)
-    if set(numbers) != set(range(len(set(numbers)))):
+
+    step_positions = [position for position in _positions_of("step", headers) if position not in state_positions]
+    steps = [0] * len(frame)
+    if step_positions:
+        steps = _labels_in(name, frame, step_positions)
+    n_steps = len(set(steps))
+    if set(steps) != set(range(n_steps)):
         raise ValueError(f"The steps of {name} must be numbered from 0, with none left out.")
-    policy = PolicyByStep({} for _ in set(numbers) or [0])
-    rows = zip(frame.index, numbers, _labels_in(name, frame, states), _labels_in(name, frame, actions), strict=True)
-    shares = [place for place, header in enumerate(headers) if plain_name(header) == "probability"]
-    if shares and not steps:
-        mixes: dict[Label, Any] = {}
-        for (row, _, state, action), share in zip(rows, frame.iloc[:, shares[0]], strict=True):
-            mixes.setdefault(state, {})[action] = validation.fraction(f"{name}, row {row}: the probability", share)
-        return mixes
-    for row, step, state, action in rows:
+    states = _labels_in(name, frame, state_positions)
+    actions = _labels_in(name, frame, action_positions)
+
+    probability_positions = _positions_of("probability", headers)
+    if probability_positions and not step_positions:
+        return _stochastic_policy(name, states, actions, frame.iloc[:, probability_positions[0]])
+    policy = PolicyByStep({} for _ in range(max(n_steps, 1)))
+    for row, step, state, action in zip(frame.index, steps, states, actions, strict=True):
         if policy[step].setdefault(state, action) != action:
             raise ValueError(f"{name}, row {row}: the state {state!r} has a second action. Keep one.")
-    return policy if steps else policy[0]
+    if step_positions:
+        return policy
+    return policy[0]
 
 
-def loaded(policy: Any, state_columns: Sequence[str] | None = None) -> Any:
+def _positions_of(name: str, headers: list[str]) -> list[int]:
+    return [position for position, header in enumerate(headers) if plain_name(header) == name]
+
+
+def _stochastic_policy(
+    name: str, states: list[Label], actions: list[Label], probabilities: pd.Series
+) -> dict[Label, dict[Label, float]]:
+    policy: dict[Label, dict[Label, float]] = {}
+    for state, action, (row, cell) in zip(states, actions, probabilities.items(), strict=True):
+        policy.setdefault(state, {})[action] = validation.fraction(f"{name}, row {row}: the probability", cell)
+    return policy
+
+
+def loaded(policy: object, state_columns: Sequence[str] | None = None) -> object:
     """
     A file, or a DataFrame with a column of actions, as ``{state: action}`` or by step. Any other policy as it is.
 
     :param state_columns: The names of the state's parts, if it has them.
     """
-    if isinstance(policy, pd.Series | pd.DataFrame) and {*policy.index.names} == {*(state_columns or ())}:
-        policy = policy.reorder_levels(state_columns) if policy.index.nlevels > 1 else policy
+    if isinstance(policy, pd.Series | pd.DataFrame):
+        is_indexed_by_state = set(policy.index.names) == set(state_columns or ())
+        if is_indexed_by_state and policy.index.nlevels > 1:
+            policy = policy.reorder_levels(state_columns)
     if isinstance(policy, pd.DataFrame) and _holds_actions(policy):
         has_states = not _is_action(policy.columns[0]) or any(usual_name(each) == "state" for each in policy)
         is_named = any(each is not None for each in policy.index.names)
-        return _read_rows("policy", policy.reset_index() if is_named or not has_states else policy, state_columns)
+        frame = policy
+        if is_named or not has_states:  # The index holds the states.
+            frame = policy.reset_index()
+        return _read_rows("policy", frame, state_columns)
     if not isinstance(policy, str | os.PathLike) or policy in KEYWORDS:
         return policy
     name = os.fspath(policy)
@@ -119,11 +155,13 @@ def loaded(policy: Any, state_columns: Sequence[str] | None = None) -> Any:
         raise ValueError(
             f"As text, a policy must be 'uniform' or the path of a CSV file, and there is no file {name!r}."
         )
-    cells = read_csv(name, _count_known, "state,action")[0].astype(str).map(unescaped)
-    return _read_rows(name, cells[cells.map(str.strip).ne("").any(axis=1)], state_columns)
+    cells, _ = read_csv(name, _count_known, "state,action")
+    cells = cells.astype(str).map(unescaped)
+    is_filled = cells.map(str.strip).ne("").any(axis=1)
+    return _read_rows(name, cells[is_filled], state_columns)
 
 
 def _holds_actions(frame: pd.DataFrame) -> bool:
     """If all columns are named like ``action_0``, those are the labels of actions, and it holds probabilities."""
-    is_action = [*map(_is_action, frame.columns)]
+    is_action = [_is_action(each) for each in frame.columns]
     return any(is_action) and (len(is_action) == 1 or not all(is_action))

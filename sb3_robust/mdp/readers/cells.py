@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,8 +19,10 @@ FLAGS = {
 _WHOLE_NUMBER = re.compile(r"[-+]?(0|[1-9]\d*)(\.0+)?")
 _DECIMAL = re.compile(r"-?\d+\.\d+")
 _SAVED_BY_NUMPY = re.compile(r"-?\d\.\d{18}e[-+]\d+")
-# From here on a float cannot tell one whole number from the next. Spreadsheets write 12 digits and more as 1.23457E+11.
-_LARGEST_EXACT, _ROUNDED_TEXT = 2.0**53, re.compile(r"-?\d([.,]\d+)?[eE]\+(1[1-9]|[2-9]\d)")
+# From here on a float cannot tell one whole number from the next.
+_LARGEST_EXACT = 2.0**53
+# Spreadsheets write 12 digits and more as 1.23457E+11.
+_ROUNDED_TEXT = re.compile(r"-?\d([.,]\d+)?[eE]\+(1[1-9]|[2-9]\d)")
 _DECIMAL_COMMA = r"[-+]?\d*,\d+([eE][-+]?\d+)?%?"
 _THOUSANDS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
 _SPACE_IN_A_NUMBER = re.compile(r"(?<=\d)\s(?=\d{3}(?!\d))")
@@ -47,7 +48,8 @@ def _as_plain_numbers(cells: pd.Series) -> pd.Series:
     """Without what cannot be misread: an accountant's brackets for a minus, and thousands that are clearly marked."""
     if not cells.str.contains("[(, \xa0\u202f]").any():
         return cells
-    cells = cells.str.replace(r"^\((.*)\)$", r"-\1", regex=True).str.replace(_SPACE_IN_A_NUMBER, "", regex=True)
+    cells = cells.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
+    cells = cells.str.replace(_SPACE_IN_A_NUMBER, "", regex=True)
     for mark, decimal in ((",", "."), (".", ",")):
         grouped = rf"[-+]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"
         if cells.str.fullmatch(rf"{grouped}[{decimal}]\d+").any():
@@ -59,14 +61,22 @@ def _unclear_mark(cells: pd.Series, separator: str | None) -> str:
     """Which of the point and the comma is not the decimal mark of these cells."""
     commas = cells[cells.str.contains(",")]
     if len(commas) or separator in (None, ","):
-        return "." if (commas.str.fullmatch(_DECIMAL_COMMA) & ~commas.str.fullmatch(_THOUSANDS)).any() else ","
+        is_decimal_comma = commas.str.fullmatch(_DECIMAL_COMMA) & ~commas.str.fullmatch(_THOUSANDS)
+        if is_decimal_comma.any():
+            return "."
+        return ","
     # Such a file may well come from where 1.200 is twelve hundred, unless one of its points cannot mean that.
-    return "." if cells[cells.str.contains(".", regex=False)].str.fullmatch(_THOUSANDS).all() else ","
+    points = cells[cells.str.contains(".", regex=False)]
+    if points.str.fullmatch(_THOUSANDS).all():
+        return "."
+    return ","
 
 
 def read_numbers(sheet: Sheet, *names: str) -> list[np.ndarray]:
     """Columns of numbers. They are read together, since one may show what a comma means in the others."""
-    results, codes, texts = {}, {}, {}
+    results = {}
+    codes = {}
+    texts = {}
     for name in names:
         column = _column(sheet, name)
         if isinstance(column.iloc[0], tuple):
@@ -79,11 +89,12 @@ def read_numbers(sheet: Sheet, *names: str) -> list[np.ndarray]:
         plain = _as_plain_numbers(pd.concat(texts))
         is_unclear = plain.str.contains(_unclear_mark(plain, sheet.separator), regex=False)
     for name, cells in texts.items():
-        results[name] = np.array([*map(_parse_number, plain[name].tolist())])[codes[name]]
-        faults = {_UNCLEAR: is_unclear[name].to_numpy()[codes[name]], _NO_NUMBER: np.isnan(results[name])}
-        for problem, wrong in faults.items():
-            if wrong.any():
-                row = wrong.argmax()
+        numbers = np.array([_parse_number(text) for text in plain[name].tolist()])
+        results[name] = numbers[codes[name]]
+        faults = {_UNCLEAR: is_unclear[name].to_numpy(), _NO_NUMBER: np.isnan(numbers)}
+        for problem, is_wrong_text in faults.items():
+            if is_wrong_text.any():
+                row = is_wrong_text[codes[name]].argmax()
                 raise sheet.fault(row, f"the {sheet.word_for(name)} {cells[codes[name][row]]!r} {problem}")
     if sheet.has_costs and "reward" in results:
         results["reward"] = 0.0 - results["reward"]
@@ -102,14 +113,21 @@ def read_optional_numbers(sheet: Sheet, name: str) -> np.ndarray:
 def _parse_number(text: str) -> float:
     text = text.replace("\N{MINUS SIGN}", "-").replace(",", ".")
     try:
-        return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        if text.endswith("%"):
+            return float(text[:-1]) / 100
+        return float(text)
     except ValueError:
         return np.nan
 
 
-def _parse_flags(cells: pd.Series) -> pd.Series:
+def _parse_flag(text: str) -> bool | float:
     """NaN for a cell that is no flag."""
-    return cells.map(lambda text: FLAGS.get(text.lower(), {0.0: False, 1.0: True}.get(_parse_number(text), np.nan)))
+    if text.lower() in FLAGS:
+        return FLAGS[text.lower()]
+    number = _parse_number(text)
+    if number in (0, 1):
+        return number == 1
+    return np.nan
 
 
 def read_flags(sheet: Sheet, name: str) -> np.ndarray:
@@ -119,31 +137,43 @@ def read_flags(sheet: Sheet, name: str) -> np.ndarray:
     column = sheet.columns[name]
     blank = is_blank(column)
     # People often mark only the rows where it is true.
-    if blank.any() and _parse_flags(_distinct_texts(column[~blank])[1]).eq(True).all():
-        return ~blank
+    if blank.any():
+        _, marks = _distinct_texts(column[~blank])
+        if marks.map(_parse_flag).eq(True).all():
+            return ~blank
     codes, cells = _distinct_texts(_column(sheet, name))
-    flags = _parse_flags(cells)
+    flags = cells.map(_parse_flag)
     wrong = flags.isna().to_numpy()[codes]
     if wrong.any():
         raise sheet.fault(wrong.argmax(), f"{name} must be true, false, 1 or 0, not {cells[codes[wrong.argmax()]]!r}.")
     return flags.to_numpy(bool)[codes]
 
 
-def as_label(value: Any) -> Label:
+def _label_from_text(text: str) -> Label:
+    text = unicodedata.normalize("NFC", text.strip())
+    if _WHOLE_NUMBER.fullmatch(text):
+        return int(text.partition(".")[0])
+    if _SAVED_BY_NUMPY.fullmatch(text):
+        return as_label(float(text))
+    # Only if it would be written back the same: 1.10 may be another section than 1.1.
+    if _DECIMAL.fullmatch(text) and repr(float(text)) == text:
+        return float(text)
+    return text
+
+
+def as_label(value: object) -> Label:
     """One form for a label, whether it came as 3, 3.0 or " 3"."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list | tuple):
-        return tuple(map(as_label, value)) if len(value) != 1 else as_label(value[0])
+        if len(value) == 1:
+            return as_label(value[0])
+        return tuple(map(as_label, value))
     if isinstance(value, str):
-        text = unicodedata.normalize("NFC", value.strip())
-        if _WHOLE_NUMBER.fullmatch(text):
-            return int(text.partition(".")[0])
-        if _SAVED_BY_NUMPY.fullmatch(text):
-            return as_label(float(text))
-        # Only if it would be written back the same: 1.10 may be another section than 1.1.
-        return float(text) if _DECIMAL.fullmatch(text) and repr(float(text)) == text else text
-    return int(value) if isinstance(value, Real) and float(value).is_integer() else value  # type: ignore[call-overload]
+        return _label_from_text(value)
+    if isinstance(value, Real) and float(value).is_integer():
+        return int(value)  # type: ignore[call-overload]
+    return value
 
 
 def _is_rounded(value: object) -> bool:
@@ -175,7 +205,8 @@ def read_labels(sheet: Sheet, *names: str) -> tuple[list[Label], list[np.ndarray
     columns = []
     for name in names:
         codes, values = _distinct(sheet, name)
-        columns.append(np.array([indices.setdefault(as_label(value), len(indices)) for value in values])[codes])
+        value_indices = [indices.setdefault(as_label(value), len(indices)) for value in values]
+        columns.append(np.array(value_indices)[codes])
     labels = list(indices)
     if all(isinstance(label, int) for label in labels):
         order = np.array(sorted(range(len(labels)), key=labels.__getitem__))

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-_Counter = Callable[[Sequence[str]], int]
+_HeaderCounter = Callable[[Sequence[str]], int]
 _TITLE_ROWS = 30
 # Room for cells past the header's, so that they are seen and not dropped.
 _SPARE_COLUMNS = 2
@@ -24,7 +24,9 @@ def is_blank(column: pd.Series) -> np.ndarray:
     if pd.api.types.is_numeric_dtype(column):
         return column.isna().to_numpy()
     codes, values = pd.factorize(column)
-    return np.array([*(isinstance(value, str) and not value.strip() for value in values.tolist()), True])[codes]
+    is_blank_value = [isinstance(value, str) and not value.strip() for value in values.tolist()]
+    is_blank_value.append(True)  # A missing cell has the code -1.
+    return np.array(is_blank_value)[codes]
 
 
 def _text_of(content: bytes) -> io.TextIOWrapper:
@@ -33,7 +35,8 @@ def _text_of(content: bytes) -> io.TextIOWrapper:
 
 
 def _first_rows(content: bytes, separator: str) -> list[list[str]]:
-    reader, rows = csv.reader(_text_of(content), delimiter=separator, skipinitialspace=True), []
+    reader = csv.reader(_text_of(content), delimiter=separator, skipinitialspace=True)
+    rows = []
     try:
         for row in itertools.islice(reader, _TITLE_ROWS):
             rows.append(row)
@@ -55,20 +58,33 @@ def _check_quotes(path: str, cells: pd.DataFrame, separator: str, n_known: int) 
                 )
 
 
-def _parse(path: str, content: bytes, count_known: _Counter, example: str) -> tuple[pd.DataFrame, str]:
+def _likeness_to_a_header(rows: list[list[str]], count_known: _HeaderCounter) -> tuple[int, int]:
+    """Of the best of these rows: how many of its cells name columns and, to break a tie, how many it has."""
+    return max(((count_known(row), len(row)) for row in rows), default=(0, 0))
+
+
+def _parse(path: str, content: bytes, count_known: _HeaderCounter, example: str) -> tuple[pd.DataFrame, str]:
     readings = {separator: _first_rows(content, separator) for separator in ",;\t|"}
-    separator = max(
-        readings, key=lambda each: max(((count_known(row), len(row)) for row in readings[each]), default=(0, 0))
-    )
+    separator = max(readings, key=lambda each: _likeness_to_a_header(readings[each], count_known))
     headers = max(readings[separator], key=count_known, default=[])
     if not count_known(headers):
         raise ValueError(f"{path} has no header in its first {_TITLE_ROWS} rows. It needs one such as {example}.")
     # One parser reads every row, the title and the header too, so that none is skipped by a count of lines.
     width = max(map(len, readings[separator])) + _SPARE_COLUMNS
-    options = {"dtype": str, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
-    cells = pd.read_csv(_text_of(content), sep=separator, header=None, names=range(width), **options)
+    cells = pd.read_csv(
+        _text_of(content),
+        sep=separator,
+        header=None,
+        names=range(width),
+        dtype=str,
+        na_filter=False,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+    )
     cells.index += 1
-    cells = cells.iloc[int(np.argmax([*map(count_known, cells.head(_TITLE_ROWS).to_numpy())])) :].astype("category")
+    n_known = [count_known(row) for row in cells.head(_TITLE_ROWS).to_numpy()]
+    header_row = int(np.argmax(n_known))
+    cells = cells.iloc[header_row:].astype("category")
     if b'"' in content:
         _check_quotes(path, cells, separator, count_known(headers))
     cells = cells.iloc[1:]
@@ -80,7 +96,7 @@ def _parse(path: str, content: bytes, count_known: _Counter, example: str) -> tu
     return cells.iloc[:, : len(headers)].set_axis(headers, axis=1), separator
 
 
-def read_csv(path: str, count_known: _Counter, example: str) -> tuple[pd.DataFrame, str]:
+def read_csv(path: str, count_known: _HeaderCounter, example: str) -> tuple[pd.DataFrame, str]:
     """
     The cells as text, under their headers and their rows' numbers in a spreadsheet. Also the separator.
 
@@ -89,7 +105,9 @@ def read_csv(path: str, count_known: _Counter, example: str) -> tuple[pd.DataFra
     """
     content = Path(path).read_bytes()
     try:
-        return _parse(path, gzip.decompress(content) if path.lower().endswith(".gz") else content, count_known, example)
+        if path.lower().endswith(".gz"):
+            content = gzip.decompress(content)
+        return _parse(path, content, count_known, example)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{path} is damaged, or no gzip file: {error}") from None
     except pd.errors.ParserError as error:

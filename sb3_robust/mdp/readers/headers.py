@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any
 
 _SPELLINGS = {
     "state": ("idstatefrom", "states", "observation", "observations", "obs"),
@@ -21,8 +20,21 @@ _SPELLINGS = {
     "max_episode_steps": (),
 }
 _ENDINGS = ("terminated", "truncated", "done")
-_NAMES = {each.replace("_", ""): name for name, others in _SPELLINGS.items() for each in (name, *others)}
-_NAMES |= {f"is{spelling}": name for spelling, name in _NAMES.items() if name in _ENDINGS}
+
+
+def _usual_names() -> dict[str, str]:
+    """The usual name for each spelling, which is in the form of :func:`plain_name`."""
+    names = {}
+    for name, others in _SPELLINGS.items():
+        for spelling in (name, *others):
+            plain = spelling.replace("_", "")
+            names[plain] = name
+            if name in _ENDINGS:
+                names[f"is{plain}"] = name
+    return names
+
+
+_NAMES = _usual_names()
 
 
 def plain_name(header: object) -> str:
@@ -34,9 +46,9 @@ def usual_name(header: object) -> str | None:
     return _NAMES.get(plain_name(header))
 
 
-def _positions(name: str, headers: Sequence[Any]) -> dict[str, int]:
+def _positions(name: str, headers: Sequence[object]) -> dict[str, int]:
     found: dict[str, int] = {}
-    plain = [*map(plain_name, headers)]
+    plain = [plain_name(each) for each in headers]
     for position, header in enumerate(headers):
         usual = usual_name(header)
         if usual in (*_ENDINGS, "episode") and usual in plain and plain[position] != usual:
@@ -49,7 +61,7 @@ def _positions(name: str, headers: Sequence[Any]) -> dict[str, int]:
 
 
 def _state_positions(name: str, headers: Sequence[object], state: Sequence[str]) -> dict[str, list[int]]:
-    plain = [*map(plain_name, headers)]
+    plain = [plain_name(each) for each in headers]
     wanted = {"state": list(state), "next_state": [f"next_{each}" for each in state]}
     for header in itertools.chain(*wanted.values()):
         count = plain.count(plain_name(header))
@@ -59,19 +71,28 @@ def _state_positions(name: str, headers: Sequence[object], state: Sequence[str])
 
 
 def count_known(row: Sequence[str]) -> int:
-    return len({*map(usual_name, row)} - {None})
+    """How many different known columns the cells name."""
+    names = {usual_name(cell) for cell in row}
+    return len(names - {None})
 
 
 def state_names(state: str | Sequence[str] | None) -> tuple[str, ...] | None:
-    names = None if state is None else (state,) if isinstance(state, str) else tuple(state)
-    if names is not None and not 0 < len({*map(plain_name, names)}) == len(names):
+    if state is None:
+        return None
+    names = (state,) if isinstance(state, str) else tuple(state)
+    distinct = {plain_name(name) for name in names}
+    if not names or len(distinct) < len(names):
         raise ValueError(f"state must name one or more different columns, not {state!r}.")
     return names
 
 
 def find_columns(name: str, headers: Sequence[object], state: Sequence[str] | None) -> dict[str, list[int]]:
     """For each usual name, the positions of its columns. Only a state that the user has named can have several."""
-    parts = {} if state is None else _state_positions(name, headers, state)
-    taken = {*itertools.chain(*parts.values())}
-    known = _positions(name, ["" if position in taken else header for position, header in enumerate(headers)])
-    return {usual: [position] for usual, position in known.items()} | parts
+    state_positions = {}
+    if state is not None:
+        state_positions = _state_positions(name, headers, state)
+    other_headers = list(headers)
+    for position in itertools.chain.from_iterable(state_positions.values()):
+        other_headers[position] = ""
+    positions = {usual: [position] for usual, position in _positions(name, other_headers).items()}
+    return positions | state_positions

@@ -28,7 +28,7 @@ _ENDINGS = re.compile(
 )
 
 
-def _plain(label: Label) -> str:
+def _normalized(label: Label) -> str:
     """Without the case and the spaces, unless those may be all that a code such as Aa or X_O has to go by."""
     text = " ".join(unicodedata.normalize("NFKC", str(label)).rstrip(".").split())
     text = "".join(filter(str.isprintable, text))
@@ -36,10 +36,12 @@ def _plain(label: Label) -> str:
     n_letters = len(set(filter(str.isalpha, folded)))
     if n_letters > 2 or any(map(str.isdigit, text)):
         return _GAP_AFTER_A_WORD.sub("", folded)
-    return folded if n_letters == 2 else text
+    if n_letters == 2:
+        return folded
+    return text
 
 
-def _spaced(label: Label) -> str:
+def _split_camel_case(label: Label) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(label))
 
 
@@ -51,15 +53,18 @@ def _corrections(word: str, letters: set[str]) -> set[str]:
         return set()
     found = set()
     for place in range(len(word) + 1):
-        head, tail = word[:place], word[place:]
-        found.add(head + tail[1:2] + tail[:1] + tail[2:])
+        head = word[:place]
+        tail = word[place:]
+        found.add(head + tail[1:2] + tail[:1] + tail[2:])  # Two letters are swapped.
         # Short words that differ at their start, as sold and cold, or in one letter of three, are mostly both meant.
         if head or len(word) >= 7:
-            found.add(head + tail[1:])
-            found.update(head + letter + tail for letter in letters)
+            found.add(head + tail[1:])  # One is too many.
+            found.update(head + letter + tail for letter in letters)  # One is missing.
             if len(word) >= 4:
-                found.update(head + letter + tail[1:] for letter in letters)
-    return {meant for meant in found if len(set(meant + word)) >= 3 and not (word == f"{meant}d" and meant[-1] == "e")}
+                found.update(head + letter + tail[1:] for letter in letters)  # One is wrong.
+    if word.endswith("ed"):  # "stored" is no slip for "store".
+        found.discard(word[:-1])
+    return {meant for meant in found if len(set(meant + word)) >= 3}
 
 
 def find_slips(suspects: Iterable[Label], trusted: Iterable[Label]) -> Iterator[tuple[Label, Label]]:
@@ -67,20 +72,23 @@ def find_slips(suspects: Iterable[Label], trusted: Iterable[Label]) -> Iterator[
     suspects = [label for label in suspects if _WORD.search(str(label))]
     if not suspects:
         return
-    by_text = {_plain(label): label for label in trusted}
-    words = {word.casefold() for label in by_text.values() for word in _WORD.findall(_spaced(label))}
+    by_text = {_normalized(label): label for label in trusted}
+    words = {word.casefold() for label in by_text.values() for word in _WORD.findall(_split_camel_case(label))}
     letters = set("".join(words))
 
     @functools.cache
     def known_corrections(word: str) -> list[str]:
-        return [] if word.casefold() in words else sorted(_corrections(word, letters) & words)
+        if word.casefold() in words:
+            return []
+        return sorted(_corrections(word, letters) & words)
 
     for suspect in suspects:
-        text = _spaced(suspect)
+        text = _split_camel_case(suspect)
         readings = [text]
         for word in _WORD.finditer(text):
-            readings += [text[: word.start()] + meant + text[word.end() :] for meant in known_corrections(word[0])]
-        for reading in map(_plain, readings):
+            for meant in known_corrections(word[0]):
+                readings.append(text[: word.start()] + meant + text[word.end() :])
+        for reading in map(_normalized, readings):
             if reading in by_text:
                 yield suspect, by_text[reading]
 
@@ -91,9 +99,11 @@ def check_look_alikes(sheet: Sheet, kind: str, labels: Sequence[Label]) -> None:
         for part in zip(*labels, strict=False):
             check_look_alikes(sheet, kind, list(dict.fromkeys(part)))
         return
+    if not any(isinstance(each, str) for each in labels):
+        return
     seen: dict[str, Label] = {}
-    for label in labels if any(isinstance(each, str) for each in labels) else ():
-        first = seen.setdefault(_plain(label), label)
+    for label in labels:
+        first = seen.setdefault(_normalized(label), label)
         if first != label:
             raise ValueError(
                 f"{sheet.name} has both {first!r} and {label!r} in its {kind}. If they are one, spell them alike. "
@@ -117,12 +127,12 @@ class Outcomes(NamedTuple):
 def _slips_among_states(
     states: Sequence[Label], is_suspect: np.ndarray, is_trusted: np.ndarray, outcomes: Outcomes | None
 ) -> Iterator[tuple[Label, Label]]:
-    for slip, meant in find_slips(_chosen(states, is_suspect), _chosen(states, is_trusted)):
+    for slip, meant in find_slips(_labels_where(states, is_suspect), _labels_where(states, is_trusted)):
         if outcomes is None or not outcomes.lists_both(states.index(slip), states.index(meant)):
             yield slip, meant
 
 
-def _chosen(states: Sequence[Label], flags: np.ndarray) -> Iterator[Label]:
+def _labels_where(states: Sequence[Label], flags: np.ndarray) -> Iterator[Label]:
     return (states[state] for state in np.flatnonzero(flags).tolist())
 
 
@@ -137,7 +147,7 @@ def check_labels(
     """
     states = labels.states or ()
     check_look_alikes(sheet, "actions", labels.actions or ())
-    check_look_alikes(sheet, "states", list(_chosen(states, has_rows)))
+    check_look_alikes(sheet, "states", list(_labels_where(states, has_rows)))
     for slip, meant in _slips_among_states(states, is_entered & ~has_rows, has_rows, outcomes):
         raise ValueError(
             f"{sheet.name} leads to the state {slip!r}, which has no rows. If that is {meant!r}, spell them alike. If "
@@ -149,7 +159,7 @@ def check_marked_endings(sheet: Sheet, states: Sequence[Label], is_unmarked_endi
     """In a table with a column terminated, a row that says that the episode goes on must lead to a state with rows."""
     if "terminated" not in sheet.columns:
         return
-    for state in _chosen(states, is_unmarked_ending):
+    for state in _labels_where(states, is_unmarked_ending):
         if not _ENDINGS.fullmatch(str(state).casefold()):
             raise ValueError(
                 f"{sheet.name} has no rows for the state {state!r}, but a row that leads there is not marked "

@@ -14,6 +14,7 @@ from sb3_robust.mdp.readers.headers import plain_name
 from sb3_robust.mdp.readers.rows import SCENARIO_COLUMNS
 from sb3_robust.mdp.readers.sheet import Sheet
 
+_COLUMNS_OF_A_STEP = ("state", "action", "next_state", "reward")
 _PROBABILITY_COLUMNS = ("probability", "lower", "upper")
 # More than rounding can move a sum.
 _SLACK = 0.06
@@ -30,7 +31,7 @@ def has_probabilities(sheet: Sheet) -> bool:
 def is_table(sheet: Sheet) -> bool:
     if not has_probabilities(sheet):
         return False
-    if not {"state", "action", "next_state", "reward"} <= set(sheet.columns):
+    if not all(name in sheet.columns for name in _COLUMNS_OF_A_STEP):
         return True
     has_episodes = "episode" in sheet.columns
     pairs = _pairs(sheet)
