@@ -7,14 +7,17 @@ from typing import Any
 
 from sb3_robust.cli.plan_table import Report, plan_table
 from sb3_robust.common.files import check_writable
-from sb3_robust.mdp.policy_files import write_policy
+from sb3_robust.mdp.policy_files import PolicyColumns, write_policy
 from sb3_robust.mdp.readers.rows import has_scenarios
 from sb3_robust.mdp.readers.sheet import Sheet, read_sheet
 from sb3_robust.mdp.readers.table_or_log import has_probabilities, is_table
 from sb3_robust.planning import plan_from_log, read_scenarios, solve_scenarios
+from sb3_robust.planning.offline.results import describe_plan, plan_columns
 from sb3_robust.planning.scenarios.criteria import CRITERIA
 from sb3_robust.planning.scenarios.reading import with_scenario_columns
+from sb3_robust.planning.scenarios.results import describe_scenarios
 from sb3_robust.planning.solvers.settings import DEFAULT_GAMMA
+from sb3_robust.planning.solvers.solution import policy_columns
 from sb3_robust.planning.wording import COSTS, REWARDS, Terms
 from sb3_robust.sets import SETS, GlobalSet
 
@@ -34,10 +37,13 @@ def _sizes(text: str) -> list[float]:
 
 
 def _weights(text: str) -> dict[str, float]:
-    parts = [part.rpartition("=") for part in _names(text)]
-    if not all(name for name, _, _ in parts):
-        raise argparse.ArgumentTypeError(f"name each scenario, like low=0.2,high=0.8, not {text!r}")
-    return {name: float(weight) for name, _, weight in parts}
+    weights = {}
+    for part in _names(text):
+        name, _, weight = part.rpartition("=")
+        if not name:
+            raise argparse.ArgumentTypeError(f"name each scenario, like low=0.2,high=0.8, not {text!r}")
+        weights[name] = weight
+    return {name: float(weight) for name, weight in weights.items()}
 
 
 def _parse(flags: list[str]) -> argparse.Namespace:
@@ -59,9 +65,11 @@ def _parse(flags: list[str]) -> argparse.Namespace:
     add("--no-check-spelling", action="store_true", help="allow labels that seem to be misspellings of each other")
     add("-o", "--output", type=Path, metavar="CSV", help="write the policy there")
     add("--overwrite", action="store_true", help="let -o and --plot replace a file that exists")
+
     add = parser.add_argument_group("for a table or scenarios").add_argument
     add("--horizon", type=int, help="the number of steps, if there is a last one")
     add("-P", "--progress", action="store_true", default=None, help="show a progress bar")
+
     add = parser.add_argument_group("for a table").add_argument
     add("--set", help=f"{', '.join(SETS)}, or your.module.function (default: {GlobalSet.name}, or interval for bounds)")
     add(
@@ -74,6 +82,7 @@ def _parse(flags: list[str]) -> argparse.Namespace:
     add("--plot", type=Path, metavar="FILE", help="draw the values against several sizes, as .png, .svg or .pdf")
     add("--distance", type=Path, metavar="CSV", help="for wasserstein: a grid, with the states above and on its left")
     add("--average", action="store_true", default=None, help="maximise the reward a step, in the long run")
+
     add = parser.add_argument_group("for scenarios").add_argument
     add(
         "--criterion",
@@ -82,6 +91,7 @@ def _parse(flags: list[str]) -> argparse.Namespace:
     )
     add("--weights", type=_weights, metavar="A=1,B=3", help="of the scenarios, for the mean (default: equal)")
     add("--max-nodes", type=int, help="the limit on the search (default: as many as take some seconds)")
+
     add = parser.add_argument_group("for a log").add_argument
     add("--confidence", type=float, help="of the bounds (default: 0.95)")
     add(
@@ -123,8 +133,11 @@ def _check_flags(arguments: argparse.Namespace, own: tuple[str, ...], kind: str)
 
 
 def _gamma(arguments: argparse.Namespace) -> float:
-    default = DEFAULT_GAMMA if arguments.horizon is None else 1.0
-    return default if arguments.gamma is None else arguments.gamma
+    if arguments.gamma is not None:
+        return arguments.gamma
+    if arguments.horizon is not None:
+        return 1.0
+    return DEFAULT_GAMMA
 
 
 def _plan_scenarios(sheet: Sheet, arguments: argparse.Namespace, terms: Terms) -> Report:
@@ -132,20 +145,23 @@ def _plan_scenarios(sheet: Sheet, arguments: argparse.Namespace, terms: Terms) -
     options = _given(arguments, "criterion", "weights", "max_nodes", "horizon")
     best = solve_scenarios(scenarios, _gamma(arguments), **options, progress_bar=bool(arguments.progress))
     size = f"Scenarios: {len(scenarios):,}. States: {len(best.actions):,}."
-    advice = [] if best.is_optimal else ["", "A higher --max-nodes searches for longer."]
+    lines = [size, "", describe_scenarios(best, terms)]
+    if not best.is_optimal:
+        lines += ["", "A higher --max-nodes searches for longer."]
     if arguments.output and best.actions_by_step is None:
-        advice += ["", f"In the policy's file, {terms.value} is the discounted total, as a mean over the scenarios."]
-    return Report([size, "", best._text(terms), *advice], best._columns())
+        lines += ["", f"In the policy's file, {terms.value} is the discounted total, as a mean over the scenarios."]
+    return Report(lines, policy_columns(best))
 
 
 def _plan_log(sheet: Sheet, arguments: argparse.Namespace, terms: Terms) -> Report:
-    if (arguments.worst_reward if sheet.has_costs else arguments.worst_cost) is not None:
+    wrong_flag = arguments.worst_reward if sheet.has_costs else arguments.worst_cost
+    if wrong_flag is not None:
         raise ValueError(f"{arguments.file} has a column {terms.reward}, so the flag is --worst-{terms.reward}.")
     options = _given(arguments, "confidence", "caution", "worst_reward", "drop_reset_rows", "start")
     if arguments.worst_cost is not None:
         options["worst_reward"] = -arguments.worst_cost
     plan = plan_from_log(sheet, _gamma(arguments), **options)
-    lines = [plan._text(terms), ""]
+    lines = [describe_plan(plan, terms), ""]
     if sheet.others and "episode" not in sheet.columns:
         lines += ["If a column tells machines, patients or runs apart, name it episode: the bound depends on it.", ""]
     size = f"Rows: {len(sheet.columns):,}. States acted from: {len(plan.policy):,}."
@@ -153,15 +169,18 @@ def _plan_log(sheet: Sheet, arguments: argparse.Namespace, terms: Terms) -> Repo
         lines.append(f"Its probabilities are not those of a table, so this is a log, and they are not read. {size}")
     else:
         lines.append(f"With no probability column, this is a log. {size}")
-    return Report(lines, plan._columns)
+    return Report(lines, plan_columns(plan))
 
 
-def _in_costs(columns: dict[str, list[Any]]) -> dict[str, list[Any]]:
-    names = {"value": "cost", "estimate": "estimated_cost", "lower_bound": "upper_bound"}
-    return {
-        names.get(name, name): [0.0 - each for each in column] if name in names else column
-        for name, column in columns.items()
-    }
+def _in_costs(columns: PolicyColumns) -> PolicyColumns:
+    cost_names = {"value": "cost", "estimate": "estimated_cost", "lower_bound": "upper_bound"}
+    converted = {}
+    for name, column in columns.items():
+        if name in cost_names:
+            converted[cost_names[name]] = [0.0 - value for value in column]  # Negating would write -0.0.
+        else:
+            converted[name] = column
+    return converted
 
 
 def main(flags: list[str]) -> None:
@@ -175,20 +194,26 @@ def main(flags: list[str]) -> None:
             _check_flags(arguments, _FOR_LOGS, "has a row for each step, so it is a log")
         else:
             _check_flags(arguments, _FOR_LOGS, "has no probability column, so it is a log")
-        plan, unread = _plan_log, sheet.others
+        plan = _plan_log
+        unread = sheet.others
     elif has_scenarios(sheet):
         _check_flags(arguments, _FOR_SCENARIOS, "holds several scenarios")
-        plan, unread = _plan_scenarios, with_scenario_columns(sheet).others
+        plan = _plan_scenarios
+        unread = with_scenario_columns(sheet).others
     else:
         _check_flags(arguments, _FOR_TABLES, "has probabilities and no scenarios, so it is a table")
-        plan, unread = plan_table, sheet.others
-    lines, columns = plan(sheet, arguments, COSTS if sheet.has_costs else REWARDS)
+        plan = plan_table
+        unread = sheet.others
+    terms = COSTS if sheet.has_costs else REWARDS
+    lines, columns = plan(sheet, arguments, terms)
     has_start = arguments.start is not None or "start_probability" in sheet.columns
     if not has_start and plan is not _plan_log and not arguments.average:
         lines += ["", "The start is uniform over the states that have rows. --start names one."]
     if unread:
         lines += ["", f"Columns that were not read: {', '.join(unread)}"]
-    print(*lines, sep="\n", flush=True)
+    print("\n".join(lines), flush=True)
     if arguments.output:
-        write_policy(arguments.output, _in_costs(columns) if sheet.has_costs else columns, sheet.state_columns)
+        if sheet.has_costs:
+            columns = _in_costs(columns)
+        write_policy(arguments.output, columns, sheet.state_columns)
         print(f"\nThe policy is written to {arguments.output}.")

@@ -1,7 +1,6 @@
 """The objective that robust TDC descends: the mean squared projected robust Bellman error."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,7 +9,7 @@ from scipy import sparse
 from sb3_robust.common import validation
 from sb3_robust.kernels.soft_minimum import soft_minimum
 from sb3_robust.mdp.chains import chain_of, reachable, stationary_distribution
-from sb3_robust.mdp.finite_mdp import FiniteMDP
+from sb3_robust.mdp.finite_mdp import FiniteMDP, table_of
 from sb3_robust.mdp.policies import check_coverage, probabilities_of
 from sb3_robust.sets.global_ import GlobalSet, jump_target
 
@@ -51,32 +50,36 @@ class TDCObjective:
     def __init__(
         self,
         mdp: FiniteMDP,
-        policy: Any,
-        features: Any,
+        policy: object,
+        features: ArrayLike | sparse.sparray | sparse.spmatrix,
         gamma: float = 0.99,
         contamination: float | None = None,
         *,
         smoothing: float | None = None,
-        behavior_policy: Any = None,
+        behavior_policy: object = None,
     ) -> None:
         self._gamma = validation.fraction("gamma", gamma)
         self._contamination = GlobalSet(contamination).size
         self._smoothing = validation.positive_or_none("smoothing", smoothing)
         if np.shape(features)[1:] > (_MAX_FEATURES,):
             raise ValueError(f"The exact objective inverts a d by d matrix. Use at most {_MAX_FEATURES} features.")
-        features = validation.feature_matrix(
-            features.toarray() if sparse.issparse(features) else features, mdp.n_states
-        )
+        if isinstance(features, sparse.sparray | sparse.spmatrix):
+            features = features.toarray()
+        features = validation.feature_matrix(features, mdp.n_states)
         target = probabilities_of(policy, mdp)
-        behavior = target if behavior_policy is None else probabilities_of(behavior_policy, mdp, "behavior_policy")
+        behavior = target
+        if behavior_policy is not None:
+            behavior = probabilities_of(behavior_policy, mdp, "behavior_policy")
         check_coverage(target, behavior)
 
-        acting, self._chain = chain_of(mdp._table, behavior), chain_of(mdp._table, target)
-        self._anchors = reachable(acting.moves, mdp.start_distribution)
-        self._can_end = bool(acting.ending[self._anchors].any())
-        shares = stationary_distribution(acting, mdp.start_distribution, mdp.max_episode_steps)
-        self._features, self._weighted = features, shares[:, np.newaxis] * features
-        self._inverse = np.linalg.pinv(features.T @ self._weighted, hermitian=True)
+        behavior_chain = chain_of(table_of(mdp), behavior)
+        self._chain = chain_of(table_of(mdp), target)
+        self._reachable = reachable(behavior_chain.moves, mdp.start_distribution)
+        self._can_end = bool(behavior_chain.ending[self._reachable].any())
+        shares = stationary_distribution(behavior_chain, mdp.start_distribution, mdp.max_episode_steps)
+        self._features = features
+        self._weighted_features = shares[:, np.newaxis] * features
+        self._inverse_covariance = np.linalg.pinv(features.T @ self._weighted_features, hermitian=True)
         self._next_features = self._chain.moves @ features
 
     def __call__(self, weights: ArrayLike) -> Objective:
@@ -84,13 +87,17 @@ class TDCObjective:
         :param weights: theta, ``[d]``.
         :return: The objective there, with its gradient.
         """
-        features, gamma, contamination = self._features, self._gamma, self._contamination
+        features = self._features
+        gamma = self._gamma
+        contamination = self._contamination
         theta = validation.finite_array("weights", np.asarray(weights), features.shape[1:])
         values = features @ theta
-        worst, shares = soft_minimum(values[self._anchors], self._can_end, self._smoothing)
+        worst, shares = soft_minimum(values[self._reachable], self._can_end, self._smoothing)
         targets = jump_target(gamma, contamination, self._chain.rewards, self._next_features @ theta, worst)
-        mean_update = self._weighted.T @ (targets - values)
-        omega = self._inverse @ mean_update
-        worst_gradient = shares @ features[self._anchors]
+        mean_update = self._weighted_features.T @ (targets - values)
+        omega = self._inverse_covariance @ mean_update
+        worst_gradient = shares @ features[self._reachable]
         error_gradients = jump_target(gamma, contamination, 0.0, self._next_features, worst_gradient) - features
-        return Objective(float(mean_update @ omega), 2 * (self._weighted @ omega) @ error_gradients, omega)
+        value = float(mean_update @ omega)
+        gradient = 2 * (self._weighted_features @ omega) @ error_gradients
+        return Objective(value, gradient, omega)

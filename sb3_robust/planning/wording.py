@@ -11,6 +11,8 @@ N_SHOWN = 20
 
 
 class Terms(NamedTuple):
+    """The words for the figures of a result, and the sign with which they are shown."""
+
     sign: int
     value: str
     reward: str
@@ -26,11 +28,16 @@ COSTS = Terms(-1, "cost", "cost", "upper bound", "saving")
 
 
 def listed(labels: Sequence[Label]) -> str:
-    return ", ".join(map(str, labels[:N_SHOWN])) + (" ..." if len(labels) > N_SHOWN else "")
+    text = ", ".join(map(str, labels[:N_SHOWN]))
+    if len(labels) > N_SHOWN:
+        text += " ..."
+    return text
 
 
 def starting_from(labels: Labels, start: np.ndarray) -> str:
     """The likeliest of the start states."""
     states = np.argsort(-start, kind="stable")[: np.count_nonzero(start)]
     shown = ", ".join(f"{labels.state(state)} ({100 * start[state]:.3g}%)" for state in states[:5])
-    return f"Starting from: {shown}" + (f" and {len(states) - 5:,} more" if len(states) > 5 else "")
+    if len(states) > 5:
+        shown += f" and {len(states) - 5:,} more"
+    return f"Starting from: {shown}"

@@ -1,13 +1,13 @@
 """Counts the outcomes of each state and action in a log."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from sb3_robust.common import validation
-from sb3_robust.mdp.readers.rows import start_by_label
+from sb3_robust.mdp.readers.rows import Start, start_by_label
 from sb3_robust.mdp.readers.sheet import Sheet
 from sb3_robust.planning.offline.episodes import check_endings_are_marked, find_episodes
 from sb3_robust.planning.offline.reset_rows import without_reset_rows
@@ -59,11 +59,12 @@ def _check_is_no_summary(sheet: Sheet, n_moves: int, n_outcomes: int, n_rewards:
         )
 
 
-def count_log(sheet: Sheet, start: Any, drop_reset_rows: bool | None) -> Counts:
+def count_log(sheet: Sheet, start: Start | None, drop_reset_rows: bool | None) -> Counts:
     drop_reset_rows = validation.flag_or_none("drop_reset_rows", drop_reset_rows)
     steps, labels = read_steps(sheet)
     steps = without_reset_rows(steps, drop_reset_rows)
-    states, n_actions = labels.states or (), len(labels.actions or ())
+    states = labels.states or ()
+    n_actions = len(labels.actions or ())
 
     # Hashing, in two stages so that the keys fit, keeps the time in proportion to the rows.
     pairs = steps.states * n_actions + steps.actions
@@ -71,18 +72,34 @@ def count_log(sheet: Sheet, start: Any, drop_reset_rows: bool | None) -> Counts:
     reward_codes, distinct_rewards = pd.factorize(steps.rewards)
     outcomes, distinct = pd.factorize(moves * len(distinct_rewards) + reward_codes)
     _check_is_no_summary(sheet, len(distinct_moves), len(distinct), len(distinct_rewards))
-    examples = np.empty(len(distinct), dtype=np.int64)
+    examples = np.empty(len(distinct), dtype=np.int64)  # A row for each outcome.
     examples[outcomes] = np.arange(len(outcomes))
-    counted = Entries(pairs, pairs, steps.next_states, steps.rewards, steps.terminated).where(examples)
-    counted = counted._replace(probabilities=np.bincount(outcomes))
+    counted = Entries(
+        pairs=pairs[examples],
+        probabilities=np.bincount(outcomes),
+        next_states=steps.next_states[examples],
+        rewards=steps.rewards[examples],
+        terminated=steps.terminated[examples],
+    )
     by_pair = np.bincount(pairs, minlength=len(states) * n_actions).reshape(len(states), n_actions)
     episodes, first_states = find_episodes(
         steps, needs_starts=start is None, has_episode_column="episode" in sheet.columns
     )
     check_endings_are_marked(sheet, steps, labels, len(first_states))
     if start is None:
-        first, n_starts = np.bincount(first_states, minlength=len(states)) / len(first_states), float(len(first_states))
+        start_distribution = np.bincount(first_states, minlength=len(states)) / len(first_states)
+        n_starts = float(len(first_states))
     else:
-        first, n_starts = start_by_label(start, states), math.inf
-    may_end = "terminated" in sheet.columns or "done" in sheet.columns
-    return Counts(labels, counted, by_pair, first, n_starts, outcomes, episodes, sheet.state_columns, may_end)
+        start_distribution = start_by_label(start, states)
+        n_starts = math.inf
+    return Counts(
+        labels=labels,
+        outcomes=counted,
+        by_pair=by_pair,
+        start=start_distribution,
+        n_starts=n_starts,
+        row_outcomes=outcomes,
+        row_episodes=episodes,
+        state_columns=sheet.state_columns,
+        may_end="terminated" in sheet.columns or "done" in sheet.columns,
+    )

@@ -89,7 +89,7 @@ def _breaks_are_gaps(timeline: _Timeline, has_episode_column: bool) -> bool:
         is_rare = may_be_reordered.sum() <= max(1, len(first_states) / 10)
         if not (is_rare and np.isin(first_states[may_be_reordered], first_states[~is_broken]).all()):
             return False
-    return timeline.n_breaks <= _SHARE_OF_CHANCE * _breaks_by_chance(timeline)
+    return bool(timeline.n_breaks <= _SHARE_OF_CHANCE * _breaks_by_chance(timeline))
 
 
 def find_episodes(steps: Steps, needs_starts: bool, has_episode_column: bool) -> tuple[np.ndarray, np.ndarray]:

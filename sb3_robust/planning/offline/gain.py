@@ -53,7 +53,8 @@ def _halves(counts: Counts) -> tuple[Counts, Counts]:
     episodes = np.unique(counts.row_episodes, return_inverse=True)[1]
     if episodes.max() + 1 < _FEWEST_EPISODES:
         episodes = np.arange(len(episodes))
-    in_first = (np.random.default_rng(0).permutation(episodes.max() + 1) % 2 == 0)[episodes]
+    shuffled = np.random.default_rng(0).permutation(episodes.max() + 1)
+    in_first = shuffled[episodes] % 2 == 0
     counts = counts._replace(row_episodes=episodes)
     return counts.of_rows(in_first), counts.of_rows(~in_first)
 
@@ -64,13 +65,16 @@ def _evaluate(counts: Counts, gamma: float, actions: np.ndarray, elsewhere: np.n
 
     :param elsewhere: The values of the states that these rows never act from.
     """
-    seen, (n_states, n_actions) = counts.outcomes, counts.by_pair.shape
+    seen = counts.outcomes
+    n_states, n_actions = counts.by_pair.shape
     states, taken = np.divmod(seen.pairs, n_actions)
     n_rows = counts.by_pair.sum(axis=1)
+    # The weight of one row in its state's mean, under the logged mix or under the chosen action.
     in_the_mix = 1 / np.maximum(n_rows, 1)[states]
     if_chosen = (taken == actions[states]) / np.maximum(counts.by_pair[states, taken], 1)
     weights = np.where(actions[states] == KEEPS_TO_LOG, in_the_mix, if_chosen) * (n_rows[states] > 0)
-    shares, discounts = weights * seen.probabilities, np.where(seen.terminated, 0.0, gamma)
+    shares = weights * seen.probabilities
+    discounts = np.where(seen.terminated, 0.0, gamma)
     moves = sparse.csr_array((shares * discounts, (states, seen.next_states)), shape=(n_states, n_states))
     system = sparse.csr_array(sparse.eye_array(n_states) - moves)
     rewards = np.where(n_rows > 0, np.bincount(states, shares * seen.rewards, n_states), elsewhere)
@@ -92,10 +96,12 @@ class _Comparison:
     """Compares plans with the logged policy, on parts of one log."""
 
     def __init__(self, games: LogGames) -> None:
-        self._games, n_states = games, len(games.acted)
+        self._games = games
+        n_states = len(games.acted)
         self._logged = np.full(n_states, KEEPS_TO_LOG)
         # A state that a part lacks is worth the same to both policies.
-        self._elsewhere = _evaluate(games.counts, games.gamma, self._logged, np.full(n_states, games.floor)).values
+        lowest_values = np.full(n_states, games.lowest_value)
+        self._elsewhere = _evaluate(games.counts, games.gamma, self._logged, lowest_values).values
 
     def _plan(self, planning: Counts, judging: Counts, caution: float) -> np.ndarray:
         actions = LogGames(planning, self._games.gamma, self._games.worst_reward).choose(caution)
@@ -105,7 +111,8 @@ class _Comparison:
 
     def _one_more_disaster(self, planned: _Evaluation, logged: _Evaluation) -> float:
         """The most that one more row takes off the gain, if it pays the worst reward and leads to the worst state."""
-        games, seen = self._games, self._games.counts.outcomes
+        games = self._games
+        seen = self._games.counts.outcomes
         worst_state = np.where(games.acted, planned.values, np.inf).argmin()
         ending_is_worse = games.counts.may_end and planned.values[worst_state] > 0
         states = seen.pairs // games.counts.by_pair.shape[1]
@@ -127,10 +134,13 @@ class _Comparison:
         quantile = max(NormalDist().inv_cdf(confidence), 0.0)
         margin = math.hypot(quantile * error, n_missed * self._one_more_disaster(planned, logged))
         rounding = 1e-9 * float(judging.start @ np.abs(planned.values))
-        value, logged_value = float(judging.start @ planned.values), float(judging.start @ logged.values)
+        value = float(judging.start @ planned.values)
+        logged_value = float(judging.start @ logged.values)
         value_error = _standard_error(judging, planned.values, planned.influences)
         # Rows that show no difference and no noise, as when no reward was ever seen, tell nothing.
-        lower_bound = gain - margin - rounding if max(abs(gain), margin) > rounding else -math.inf
+        lower_bound = -math.inf
+        if max(abs(gain), margin) > rounding:
+            lower_bound = gain - margin - rounding
         return Candidate(actions, caution, gain, lower_bound, value, value_error, logged_value)
 
     def best_caution(self, counts: Counts, cautions: tuple[float, ...], confidence: float) -> float:
@@ -141,12 +151,15 @@ class _Comparison:
 
         def total_gain(caution: float) -> float:
             one_way = self.candidate(first, second, caution, confidence)
-            return one_way.gain + self.candidate(second, first, caution, confidence).gain
+            other_way = self.candidate(second, first, caution, confidence)
+            return one_way.gain + other_way.gain
 
         return max(cautions, key=total_gain)
 
 
 def find_candidate(games: LogGames, cautions: tuple[float, ...], confidence: float) -> Candidate:
     """The first half of the log chooses the caution and the plan, and the second half judges that very plan."""
-    comparison, (planning, judging) = _Comparison(games), _halves(games.counts)
-    return comparison.candidate(planning, judging, comparison.best_caution(planning, cautions, confidence), confidence)
+    comparison = _Comparison(games)
+    planning, judging = _halves(games.counts)
+    caution = comparison.best_caution(planning, cautions, confidence)
+    return comparison.candidate(planning, judging, caution, confidence)

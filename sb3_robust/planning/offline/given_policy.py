@@ -1,7 +1,5 @@
 """Reads a given policy for the states and actions of a log."""
 
-from typing import Any
-
 import numpy as np
 
 from sb3_robust.common import validation
@@ -11,11 +9,12 @@ from sb3_robust.planning.offline.counts import Counts
 from sb3_robust.tables.layout import Label
 
 
-def policy_on_log(policy: Any, counts: Counts, check_spelling: bool) -> tuple[np.ndarray, list[Label]]:
+def policy_on_log(policy: object, counts: Counts, check_spelling: bool) -> tuple[np.ndarray, list[Label]]:
     """A row of probabilities for each state, and the actions of the columns that come after the log's own."""
     if isinstance(policy, str) and policy == "logged":
         return counts.logged_policy(), []
-    tried, actions = counts.by_pair > 0, list(counts.labels.actions or ())
+    tried = counts.by_pair > 0
+    actions = list(counts.labels.actions or ())
     acted = tried.sum(axis=1) > 0
     table, others = read_policy("policy", policy, Domain(counts.labels, tried, acted, None, counts.state_columns))
     table[acted] = validation.probabilities("policy", table[acted], table[acted].shape)
@@ -24,6 +23,9 @@ def policy_on_log(policy: Any, counts: Counts, check_spelling: bool) -> tuple[np
             f"None of the policy's actions, such as {others[-1]!r}, is among the log's, {actions[:9]}. Use the same "
             "labels."
         )
-    for slip, meant in find_slips(others, actions) if check_spelling else ():
-        raise ValueError(f"policy takes the action {slip!r}, and the log has {meant!r}. Spell them alike. {IF_MEANT}")
+    if check_spelling:
+        for slip, meant in find_slips(others, actions):
+            raise ValueError(
+                f"policy takes the action {slip!r}, and the log has {meant!r}. Spell them alike. {IF_MEANT}"
+            )
     return table, others

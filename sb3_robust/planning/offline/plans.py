@@ -1,17 +1,17 @@
 """A policy from logged transitions, and what a log says of any policy."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from sb3_robust.common import validation
+from sb3_robust.mdp.readers.rows import Start
 from sb3_robust.planning.offline.counts import Counts, count_log
 from sb3_robust.planning.offline.gain import CAUTIONS, DEFAULT_CAUTION, KEEPS_TO_LOG, find_candidate
 from sb3_robust.planning.offline.games import LogGames
 from sb3_robust.planning.offline.given_policy import policy_on_log
-from sb3_robust.planning.offline.results import LogEvaluation, LogPlan
-from sb3_robust.planning.offline.steps import read_log
+from sb3_robust.planning.offline.results import Choice, LogEvaluation, LogPlan
+from sb3_robust.planning.offline.steps import Log, read_log
 from sb3_robust.planning.solvers.settings import required_gamma
 from sb3_robust.tables.layout import Label, Labels
 
@@ -25,8 +25,10 @@ def _checked_confidence(confidence: float) -> float:
 def _cautions(caution: float | str | None) -> tuple[float, ...]:
     if caution is None:
         return (DEFAULT_CAUTION,)
+    if caution == "auto":
+        return CAUTIONS
     try:
-        return CAUTIONS if caution == "auto" else (validation.number("caution", caution, 0.0),)
+        return (validation.number("caution", caution, 0.0),)
     except ValueError:
         raise ValueError(f"caution must be 'auto' or a number of at least 0, like 1, not {caution!r}.") from None
 
@@ -37,22 +39,25 @@ def _probabilities(counts: Counts, actions: np.ndarray) -> np.ndarray:
     return np.where(actions == KEEPS_TO_LOG, counts.logged_policy(), actions == np.arange(counts.by_pair.shape[1]))
 
 
-def _by_label(probabilities: np.ndarray, labels: Labels) -> dict[Label, Any]:
+def _by_label(probabilities: np.ndarray, labels: Labels) -> dict[Label, Choice]:
     policy = {}
     for state in np.flatnonzero(probabilities.any(axis=1)):
         shares = probabilities[state]
         mix = {labels.action(action): float(shares[action]) for action in np.flatnonzero(shares)}
-        policy[labels.state(state)] = mix if len(mix) > 1 else labels.action(shares.argmax())
+        if len(mix) > 1:
+            policy[labels.state(state)] = mix
+        else:
+            policy[labels.state(state)] = labels.action(shares.argmax())
     return policy
 
 
 def plan_from_log(
-    log: Any,
+    log: Log,
     gamma: float,
     confidence: float = 0.95,
     caution: float | str | None = None,
     worst_reward: float | None = None,
-    start: Any = None,
+    start: Start | None = None,
     *,
     state: str | Sequence[str] | None = None,
     drop_reset_rows: bool | None = None,
@@ -77,19 +82,27 @@ def plan_from_log(
     :param check_spelling: Whether to refuse a label that seems to be a misspelling of another.
     :return: The policy and its figures.
     """
-    confidence, cautions = _checked_confidence(confidence), _cautions(caution)
+    confidence = _checked_confidence(confidence)
+    cautions = _cautions(caution)
     counts = count_log(read_log(log, state, check_spelling), start, drop_reset_rows)
-    games, labels = LogGames(counts, gamma, worst_reward), counts.labels
+    games = LogGames(counts, gamma, worst_reward)
+    labels = counts.labels
     candidate = find_candidate(games, cautions, confidence)
     is_taken = candidate.gain_lower_bound > 0 or caution not in (None, "auto")
-    actions = candidate.actions if is_taken else np.full_like(candidate.actions, KEEPS_TO_LOG)
-    held_out = candidate.value if is_taken else candidate.logged_value
+    if is_taken:
+        actions = candidate.actions
+        held_out = candidate.value
+        gain = candidate.gain
+    else:
+        actions = np.full_like(candidate.actions, KEEPS_TO_LOG)
+        held_out = candidate.logged_value
+        gain = 0.0
     probabilities = _probabilities(counts, actions)
     evaluation, estimates, bounds = games.assess(probabilities, [], confidence)
     states, taken = np.nonzero(probabilities)
     columns = {
-        "state": [*map(labels.state, states)],
-        "action": [*map(labels.action, taken)],
+        "state": [labels.state(each) for each in states],
+        "action": [labels.action(each) for each in taken],
         "probability": probabilities[states, taken].tolist(),
         "estimate": estimates[states].tolist(),
         "lower_bound": bounds[states].tolist(),
@@ -97,31 +110,33 @@ def plan_from_log(
         "keeps_to_log": (actions[states] == KEEPS_TO_LOG).tolist(),
     }
     excess = evaluation.estimate - held_out
+    is_inflated = bool(excess > max(3 * candidate.value_error, 0.02 * abs(held_out)))
+    by_frequency = np.argsort(-counts.by_pair.sum(axis=0), kind="stable")
     return LogPlan(
         **vars(evaluation),
         policy=_by_label(probabilities, labels),
         candidate=_by_label(_probabilities(counts, candidate.actions), labels),
         is_logged_policy=not is_taken,
-        fallback_actions=[labels.action(each) for each in np.argsort(-counts.by_pair.sum(axis=0), kind="stable")],
+        fallback_actions=[labels.action(each) for each in by_frequency],
         labels=labels,
         caution=candidate.caution,
-        gain=candidate.gain if is_taken else 0.0,
+        gain=gain,
         candidate_gain=candidate.gain,
         gain_lower_bound=candidate.gain_lower_bound,
         held_out_value=held_out,
-        estimate_is_inflated=is_taken and bool(excess > max(3 * candidate.value_error, 0.02 * abs(held_out))),
+        estimate_is_inflated=is_taken and is_inflated,
         _columns=columns,
         _state_columns=counts.state_columns,
     )
 
 
 def evaluate_on_log(
-    log: Any,
-    policy: Any,
+    log: Log,
+    policy: object,
     gamma: float | None = None,
     confidence: float = 0.95,
     worst_reward: float | None = None,
-    start: Any = None,
+    start: Start | None = None,
     *,
     state: str | Sequence[str] | None = None,
     drop_reset_rows: bool | None = None,
@@ -145,4 +160,5 @@ def evaluate_on_log(
     confidence = _checked_confidence(confidence)
     counts = count_log(read_log(log, state, check_spelling), start, drop_reset_rows)
     games = LogGames(counts, required_gamma(policy, gamma), worst_reward)
-    return games.assess(*policy_on_log(policy, counts, check_spelling), confidence)[0]
+    probabilities, other_actions = policy_on_log(policy, counts, check_spelling)
+    return games.assess(probabilities, other_actions, confidence).evaluation

@@ -8,14 +8,17 @@ import numpy as np
 
 from sb3_robust.planning.offline.steps import Steps
 
-_MOST_ENVS, _N_PROBES, _MOST_TRIES = 4096, 200, 8
+_MOST_ENVS = 4096
+_N_PROBES = 200
+_MOST_TRIES = 8
 # Below 1, since several such logs may have been joined.
 _NEARLY_ALL = 0.95
 
 
-def _find(steps: Steps) -> tuple[np.ndarray, int]:
+def _find_reset_rows(steps: Steps) -> tuple[np.ndarray, int]:
     """The rows that look like resets, if nearly every ending has one. Also how many environments take turns."""
-    n_rows, endings = len(steps.ends), np.flatnonzero(steps.ends)
+    n_rows = len(steps.ends)
+    endings = np.flatnonzero(steps.ends)
     probes = np.linspace(0, n_rows // 2 - 1, min(_N_PROBES, n_rows // 2)).astype(np.int64)
     counts = np.arange(1, min(_MOST_ENVS, n_rows // 2) + 1)
     # In such a log every row starts where the same environment's last one ended.
@@ -46,7 +49,7 @@ def without_reset_rows(steps: Steps, drop: bool | None) -> Steps:
     """
     if drop is False or not steps.ends[:-1].any():
         return steps
-    rows, n_envs = _find(steps)
+    rows, n_envs = _find_reset_rows(steps)
     if drop is None:
         if len(rows) > 1 and not _are_first_moves(steps, rows, n_envs):
             raise ValueError(
@@ -60,5 +63,7 @@ def without_reset_rows(steps: Steps, drop: bool | None) -> Steps:
             "drop_reset_rows found no such rows. They are known by following each ending, from its next_state and with "
             "a reward of 0, so keep the rows in the order in which they were logged. If there are none, leave it out."
         )
-    lanes = np.arange(len(steps.ends)) % n_envs
-    return steps._replace(histories=steps.histories * n_envs + lanes).where(np.delete(np.arange(len(lanes)), rows))
+    # Each environment is a history of its own.
+    all_rows = np.arange(len(steps.ends))
+    histories = steps.histories * n_envs + all_rows % n_envs
+    return steps._replace(histories=histories).where(np.delete(all_rows, rows))

@@ -4,19 +4,24 @@ import itertools
 import os
 import textwrap
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from sb3_robust.common.masks import parse_masks
 from sb3_robust.common.spaces import Actions
-from sb3_robust.mdp.policy_files import write_policy
+from sb3_robust.mdp.policy_files import PolicyColumns, write_policy
 from sb3_robust.mdp.readers.cells import as_label
 from sb3_robust.mdp.readers.sheet import flattened
 from sb3_robust.planning.wording import REWARDS, Terms, starting_from
 from sb3_robust.tables.layout import Label, Labels
+
+Choice: TypeAlias = Label | dict[Label, float]
+"""An action, or ``{action: probability}``."""
 
 
 class ThinState(NamedTuple):
@@ -33,6 +38,18 @@ class ThinState(NamedTuple):
     action: Label
     n_rows: int
     cost: float
+
+
+def _describe_thin_state(thin: ThinState) -> str:
+    if thin.action is None:
+        evidence = "which the log never acts from"
+    elif thin.n_rows == 0:
+        evidence = f"action {thin.action}, which the log never tries there"
+    elif thin.n_rows == 1:
+        evidence = f"action {thin.action}, in 1 row"
+    else:
+        evidence = f"action {thin.action}, in {thin.n_rows:,} rows"
+    return f"  state {thin.state}, {evidence}, loosens the bound by {thin.cost:.3g}"
 
 
 @dataclass(frozen=True)
@@ -66,6 +83,8 @@ class LogEvaluation:
     _has_endings: bool = field(repr=False)
 
     def _notes(self, terms: Terms) -> list[str]:
+        too_loose = "too low" if terms is REWARDS else "too high"
+        beyond = "below" if terms is REWARDS else "above"
         notes = []
         if self._untried:
             state, action = next(iter(self._untried.items()))
@@ -80,13 +99,13 @@ class LogEvaluation:
             )
         if not self.bound_is_useful:
             notes.append(
-                f"The {terms.bound} on the {terms.value} itself is too {'low' if terms is REWARDS else 'high'} to be "
+                f"The {terms.bound} on the {terms.value} itself is {too_loose} to be "
                 "of use: the log is too thin for that. More rows would tighten it."
             )
         notes.append(
             "No bound here is a certificate: their coverage is measured, not proven. They assume that the logged state "
             f"is all that matters, that whoever acted saw nothing else, and that no {terms.reward} lies "
-            f"{'below' if terms is REWARDS else 'above'} {terms.number(self.worst_reward)}."
+            f"{beyond} {terms.number(self.worst_reward)}."
         )
         return notes
 
@@ -102,11 +121,11 @@ class LogEvaluation:
         lines = self._figures(terms)
         if self.thin_states:
             lines += ["", "Where the log is thin:"]
-        for state, action, n_rows, cost in self.thin_states[:5]:
-            rows = f"in {n_rows:,} row{'' if n_rows == 1 else 's'}" if n_rows else "which the log never tries there"
-            tried = "which the log never acts from" if action is None else f"action {action}, {rows}"
-            lines.append(f"  state {state}, {tried}, loosens the bound by {cost:.3g}")
-        return "\n".join([*lines, *(f"\n{textwrap.fill(note, 100)}" for note in self._notes(terms))])
+        for thin in self.thin_states[:5]:
+            lines.append(_describe_thin_state(thin))
+        for note in self._notes(terms):
+            lines += ["", textwrap.fill(note, 100)]
+        return "\n".join(lines)
 
     def __str__(self) -> str:
         return self._text(REWARDS)
@@ -133,18 +152,18 @@ class LogPlan(LogEvaluation):
     :ivar fallback_actions: The log's actions, the most frequent first. In any other state, the first is taken.
     """
 
-    policy: dict[Label, Any] = field(repr=False)
+    policy: dict[Label, Choice] = field(repr=False)
     fallback_actions: list[Label] = field(repr=False)
     labels: Labels = field(repr=False)
     is_logged_policy: bool
-    candidate: dict[Label, Any] = field(repr=False)
+    candidate: dict[Label, Choice] = field(repr=False)
     gain: float
     candidate_gain: float
     gain_lower_bound: float
     held_out_value: float
     estimate_is_inflated: bool
     caution: float
-    _columns: dict[str, list[Any]] = field(repr=False)
+    _columns: PolicyColumns = field(repr=False)
     _state_columns: tuple[str, ...] | None = field(repr=False)
 
     def _verdict(self, terms: Terms) -> list[str]:
@@ -158,7 +177,7 @@ class LogPlan(LogEvaluation):
                 f"The candidate's {terms.gain}, at caution {self.caution:g}: {gain}.",
             ]
         verdict = "better" if self.gain_lower_bound > 0 else "not shown to be better"
-        n_kept = len({*itertools.compress(self._columns["state"], self._columns["keeps_to_log"])})
+        n_kept = len(set(itertools.compress(self._columns["state"], self._columns["keeps_to_log"])))
         return [
             f"{terms.gain.capitalize()} over the logged policy: {gain}.",
             f"The plan is {verdict} than the logged policy. Its caution is {self.caution:g}.",
@@ -180,16 +199,21 @@ class LogPlan(LogEvaluation):
         )
         return [fallback, *super()._notes(terms)]
 
-    def _states(self, observation: Any) -> tuple[list[Label], bool]:
+    def _states(self, observation: Label) -> tuple[list[Label], bool]:
+        """The labels of one state or of a batch, and whether it is a batch."""
         example = self.labels.state(0)
         if isinstance(observation, dict):
             observation = tuple(observation[key] for key in sorted(observation))
         if isinstance(observation, tuple) and any(np.ndim(part) for part in observation):
             is_batch_of_one = all(np.shape(part)[:1] == (1,) for part in observation)
-            is_one = flattened(observation).size == np.size(example) and not is_batch_of_one
-            observation = flattened(observation)[0] if is_one else flattened(observation, len(observation[0]))
-        batched = np.ndim(observation) > isinstance(example, tuple)
-        return [as_label(each) for each in (observation if batched else [observation])], batched
+            if flattened(observation).size == np.size(example) and not is_batch_of_one:
+                observation = flattened(observation)[0]
+            else:
+                observation = flattened(observation, len(observation[0]))
+        state_ndim = 1 if isinstance(example, tuple) else 0
+        if np.ndim(observation) > state_ndim:
+            return [as_label(each) for each in observation], True
+        return [as_label(observation)], False
 
     def _action(self, state: Label, mask: np.ndarray | None, deterministic: bool) -> Label:
         choice = self.policy.get(state, self.fallback_actions[0])
@@ -197,19 +221,20 @@ class LogPlan(LogEvaluation):
         if mask is not None:
             fallback = next((action for action in self.fallback_actions if mask[action]), int(mask.argmax()))
             mix = {action: share for action, share in mix.items() if mask[action]} or {fallback: 1.0}
-        actions, shares = list(mix), np.array(list(mix.values()))
+        actions = list(mix)
+        shares = np.array(list(mix.values()))
         if deterministic or len(actions) == 1:
             return actions[shares.argmax()]
         return actions[np.random.choice(len(actions), p=shares / shares.sum())]
 
     def predict(
         self,
-        observation: Any,
-        state: Any = None,
+        observation: Label,
+        state: object = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
-        action_masks: Any = None,
-    ) -> tuple[Any, None]:
+        action_masks: ArrayLike | None = None,
+    ) -> tuple[Label | np.ndarray, None]:
         """
         The action for a state, in the log's labels. A state that the log lacks is warned of.
 
@@ -226,15 +251,18 @@ class LogPlan(LogEvaluation):
             warnings.warn(
                 "The log never acts from this state, so the policy takes its most frequent action.", stacklevel=2
             )
-        masks: Any = [None] * len(states)
+        masks: Iterable[np.ndarray | None] = [None] * len(states)
         if action_masks is not None:
             width = np.shape(action_masks)[-1]
             if not all(action in range(width) for action in self.fallback_actions):
                 raise ValueError("action_masks needs a log whose actions are numbered from 0, as the masks are.")
             masks = parse_masks(action_masks, Actions(spaces.Discrete(width)), len(states))
         actions = [self._action(each, mask, deterministic) for each, mask in zip(states, masks, strict=True)]
-        kind = object if any(isinstance(action, str) for action in actions) else None
-        return (np.array(actions, dtype=kind) if batched else actions[0]), None
+        if not batched:
+            return actions[0], None
+        if any(isinstance(action, str) for action in actions):
+            return np.array(actions, dtype=object), None
+        return np.array(actions), None
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """
@@ -245,3 +273,13 @@ class LogPlan(LogEvaluation):
         :param path: The file to write.
         """
         write_policy(path, self._columns, self._state_columns)
+
+
+def describe_plan(plan: LogPlan, terms: Terms) -> str:
+    """What ``print`` gives, in rewards or in costs."""
+    return plan._text(terms)
+
+
+def plan_columns(plan: LogPlan) -> PolicyColumns:
+    """What :meth:`LogPlan.to_csv` writes."""
+    return plan._columns

@@ -1,16 +1,17 @@
 """Reads the rows of a log, each of which is one step."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sb3_robust.common import validation
 from sb3_robust.mdp.readers.cells import read_labels, read_numbers
 from sb3_robust.mdp.readers.csv_file import is_blank
 from sb3_robust.mdp.readers.endings import log_endings
 from sb3_robust.mdp.readers.rows import check_rewards
-from sb3_robust.mdp.readers.sheet import Sheet, flattened, read_sheet
+from sb3_robust.mdp.readers.sheet import Sheet, Source, flattened, read_sheet
 from sb3_robust.mdp.readers.spelling import check_labels
 from sb3_robust.mdp.readers.table_or_log import is_table
 from sb3_robust.tables.layout import Label, Labels
@@ -33,22 +34,50 @@ class Steps(NamedTuple):
         return Steps(*(column[chosen] for column in self))
 
 
-def _from_minari(dataset: Any) -> Sheet:
+class MinariEpisode(Protocol):
+    observations: ArrayLike
+    actions: ArrayLike
+    rewards: np.ndarray
+    terminations: np.ndarray
+
+
+class MinariDataset(Protocol):
+    """As much of one as is read, so that Minari need not be installed."""
+
+    def iterate_episodes(self) -> Iterable[MinariEpisode]: ...
+
+
+Log: TypeAlias = "Source | MinariDataset"
+
+
+def _from_minari(dataset: MinariDataset) -> Sheet:
     episodes = []
     for episode in dataset.iterate_episodes():
         n_steps = len(episode.rewards)
-        seen, taken = flattened(episode.observations, n_steps + 1), flattened(episode.actions, n_steps)
-        is_last = np.arange(n_steps) == n_steps - 1
-        episodes.append((seen[:-1], taken, episode.rewards, seen[1:], episode.terminations, is_last))
+        observations = flattened(episode.observations, n_steps + 1)
+        episodes.append(
+            {
+                "state": observations[:-1],
+                "action": flattened(episode.actions, n_steps),
+                "reward": episode.rewards,
+                "next_state": observations[1:],
+                "terminated": episode.terminations,
+                "truncated": np.arange(n_steps) == n_steps - 1,
+            }
+        )
     if not episodes:
         raise ValueError("The Minari dataset has no episodes.")
-    names = ("state", "action", "reward", "next_state", "terminated", "truncated")
-    columns = dict(zip(names, map(np.concatenate, zip(*episodes, strict=True)), strict=True))
+    columns = {}
+    for name in episodes[0]:
+        columns[name] = np.concatenate([each[name] for each in episodes])
     return read_sheet(columns)._replace(name="The Minari dataset")
 
 
-def read_log(log: Any, state: str | Sequence[str] | None, check_spelling: bool) -> Sheet:
-    sheet = _from_minari(log) if hasattr(log, "iterate_episodes") else read_sheet(log, state, check_spelling)
+def read_log(log: Log, state: str | Sequence[str] | None, check_spelling: bool) -> Sheet:
+    if hasattr(log, "iterate_episodes"):
+        sheet = _from_minari(cast(MinariDataset, log))
+    else:
+        sheet = read_sheet(cast(Source, log), state, check_spelling)
     if is_table(sheet):
         raise ValueError(f"{sheet.name} has probabilities, so it is a table. Read it with FiniteMDP.from_rows.")
     sheet.require("state", "action", "reward", "next_state")
@@ -57,8 +86,9 @@ def read_log(log: Any, state: str | Sequence[str] | None, check_spelling: bool) 
 
 def _with_next_states(sheet: Sheet, terminated: np.ndarray) -> Sheet:
     """Nothing follows an ending, so where its next state is blank, its own state stands in."""
-    here, there = sheet.columns["state"], sheet.columns["next_state"]
-    blank = is_blank(there)
+    states = sheet.columns["state"]
+    next_states = sheet.columns["next_state"]
+    blank = is_blank(next_states)
     if not blank.any():
         return sheet
     unknown = blank & ~terminated
@@ -68,15 +98,28 @@ def _with_next_states(sheet: Sheet, terminated: np.ndarray) -> Sheet:
             "the next_state is missing, which only a row marked terminated may be. If the episode ended there, mark "
             "it. Remove the row only if the episode was cut off, or its ending and its reward are lost.",
         )
-    filled = there.astype(object).mask(blank, here.to_numpy(dtype=object))
+    filled = next_states.astype(object).mask(blank, states.to_numpy(dtype=object))
     return sheet._replace(columns=sheet.columns.assign(next_state=filled))
 
 
+def _looks_measured(label: Label) -> bool:
+    if isinstance(label, tuple):
+        return any(map(_has_decimals, label))
+    return _has_decimals(label)
+
+
+def _has_decimals(part: Label) -> bool:
+    return isinstance(part, float) or (isinstance(part, str) and "." in part)
+
+
 def _check_repeats(sheet: Sheet, what: str, codes: np.ndarray, labels: list[Label]) -> None:
-    n_rows, n_distinct = len(codes), np.count_nonzero(np.bincount(codes))
-    parts = labels[0] if isinstance(labels[0], tuple) else (labels[0],)
-    looks_measured = any(isinstance(part, float) or (isinstance(part, str) and "." in part) for part in parts)
-    if n_rows >= (10 if looks_measured else 100) and n_distinct > (0.5 if looks_measured else 0.9) * n_rows:
+    n_rows = len(codes)
+    n_distinct = np.count_nonzero(np.bincount(codes))
+    if _looks_measured(labels[0]):
+        hardly_repeat = n_rows >= 10 and n_distinct > 0.5 * n_rows
+    else:
+        hardly_repeat = n_rows >= 100 and n_distinct > 0.9 * n_rows
+    if hardly_repeat:
         raise ValueError(
             f"{sheet.name} has {n_distinct:,} different {what} in {n_rows:,} rows, so they hardly ever repeat and "
             "nothing can be counted. Bin them first, for example with pandas.cut."
@@ -92,9 +135,12 @@ def read_steps(sheet: Sheet) -> tuple[Steps, Labels]:
     validation.check_size("The table of states and actions", len(states) * len(actions), "Bin the states or actions.")
     [rewards] = read_numbers(sheet, "reward")
     check_rewards(sheet, rewards)
-    histories = read_labels(sheet, "episode")[1][0] if "episode" in sheet.columns else np.zeros_like(origins)
+    histories = np.zeros_like(origins)
+    if "episode" in sheet.columns:
+        _, [histories] = read_labels(sheet, "episode")
     labels = Labels(states, actions)
     if sheet.check_spelling:
         has_rows = np.bincount(origins, minlength=len(states)) > 0
-        check_labels(sheet, labels, has_rows, np.bincount(next_states[~terminated], minlength=len(states)) > 0)
+        is_entered = np.bincount(next_states[~terminated], minlength=len(states)) > 0
+        check_labels(sheet, labels, has_rows, is_entered)
     return Steps(origins, taken, rewards, next_states, terminated, ends, histories), labels

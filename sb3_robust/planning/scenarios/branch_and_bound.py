@@ -17,7 +17,9 @@ from sb3_robust.planning.scenarios.joint_problem import JointProblem, Values
 from sb3_robust.planning.scenarios.local_search import LocalSearch
 
 # In the units of JointProblem.cost. Limits on work use these, not a clock, so that results are repeatable.
-_WORK_ON_NODES, _WORK_ON_A_START, _WORK_ON_IMPROVING = 2_000_000_000, 1_000_000_000, 5_000_000_000
+_WORK_ON_NODES = 2_000_000_000
+_WORK_ON_A_START = 1_000_000_000
+_WORK_ON_IMPROVING = 5_000_000_000
 _FEWEST_EVALUATIONS = 16
 
 
@@ -37,33 +39,66 @@ class Search:
     """
 
     def __init__(self, problem: JointProblem, criterion: Criterion, first: np.ndarray, slack: float, bar: tqdm) -> None:
-        self._problem, self._criterion, self._slack, self._bar = problem, criterion, slack, bar
+        self._problem = problem
+        self._criterion = criterion
+        self._slack = slack
+        self._bar = bar
         self._open = [_Node(-float(criterion.score(criterion.best_values)), 0, ())]
-        self._numbers, self._closed_bound = itertools.count(1), -np.inf
+        self._numbers = itertools.count(1)
+        self._closed_bound = -np.inf
         self.local = LocalSearch(problem, criterion, first, self._report)
         self.n_nodes = 0
 
     @property
     def bound(self) -> float:
         """No policy scores more, up to the error of the scenarios' own optima."""
-        return max(self.local.best.score, self._closed_bound, -self._open[0].negated_bound if self._open else -np.inf)
+        bound = max(self.local.best.score, self._closed_bound)
+        if self._open:
+            bound = max(bound, -self._open[0].negated_bound)
+        return bound
 
     @property
     def is_done(self) -> bool:
         return not self._open or -self._open[0].negated_bound <= self.local.best.score + self._slack
 
     def _report(self) -> None:
-        best, bound = map(self._criterion.objective, (self.local.best.score, self.bound))
+        best = self._criterion.objective(self.local.best.score)
+        bound = self._criterion.objective(self.bound)
         self._bar.set_postfix_str(f"best {best:.6g}, bound {bound:.6g}", refresh=False)
         self._bar.update(0)
 
     def _start(self, own: Values) -> None:
         """Try the scenarios' own optima, the worst served first, and improve the best policy."""
-        shares = self._criterion.shares(self.local.best.values.start_values, max(np.ptp(own.start_values), self._slack))
-        policies = {own.actions[:, each].tobytes(): own.actions[:, each] for each in np.argsort(-shares, kind="stable")}
-        for policy in itertools.islice(policies.values(), 1 + _WORK_ON_A_START // self._problem.cost):
+        softness = max(np.ptp(own.start_values), self._slack)
+        shares = self._criterion.shares(self.local.best.values.start_values, softness)
+        distinct = {}
+        for scenario in np.argsort(-shares, kind="stable"):
+            policy = own.actions[:, scenario]
+            distinct[policy.tobytes()] = policy
+        n_policies = 1 + _WORK_ON_A_START // self._problem.cost
+        for policy in itertools.islice(distinct.values(), n_policies):
             self.local.evaluate(policy.copy())
         self.local.improve(max(_WORK_ON_IMPROVING // self._problem.cost, 2 * _FEWEST_EVALUATIONS))
+
+    def _may_improve(self, bound: float) -> bool:
+        return bound > self.local.best.score + self._slack
+
+    def _losses(self, own: Values, legal: np.ndarray, bound: float) -> np.ndarray:
+        """``[T, S, A]``: what the scenarios that matter lose by each action, by how often they meet the decision."""
+        shares = self._criterion.shares(own.start_values, bound - self.local.best.score)[:, np.newaxis]
+        weights = (shares + 1e-9) * (self._problem.visits(own) + 1e-12)
+        return np.where(legal, -np.einsum("tks,tksa->tsa", weights, own.advantages()), np.inf)
+
+    def _branch(self, node: _Node, bound: float, losses: np.ndarray, legal: np.ndarray) -> list[_Node]:
+        """A child for each action of the decision on which the scenarios disagree most. The best comes last."""
+        disagreement = losses.min(axis=2)
+        step, state = divmod(int(disagreement.argmax()), disagreement.shape[1])
+        children = []
+        for action in np.argsort(-losses[step, state]).tolist():
+            if legal[step, state, action]:
+                fixed = (*node.fixed, (step, state, action))
+                children.append(_Node(-bound, -next(self._numbers), fixed))
+        return children
 
     def _children(self, node: _Node) -> list[_Node]:
         legal = self._problem.legal.copy()
@@ -73,31 +108,28 @@ class Search:
         bound = min(float(self._criterion.score(own.start_values)) + own.error_bound, -node.negated_bound)
         if not node.fixed:
             self._start(own)
-        if bound > self.local.best.score + self._slack:
-            # What the scenarios that matter lose by each action, weighted by how often they meet the decision.
-            shares = self._criterion.shares(own.start_values, bound - self.local.best.score)[:, np.newaxis]
-            weights = (shares + 1e-9) * (self._problem.visits(own) + 1e-12)
-            losses = np.where(legal, -np.einsum("tks,tksa->tsa", weights, own.advantages()), np.inf)
-            before = self.local.best.score
-            if self.local.evaluate(losses.argmin(axis=2)).score > before + self._slack:
+        if self._may_improve(bound):
+            losses = self._losses(own, legal, bound)
+            previous_score = self.local.best.score
+            compromise = self.local.evaluate(losses.argmin(axis=2))
+            if compromise.score > previous_score + self._slack:
                 self.local.improve(_FEWEST_EVALUATIONS)
-            disagreement = losses.min(axis=2)
-            if bound > self.local.best.score + self._slack and disagreement.max() > 0:
-                step, state = map(int, np.unravel_index(disagreement.argmax(), disagreement.shape))
-                actions = [int(each) for each in np.argsort(-losses[step, state]) if legal[step, state, each]]
-                return [_Node(-bound, -next(self._numbers), (*node.fixed, (step, state, each))) for each in actions]
+            if self._may_improve(bound) and losses.min(axis=2).max() > 0:
+                return self._branch(node, bound, losses, legal)
         self._closed_bound = max(self._closed_bound, bound)
         return []
 
     def run(self, max_nodes: int | None) -> None:
         """It may be interrupted anywhere: ``bound`` stays valid."""
-        self._bar.total = max(_WORK_ON_NODES // self._problem.cost, 1) if max_nodes is None else max_nodes
-        limit = self._bar.total
-        while not self.is_done and self.n_nodes < limit:
+        if max_nodes is None:
+            max_nodes = max(_WORK_ON_NODES // self._problem.cost, 1)
+        self._bar.total = max_nodes
+        while not self.is_done and self.n_nodes < max_nodes:
             node = self._open[0]
             children = self._children(node)
             # Between leaving the heap and its children's arrival, the node's bound must still count.
-            closed, self._closed_bound = self._closed_bound, max(self._closed_bound, -node.negated_bound)
+            closed = self._closed_bound
+            self._closed_bound = max(self._closed_bound, -node.negated_bound)
             heapq.heappop(self._open)
             for child in children:
                 heapq.heappush(self._open, child)

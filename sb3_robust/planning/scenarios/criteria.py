@@ -15,7 +15,9 @@ class Criterion(NamedTuple):
     best_values: np.ndarray
 
     def _margins(self, values: np.ndarray) -> np.ndarray:
-        return values - self.best_values if self.name == "regret" else values
+        if self.name == "regret":
+            return values - self.best_values
+        return values
 
     def score(self, values: np.ndarray, softness: float = 0.0) -> np.ndarray:
         """
@@ -28,15 +30,20 @@ class Criterion(NamedTuple):
         lowest = margins.min(axis=-1)
         if not softness:
             return lowest
-        return lowest - softness * np.log(np.exp((lowest[..., np.newaxis] - margins) / softness).sum(axis=-1))
+        weights = np.exp((lowest[..., np.newaxis] - margins) / softness)
+        return lowest - softness * np.log(weights.sum(axis=-1))
 
     def shares(self, values: np.ndarray, softness: float) -> np.ndarray:
         """How much each scenario counts at these values: the gradient of the score."""
         if self.name == "mean":
             return self.weights
         margins = self._margins(values)
-        shares = np.exp((margins.min() - margins) / softness) if softness else 1.0 * (margins == margins.min())
+        shares = 1.0 * (margins == margins.min())
+        if softness:
+            shares = np.exp((margins.min() - margins) / softness)
         return shares / shares.sum()
 
     def objective(self, score: float) -> float:
-        return max(0.0 - score, 0.0) if self.name == "regret" else score
+        if self.name == "regret":
+            return max(0.0 - score, 0.0)
+        return score

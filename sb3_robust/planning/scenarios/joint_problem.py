@@ -42,13 +42,16 @@ class JointProblem:
     """
 
     def __init__(self, matched: Matched, gamma: float, horizon: int | None, tolerance: float) -> None:
-        table, self._horizon, self._tolerance = matched.table, horizon, tolerance
+        table = matched.table
+        self._horizon = horizon
+        self._tolerance = tolerance
         self.legal = np.broadcast_to(matched.legal, (horizon or 1, *matched.legal.shape))
         self._shape = (len(matched.has_rows), *matched.legal.shape)
         validation.check_size("The scenarios' Q-values", self.legal.size * self._shape[0], "Use a shorter horizon.")
         plan = GlobalSet(0).for_planner(gamma, Problem(table.n_states, table.n_actions, None), table)
         self._game = Game(plan, model_of(table), gamma, np.zeros(0, dtype=np.int64))
-        self._start, self._guess = table.start_distribution.reshape(self._shape[:2]), self._game.zeros()
+        self._start = table.start_distribution.reshape(self._shape[:2])
+        self._guess = self._game.zeros()
         if horizon is not None:
             moves = (gamma * table.probabilities * ~table.terminated, table.next_states, table.offsets)
             self._arrivals = sparse.csr_array(moves, shape=(len(table.offsets) - 1, table.n_states)).T
@@ -61,16 +64,23 @@ class JointProblem:
     def cost(self) -> int:
         """Of one call of :meth:`values` and :meth:`visits`, roughly, in nanoseconds."""
         sweep = self._game.sweep_cost
-        return 2_000_000 + 40 * sweep if self._horizon is None else self._horizon * (100_000 + 5 * sweep)
+        if self._horizon is None:
+            return 2_000_000 + 40 * sweep
+        return self._horizon * (100_000 + 5 * sweep)
 
     def values(self, legal: np.ndarray, policy: np.ndarray | None = None) -> Values:
         """
         :param legal: ``[T, S, A]``.
         :param policy: By default each scenario plays its own best ``legal`` actions.
         """
-        game, choices, shape = self._game, self._game.choices, (len(legal), *self._shape)
-        q_values, actions = np.empty(shape), np.empty(shape[:-1], dtype=np.int64)
-        choices.held[0], following, error_bound = policy is not None, game.zeros(), 0.0
+        game = self._game
+        choices = self._game.choices
+        shape = (len(legal), *self._shape)
+        q_values = np.empty(shape)
+        actions = np.empty(shape[:-1], dtype=np.int64)
+        choices.held[0] = policy is not None
+        next_values = game.zeros()
+        error_bound = 0.0
         for step in reversed(range(len(legal))):
             choices.legal.reshape(self._shape)[:] = legal[step]
             if policy is not None:
@@ -78,21 +88,26 @@ class JointProblem:
             if self._horizon is None:
                 error_bound = discounted_values(game, self._tolerance, self._guess)
             else:
-                following, error_bound = step_back(game, following, error_bound)
-            q_values[step], actions[step] = choices.q_values.reshape(self._shape), choices.actions.reshape(shape[1:3])
+                next_values, error_bound = step_back(game, next_values, error_bound)
+            q_values[step] = choices.q_values.reshape(self._shape)
+            actions[step] = choices.actions.reshape(shape[1:3])
         start_values = (self._start * game.updated[:-2].reshape(self._start.shape)).sum(axis=1)
         return Values(start_values, q_values, actions, error_bound)
 
     def visits(self, values: Values) -> np.ndarray:
         """``[T, K, S]``: how often each decision is met, discounted."""
-        game, start = self._game, self._start.ravel()
+        game = self._game
+        start = self._start.ravel()
         if self._horizon is None:
             game.choices.actions[:] = values.actions.ravel()
-            visits = LinearSolver().solve(game.system(game.gamma).T.tocsr(), np.append(start, [0, 0]), 1e-3)
+            transposed = game.system(game.gamma).T.tocsr()
+            visits = LinearSolver().solve(transposed, np.append(start, [0, 0]), 1e-3)
             return np.maximum(visits[:-2], 0.0).reshape(values.actions.shape)
-        visits, first_pairs = np.empty((self._horizon, len(start))), np.arange(len(start)) * self._shape[2]
+        visits = np.empty((self._horizon, len(start)))
+        first_pairs = np.arange(len(start)) * self._shape[2]
         for step, actions in enumerate(values.actions):
-            visits[step], taken = start, np.zeros(self._arrivals.shape[1])
+            visits[step] = start
+            taken = np.zeros(self._arrivals.shape[1])
             taken[first_pairs + actions.ravel()] = start
             start = self._arrivals @ taken
         return visits.reshape(values.actions.shape)
@@ -105,12 +120,16 @@ class JointProblem:
 
         :param weights: ``[T, K, S]``.
         """
-        game, following = self._game, self._game.zeros()
-        policy, legal = np.empty(self.legal.shape[:2], dtype=np.int64), self.legal[0]
-        game.choices.held[0], game.choices.legal.reshape(self._shape)[:] = False, legal
+        game = self._game
+        next_values = self._game.zeros()
+        policy = np.empty(self.legal.shape[:2], dtype=np.int64)
+        legal = self.legal[0]
+        game.choices.held[0] = False
+        game.choices.legal.reshape(self._shape)[:] = legal
         for step in reversed(range(len(policy))):
-            game.residual(following)
+            game.residual(next_values)
             q_values = np.where(legal, game.choices.q_values.reshape(self._shape), 0.0)
-            policy[step] = np.where(legal, np.einsum("ks,ksa->sa", weights[step], q_values), -np.inf).argmax(axis=1)
-            following[:-2] = q_values[:, np.arange(len(legal)), policy[step]].ravel()
+            weighted = np.einsum("ks,ksa->sa", weights[step], q_values)
+            policy[step] = np.where(legal, weighted, -np.inf).argmax(axis=1)
+            next_values[:-2] = q_values[:, np.arange(len(legal)), policy[step]].ravel()
         return policy

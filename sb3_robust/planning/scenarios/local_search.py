@@ -28,7 +28,9 @@ class LocalSearch:
     def __init__(
         self, problem: JointProblem, criterion: Criterion, first: np.ndarray, report: Callable[[], None]
     ) -> None:
-        self._problem, self._criterion, self._report = problem, criterion, report
+        self._problem = problem
+        self._criterion = criterion
+        self._report = report
         self.n_evaluations = 0
         self.best = self._candidate(first)
 
@@ -51,27 +53,36 @@ class LocalSearch:
         :param effects: ``[decisions, A, K]``: what each change alone does to the values, to first order.
         """
         score = self._criterion.score
-        level, alone = score(values, softness), score(values + effects, softness)
-        actions, gains, changes = alone.argmax(axis=1), alone.max(axis=1) - level, []
-        for decision in np.argsort(-gains, kind="stable")[: min(np.count_nonzero(gains > 0), _MOST_CHANGES)]:
+        level = score(values, softness)
+        score_alone = score(values + effects, softness)
+        actions = score_alone.argmax(axis=1)
+        gains = score_alone.max(axis=1) - level
+        n_tried = min(np.count_nonzero(gains > 0), _MOST_CHANGES)
+        changes = []
+        for decision in np.argsort(-gains, kind="stable")[:n_tried]:
             changed = values + effects[decision, actions[decision]]
             raised = score(changed, softness)
             if raised > level:
-                level, values = raised, changed
+                level = raised
+                values = changed
                 changes.append((decision, actions[decision]))
         return changes
 
     def _effects(self, values: Values) -> np.ndarray:
-        effects = np.moveaxis(self._problem.visits(values)[..., np.newaxis] * values.advantages(), 1, -1)
+        """``[decisions, A, K]``: by the policy gradient theorem, a decision's visits times its advantages."""
+        effects = self._problem.visits(values)[..., np.newaxis] * values.advantages()
+        effects = np.moveaxis(effects, 1, -1)
         return effects.reshape(-1, *effects.shape[2:])
 
     def _step(self, current: Candidate, softness: float, limit: int) -> Candidate | None:
         """A better neighbour, if one is found. Where the effects do not add up, fewer changes are tried."""
-        values, score = current.values, self._criterion.score
+        values = current.values
+        score = self._criterion.score
         changes = self._changes(values.start_values, self._effects(values), softness)
         to_beat = score(values.start_values, softness) + 2 * values.error_bound
         while changes and self.n_evaluations < limit:
-            policy, (decisions, actions) = current.policy.copy(), np.transpose(changes)
+            policy = current.policy.copy()
+            decisions, actions = np.transpose(changes)
             policy.put(decisions, actions)
             found = self.evaluate(policy)
             if score(found.values.start_values, softness) > to_beat:
@@ -79,27 +90,42 @@ class LocalSearch:
             changes = changes[: len(changes) // 2]
         return None
 
-    def _sweep(self, current: Candidate, limit: int) -> None:
+    def _coordinate_ascent(self, current: Candidate, limit: int) -> None:
         """For the mean over a horizon: weigh each scenario by its chance of meeting the decision, and repeat."""
         weights = self._criterion.weights[:, np.newaxis]
         while self.n_evaluations < limit:
             # The small share decides where no scenario comes.
             visits = self._problem.visits(current.values) + 1e-300
-            before, current = current, self.evaluate(self._problem.backward_sweep(weights * visits))
+            before = current
+            current = self.evaluate(self._problem.backward_sweep(weights * visits))
             if current.score <= before.score + 2 * current.values.error_bound:
                 return
 
+    def _softnesses(self, values: Values) -> list[float]:
+        """Of the minimum over the scenarios, for each stage of the search."""
+        if self._criterion.name == "mean":
+            return [0.0]
+        sizes = np.abs(self._effects(values))
+        if not sizes.any():
+            return [0.0]
+        typical = float(np.median(sizes[sizes > 0]))
+        return [each * typical for each in _SOFTNESSES]
+
     def improve(self, n_evaluations: int) -> None:
         """Search from the best policy, with at most so many evaluations."""
-        limit, current = self.n_evaluations + n_evaluations, self.best
+        limit = self.n_evaluations + n_evaluations
+        current = self.best
         if self._criterion.name == "mean" and self._problem.has_horizon:
-            self._sweep(current, limit)
+            self._coordinate_ascent(current, limit)
             return
-        softnesses = [0.0]
-        if self._criterion.name != "mean" and (sizes := np.abs(self._effects(current.values))).any():
-            softnesses = [each * float(np.median(sizes[sizes > 0])) for each in _SOFTNESSES]
+        softnesses = self._softnesses(current.values)
         for stage, softness in enumerate(softnesses):
-            own_limit = self.n_evaluations + (limit - self.n_evaluations) // (len(softnesses) - stage)
-            current = current if softness else self.best
-            while self.n_evaluations < own_limit and (found := self._step(current, softness, own_limit)):
-                current = found
+            n_stages_left = len(softnesses) - stage
+            stage_limit = self.n_evaluations + (limit - self.n_evaluations) // n_stages_left
+            if not softness:
+                current = self.best
+            while self.n_evaluations < stage_limit:
+                better = self._step(current, softness, stage_limit)
+                if better is None:
+                    break
+                current = better

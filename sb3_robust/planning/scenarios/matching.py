@@ -9,7 +9,15 @@ import pandas as pd
 from scipy import sparse
 
 from sb3_robust.common import validation
-from sb3_robust.mdp.finite_mdp import FiniteMDP, checked_mdp
+from sb3_robust.mdp.finite_mdp import (
+    FiniteMDP,
+    bounds_of,
+    checked_mdp,
+    implied_endings_of,
+    labels_of,
+    state_columns_of,
+    table_of,
+)
 from sb3_robust.tables.checks import terminal_rows
 from sb3_robust.tables.layout import Entries, Label, Labels, TransitionTable
 
@@ -24,7 +32,7 @@ def by_name(scenarios: Scenarios) -> dict[Label, FiniteMDP]:
     items = scenarios.items() if isinstance(scenarios, Mapping) else enumerate(scenarios)
     named = {name: checked_mdp(mdp, f"The scenario {name!r}") for name, mdp in items}
     for name, mdp in named.items():
-        if mdp._bounds is not None:
+        if bounds_of(mdp) is not None:
             raise ValueError(
                 f"The scenario {name!r} has lower and upper bounds, but a scenario is one set of probabilities. Give "
                 "only a column probability, or solve that MDP alone, with the set 'interval'."
@@ -35,9 +43,14 @@ def by_name(scenarios: Scenarios) -> dict[Label, FiniteMDP]:
 
 def check_no_state_is_left_out(scenarios: dict[Label, FiniteMDP]) -> None:
     """A state with no rows ends the episode. Where another scenario goes on from it, they may just be missing."""
-    leaves_out = {state: name for name, mdp in scenarios.items() for state in mdp._implied_endings}
-    for name, mdp in scenarios.items() if leaves_out else ():
-        for state in map(mdp._labels.state, np.flatnonzero(mdp._table.has_rows())):
+    leaves_out = {}
+    for name, mdp in scenarios.items():
+        leaves_out.update(dict.fromkeys(implied_endings_of(mdp), name))
+    if not leaves_out:
+        return
+    for name, mdp in scenarios.items():
+        for index in np.flatnonzero(table_of(mdp).has_rows()):
+            state = labels_of(mdp).state(index)
             if state in leaves_out:
                 raise ValueError(
                     f"The scenario {leaves_out[state]!r} can reach the state {state!r} and has no rows for it, though "
@@ -59,25 +72,34 @@ class Matched(NamedTuple):
     left_out: list[str]
     """The states and actions that only some scenarios allow, in words."""
 
-    def mean_mdp(self, weights: np.ndarray) -> FiniteMDP:
-        """The MDP in which each step is that of a scenario drawn anew, among those that have rows for its state."""
-        table, (n_states, n_actions) = self.table, self.legal.shape
-        shares = np.where(self.has_rows | ~self.has_rows.any(axis=0), weights[:, np.newaxis] + 1e-300, 0.0)
+    def mean_table(self, weights: np.ndarray) -> TransitionTable:
+        """The table in which each step is that of a scenario drawn anew, among those that have rows for its state."""
+        table = self.table
+        n_states, n_actions = self.legal.shape
+        counts = self.has_rows | ~self.has_rows.any(axis=0)
+        # The tiny share decides in a state whose scenarios all have the weight 0.
+        shares = np.where(counts, weights[:, np.newaxis] + 1e-300, 0.0)
         shares = np.repeat(shares / shares.sum(axis=0), n_actions, axis=1)
+        pairs = np.arange(shares.size)
+        mixing = sparse.csr_array((shares.ravel(), (pairs % self.legal.size, pairs)))
+
+        # The last column stands for terminating.
         columns = np.where(table.terminated, n_states, table.next_states % n_states)
         moves = sparse.csr_array((table.probabilities, columns, table.offsets), shape=(shares.size, n_states + 1))
-        places = np.arange(shares.size)
-        mixing = sparse.csr_array((shares.ravel(), (places % self.legal.size, places)))
-        mean, rewards = (mixing @ moves).tocoo(), mixing @ table.sum_by_pair(table.probabilities * table.rewards)
-        ends = mean.col == n_states
-        entries = Entries(mean.row, mean.data, np.where(ends, mean.row // n_actions, mean.col), rewards[mean.row], ends)
+        mean = (mixing @ moves).tocoo()
+        rewards = mixing @ table.sum_by_pair(table.probabilities * table.rewards)
+        terminated = mean.col == n_states
+        next_states = np.where(terminated, mean.row // n_actions, mean.col)
+        entries = Entries(mean.row, mean.data, next_states, rewards[mean.row], terminated)
         start = weights @ table.start_distribution.reshape(len(weights), -1)
-        return FiniteMDP(entries.to_table(n_actions, start), _labels=self.labels)
+        return entries.to_table(n_actions, start)
 
 
 def _union(groups: list[list[Label]]) -> list[Label]:
-    labels = list(dict.fromkeys(itertools.chain(*groups)))
-    return sorted(labels) if all(isinstance(label, int) for label in labels) else labels
+    labels = list(dict.fromkeys(itertools.chain.from_iterable(groups)))
+    if all(isinstance(label, int) for label in labels):
+        labels.sort()
+    return labels
 
 
 def _check_shared(labels: Labels, has_rows: np.ndarray, legal: np.ndarray) -> np.ndarray:
@@ -99,34 +121,44 @@ def _check_shared(labels: Labels, has_rows: np.ndarray, legal: np.ndarray) -> np
 
 def match(scenarios: dict[Label, FiniteMDP]) -> Matched:
     mdps = list(scenarios.values())
-    orders = {mdp._state_columns for mdp in mdps if mdp._state_columns and len(mdp._state_columns) > 1}
+    state_columns = [state_columns_of(mdp) for mdp in mdps]
+    orders = {columns for columns in state_columns if columns and len(columns) > 1}
     if len(orders) > 1:
         raise ValueError(f"The scenarios' states have different columns, or another order: {sorted(orders)}.")
-    states, actions = _union([mdp.state_labels for mdp in mdps]), _union([mdp.action_labels for mdp in mdps])
+    states = _union([mdp.state_labels for mdp in mdps])
+    actions = _union([mdp.action_labels for mdp in mdps])
     shape = (len(mdps), len(states), len(actions))
     validation.check_size("The table of scenarios, states and actions", int(np.prod(shape)), "Use fewer scenarios.")
-    is_numbered = all(mdp._labels.states is None and (mdp.n_states, mdp.n_actions) == shape[1:] for mdp in mdps)
+    is_numbered = all(labels_of(mdp).states is None and (mdp.n_states, mdp.n_actions) == shape[1:] for mdp in mdps)
     labels = Labels() if is_numbered else Labels(states, actions)
-    state_indices, action_indices = ({label: index for index, label in enumerate(each)} for each in (states, actions))
+    state_indices = {label: index for index, label in enumerate(states)}
+    action_indices = {label: index for index, label in enumerate(actions)}
 
-    has_rows, legal, start = np.zeros(shape[:2], dtype=bool), np.ones(shape, dtype=bool), np.zeros(shape[:2])
+    has_rows = np.zeros(shape[:2], dtype=bool)
+    legal = np.ones(shape, dtype=bool)
+    start = np.zeros(shape[:2])
     places = []
     for scenario, mdp in enumerate(mdps):
         rows = np.array([state_indices[label] for label in mdp.state_labels])
         columns = np.array([action_indices[label] for label in mdp.action_labels])
-        own = mdp._table.has_rows() | ~mdp.action_mask.all(axis=1)
-        has_rows[scenario, rows], start[scenario, rows], legal[scenario, rows[own]] = own, mdp.start_distribution, False
+        own = table_of(mdp).has_rows() | ~mdp.action_mask.all(axis=1)
+        has_rows[scenario, rows] = own
+        start[scenario, rows] = mdp.start_distribution
+        legal[scenario, rows[own]] = False
         legal[scenario, rows[own, np.newaxis], columns] = mdp.action_mask[own]
         places.append((scenario * len(states) + rows, columns))
     common = _check_shared(labels, has_rows, legal)
     dropped = np.flatnonzero((legal & has_rows[..., np.newaxis]).any(axis=0) & ~common)
     left_out = [labels.pair(pair, len(actions)) for pair in dropped]
 
-    is_kept, groups = (has_rows[..., np.newaxis] & common).ravel(), []
+    # Each scenario's entries move to its own block of states, and keep only the actions that all allow.
+    is_kept = (has_rows[..., np.newaxis] & common).ravel()
+    groups = []
     for mdp, (rows, columns) in zip(mdps, places, strict=True):
-        entries = mdp._table.entries()
+        entries = table_of(mdp).entries()
         pairs = (rows[:, np.newaxis] * len(actions) + columns).ravel()[entries.pairs]
         groups.append(entries._replace(pairs=pairs, next_states=rows[entries.next_states]).where(is_kept[pairs]))
     ends = Entries.joined(terminal_rows(~has_rows.ravel(), len(actions)))
     groups.append(ends.where(common.ravel()[ends.pairs % common.size]))
-    return Matched(labels, Entries.joined(*groups).to_table(len(actions), start.ravel()), common, has_rows, left_out)
+    table = Entries.joined(*groups).to_table(len(actions), start.ravel())
+    return Matched(labels, table, common, has_rows, left_out)

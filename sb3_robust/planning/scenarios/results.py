@@ -59,32 +59,52 @@ class ScenarioSolution(Solution):
         return self._states
 
     def _verdict(self, terms: Terms) -> str:
-        worst = f"{'lowest' if terms is REWARDS else 'highest'} {terms.value}"
-        name = {"worst": worst, "regret": "largest regret", "mean": f"mean {terms.value}"}[self.criterion]
-        number = (REWARDS if self.criterion == "regret" else terms).number
-        objective = number(self.by_scenario.regret.max() if self.criterion == "regret" else self.objective)
+        if self.criterion == "regret":  # It has the same sign for rewards and for costs.
+            name = "largest regret"
+            objective = REWARDS.number(self.by_scenario.regret.max())
+            bound = REWARDS.number(self.bound)
+        else:
+            name = f"{self._statistic(terms)} {terms.value}"
+            objective = terms.number(self.objective)
+            bound = terms.number(self.bound)
         if self.is_optimal:
             proof = "It is optimal: no deterministic policy does better."
         else:
             proof = (
                 f"It is not proven optimal: the search stopped at node {self.n_nodes:,}. No deterministic policy does "
-                f"better than {number(self.bound)}."
+                f"better than {bound}."
             )
         return textwrap.fill(f"The policy's {name} over the scenarios is {objective}. {proof}", 100)
 
+    def _statistic(self, terms: Terms) -> str:
+        if self.criterion == "mean":
+            return "mean"
+        if terms is REWARDS:
+            return "lowest"
+        return "highest"
+
     def _table(self, terms: Terms) -> str:
         """The scenarios in which the policy does worst, and then the worst and the mean over all."""
-        own, other = self.by_scenario, self.mean_model_by_scenario
-        harm = -own.regret if self.criterion == "regret" else own.value
-        shown = np.sort(np.argsort(harm.to_numpy(), kind="stable")[:N_SHOWN])
+        own = self.by_scenario
+        other = self.mean_model_by_scenario
+        scores = -own.regret if self.criterion == "regret" else own.value
+        shown = np.sort(np.argsort(scores.to_numpy(), kind="stable")[:N_SHOWN])
         columns = {("", f"best {terms.value}"): own.best_value}
-        for policy, scores in (("this policy", own), ("planned for the mean", other)):
-            columns |= {(policy, terms.value): scores.value, (policy, "regret"): scores.regret}
+        for policy, table in (("this policy", own), ("planned for the mean", other)):
+            columns[policy, terms.value] = table.value
+            columns[policy, "regret"] = table.regret
         cells = {}
         for header, column in columns.items():
-            worst, number = (column.max(), REWARDS.number) if header[1] == "regret" else (column.min(), terms.number)
-            cells[header] = [*map(number, [*column.iloc[shown], worst, self._weights @ column])]
-        names = [*map(str, own.index[shown]), f"worst of {len(own):,}", f"mean of {len(own):,}"]
+            if header[1] == "regret":
+                worst = column.max()
+                number = REWARDS.number
+            else:
+                worst = column.min()
+                number = terms.number
+            figures = [*column.iloc[shown], worst, self._weights @ column]
+            cells[header] = [number(figure) for figure in figures]
+        names = [str(name) for name in own.index[shown]]
+        names += [f"worst of {len(own):,}", f"mean of {len(own):,}"]
         return pd.DataFrame(cells, names).to_string(col_space=12)
 
     def _text(self, terms: Terms) -> str:
@@ -99,3 +119,8 @@ class ScenarioSolution(Solution):
 
     def __repr__(self) -> str:
         return self._text(REWARDS)
+
+
+def describe_scenarios(solution: ScenarioSolution, terms: Terms) -> str:
+    """What ``print`` gives, in rewards or in costs."""
+    return solution._text(terms)

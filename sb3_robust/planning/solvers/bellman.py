@@ -44,11 +44,13 @@ class WorstStates(NamedTuple):
 def _set_worst_value(worst: WorstStates, values: np.ndarray) -> None:
     if len(worst.candidates) == 0:
         return
-    first = 0
+    lowest = 0
     for place in range(len(worst.candidates)):
         worst.shares[place] = 0.0
-        first = place if values[worst.candidates[place]] < values[worst.candidates[first]] else first
-    values[-1], worst.shares[first] = values[worst.candidates[first]], 1.0
+        if values[worst.candidates[place]] < values[worst.candidates[lowest]]:
+            lowest = place
+    values[-1] = values[worst.candidates[lowest]]
+    worst.shares[lowest] = 1.0
     if worst.smoothing < np.inf:
         total = 0.0
         for place in range(len(worst.candidates)):
@@ -80,21 +82,32 @@ def sweep(
     for count in range(n_sweeps):
         if count:
             for state in range(n_states):
-                values[state] = updated[state] if step == 1 else values[state] + step * (updated[state] - values[state])
+                if step == 1:
+                    values[state] = updated[state]
+                else:
+                    values[state] += step * (updated[state] - values[state])
         _set_worst_value(worst, values)
         updated[-1] = values[-1]
         for position in range(n_states):
             state = n_states - 1 - position if direction == BACKWARD else position
             row = np.uint64(state)
             diverted = sets.diverted_value(uncertainty, model, values, state)
-            highest, lowest, expected, best_action, worst_action = -np.inf, np.inf, 0.0, 0, 0
+            highest = -np.inf
+            lowest = np.inf
+            expected = 0.0
+            best_action = 0
+            worst_action = 0
             for action in range(n_actions):
-                pair, q_value = np.uint64(state * n_actions + action), -np.inf
+                pair = np.uint64(state * n_actions + action)
+                q_value = -np.inf
                 if choices.legal[row, action]:
                     q_value = sets.backup(uncertainty, model, values, pair, diverted)
-                    best_action = action if q_value > highest else best_action
-                    worst_action = action if q_value < lowest else worst_action
-                    highest, lowest = max(highest, q_value), min(lowest, q_value)
+                    if q_value > highest:
+                        best_action = action
+                    if q_value < lowest:
+                        worst_action = action
+                    highest = max(highest, q_value)
+                    lowest = min(lowest, q_value)
                     if len(choices.policy):
                         expected += choices.policy[row, action] * q_value
                 choices.q_values[row, action] = q_value
@@ -103,7 +116,8 @@ def sweep(
             else:
                 choices.actions[row] = best_action
             choices.worst_actions[row] = worst_action
-            updated[row] = sets.state_value(uncertainty, expected if len(choices.policy) else highest, lowest)
+            intended = expected if len(choices.policy) else highest
+            updated[row] = sets.state_value(uncertainty, intended, lowest)
 
 
 @kernel
@@ -118,29 +132,41 @@ def fill_system(
     weights: np.ndarray,
 ) -> None:
     """Write I - M as a CSR matrix, where M is the operator's derivative at the last sweep: both players' chain."""
-    (n_states, n_actions), table = choices.q_values.shape, model.table
+    n_states, n_actions = choices.q_values.shape
+    table = model.table
     used = 0
     for state in range(n_states + 2):
-        offsets[state], columns[used], weights[used] = used, state, 1.0
+        offsets[state] = used
+        columns[used] = state
+        weights[used] = 1.0
         used += 1
         if state >= n_states:
             continue
         for action in range(n_actions):
-            chosen = choices.policy[state, action] if len(choices.policy) else 1.0 * (action == choices.actions[state])
+            chosen = 1.0 * (action == choices.actions[state])
+            if len(choices.policy):
+                chosen = choices.policy[state, action]
             share = (1 - response.slip) * chosen + response.slip * (action == choices.worst_actions[state])
             share *= gamma * (1 - response.diverted)
             pair = state * n_actions + action
             if share > 0:
                 for entry in range(np.uint64(table.offsets[pair]), np.uint64(table.offsets[pair + 1])):
-                    successor, probability = model.successors[entry], response.probabilities[entry]
-                    columns[np.uint64(used)], weights[np.uint64(used)] = successor, -share * probability
+                    successor = model.successors[entry]
+                    probability = response.probabilities[entry]
+                    columns[np.uint64(used)] = successor
+                    weights[np.uint64(used)] = -share * probability
+                    # An entry that is not counted is overwritten by the next, which saves a branch.
                     used += (successor != n_states) & (probability > 0)
         if response.diverted > 0:
             entry = response.diversions[state]
-            columns[used] = n_states + 1 if entry == TO_WORST_STATE else model.successors[entry]
+            if entry == TO_WORST_STATE:
+                columns[used] = n_states + 1
+            else:
+                columns[used] = model.successors[entry]
             weights[used] = -gamma * response.diverted
             used += 1
     for place in range(len(worst.candidates)):
-        columns[used], weights[used] = worst.candidates[place], -worst.shares[place]
+        columns[used] = worst.candidates[place]
+        weights[used] = -worst.shares[place]
         used += worst.shares[place] > 0
     offsets[n_states + 2] = used

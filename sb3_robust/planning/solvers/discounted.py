@@ -15,22 +15,27 @@ def discounted_values(game: Game, tolerance: float, values: np.ndarray | None = 
     :param tolerance: For a state whose numbers are below 1 in size, it shrinks with them.
     :param values: A first guess, which is overwritten.
     """
-    values, gamma = game.zeros() if values is None else values, game.gamma
+    if values is None:
+        values = game.zeros()
+    gamma = game.gamma
 
-    def common_goal(present: np.ndarray) -> float:
-        rounding = game.rounding(present)
+    def common_goal(current: np.ndarray) -> float:
+        rounding = game.rounding(current)
         return max((1 - gamma) * tolerance - rounding, rounding / 2)
 
     def own_goals(rounding: np.ndarray) -> np.ndarray:
         return np.maximum((1 - gamma) * tolerance * np.minimum(game.scales(), 1) - rounding, rounding / 2)
 
     # One goal for all states is cheaper, and is usually enough.
-    is_done, rounding = newton(game, values, common_goal, _MAX_STEPS), game.local_rounding(values)
-    if is_done and (np.abs(game.updated - values) > own_goals(rounding))[: game.n_states].any():
-        newton(game, values, lambda present: own_goals(game.local_rounding(present)), _MAX_STEPS)
+    is_done = newton(game, values, common_goal, _MAX_STEPS)
+    rounding = game.local_rounding(values)
+    misses_own_goal = np.abs(game.updated - values) > own_goals(rounding)
+    if is_done and misses_own_goal[: game.n_states].any():
+        newton(game, values, lambda current: own_goals(game.local_rounding(current)), _MAX_STEPS)
         rounding = game.local_rounding(values)
+    residual = np.abs(game.updated - values)[: game.n_states].max()
     # T is a gamma-contraction, so the values before the last sweep were within the true residual / (1 - gamma).
-    return float(gamma * np.abs(game.updated - values)[: game.n_states].max() + rounding.max()) / (1 - gamma)
+    return float(gamma * residual + rounding.max()) / (1 - gamma)
 
 
 def best_actions(game: Game, error_bound: float) -> np.ndarray:
@@ -40,5 +45,8 @@ def best_actions(game: Game, error_bound: float) -> np.ndarray:
     q_values = game.choices.q_values
     best = np.take_along_axis(q_values, game.choices.actions[:, np.newaxis], axis=1)
     # What an action loses in one step, it may lose at every step.
-    share = 1e-9 * (1 - game.gamma) if game.gamma < 1 else 1e-9
-    return (q_values >= best - np.minimum(2 * error_bound, share * np.abs(best))).argmax(axis=1)
+    relative_slack = 1e-9
+    if game.gamma < 1:
+        relative_slack *= 1 - game.gamma
+    slack = np.minimum(2 * error_bound, relative_slack * np.abs(best))
+    return (q_values >= best - slack).argmax(axis=1)

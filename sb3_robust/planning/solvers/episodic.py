@@ -15,7 +15,8 @@ from sb3_robust.planning.solvers.traps import (
 )
 from sb3_robust.tables.layout import Labels
 
-_FIRST_SWEEPS, _NEWTON_STEPS = 64, 30
+_FIRST_SWEEPS = 64
+_NEWTON_STEPS = 30
 WORK_LIMIT = 10_000_000_000
 """In the units of ``Game.sweep_cost``."""
 _WORK_BEFORE_GIVING_UP = 100_000_000
@@ -27,13 +28,15 @@ def _proven_bound(game: Game, values: np.ndarray, active: np.ndarray) -> float:
     raises the second, so the limit lies between them. A loop that earns nothing defeats this, and gives inf.
     """
     sizes = np.abs(game.residual(values)) * active
-    bonus, bound = 4 * (game.local_rounding(values) + sizes), 0.0
+    bonus = 4 * (game.local_rounding(values) + sizes)
+    bound = 0.0
     for sign in (1, -1):
-        moved = values.copy()
-        newton(game, moved, lambda _: bonus / 4, _NEWTON_STEPS // 3, sign * bonus, active)
-        if not (np.abs(game.updated - moved + sign * bonus) + game.local_rounding(moved) < bonus)[active].all():
+        perturbed = values.copy()
+        newton(game, perturbed, lambda _: bonus / 4, _NEWTON_STEPS // 3, sign * bonus, active)
+        residual = np.abs(game.updated - perturbed + sign * bonus) + game.local_rounding(perturbed)
+        if not (residual < bonus)[active].all():
             return np.inf
-        bound = max(bound, np.abs((moved - values) * active).max())
+        bound = max(bound, np.abs((perturbed - values) * active).max())
     return float(bound + bonus[active].max())
 
 
@@ -49,21 +52,26 @@ def _unsettled(residual: np.ndarray, n_sweeps: int, labels: Labels, is_steady: b
 
 
 def _iterate_to_limit(game: Game, values: np.ndarray, active: np.ndarray, labels: Labels) -> None:
-    residual, n_sweeps, before = game.residual(values) * active, _FIRST_SWEEPS, np.inf
+    residual = game.residual(values) * active
+    n_sweeps = _FIRST_SWEEPS
+    previous_change = np.inf
     while True:
         change = np.abs(residual).max(where=np.abs(residual) > game.local_rounding(values), initial=0)
         if change == 0:
             return
         check_for_traps(game, values, active)
         work = n_sweeps * game.sweep_cost
-        is_steady = change > (1 - 1e-6) * before
-        if work > WORK_LIMIT / 2 or (is_steady and n_sweeps > 2 * game.n_states and work > _WORK_BEFORE_GIVING_UP):
+        is_steady = change > (1 - 1e-6) * previous_change
+        is_hopeless = is_steady and n_sweeps > 2 * game.n_states and work > _WORK_BEFORE_GIVING_UP
+        if is_hopeless or work > WORK_LIMIT / 2:
             raise _unsettled(residual, n_sweeps, labels, is_steady)
         # An odd count, so that values which swing to and fro are not seen as still.
-        residual, n_sweeps, before = game.iterate(values, n_sweeps + 1) * active, 2 * n_sweeps, change
+        residual = game.iterate(values, n_sweeps + 1) * active
+        n_sweeps *= 2
+        previous_change = change
 
 
-def _limit(game: Game, active: np.ndarray, labels: Labels) -> float:
+def _solve_limit(game: Game, active: np.ndarray, labels: Labels) -> float:
     """Bring the game's last sweep to the limit on the ``active`` states, and return a bound on its error, or inf."""
     values = game.zeros()
     game.iterate(values, _FIRST_SWEEPS)
@@ -80,21 +88,27 @@ def _limit(game: Game, active: np.ndarray, labels: Labels) -> float:
     return np.inf
 
 
-def _toward_the_end(game: Game, is_best: np.ndarray, is_worthless: np.ndarray) -> np.ndarray:
+def _actions_toward_the_end(game: Game, is_best: np.ndarray, is_worthless: np.ndarray) -> np.ndarray:
     """Search backward over the states and the pairs: from a successor to its pair, and from that to its state."""
-    table, response, n_states = game.plan.table, game.plan.response, game.n_states
-    first_pair, best, pairs = n_states + 2, np.flatnonzero(is_best), table.pairs()
+    table = game.plan.table
+    response = game.plan.response
+    n_states = game.n_states
+    # The graph's nodes are the values' indices, and after those the pairs.
+    first_pair = n_states + 2
+    n_nodes = first_pair + len(is_best)
+    best = np.flatnonzero(is_best)
+    pairs = table.pairs()
     possible = is_best[pairs] & (response.probabilities > 0) & (response.diverted < 1)
-    edges = [
-        (game.model.successors[possible], first_pair + pairs[possible]),
-        (first_pair + best, best // table.n_actions),
-    ]
+    sources = [game.model.successors[possible], first_pair + best]
+    targets = [first_pair + pairs[possible], best // table.n_actions]
     actions = np.full(n_states, -1)
 
     def search() -> None:
-        heads, tails = (np.concatenate(each).astype(np.int64) for each in zip(*edges, strict=True))
-        graph = sparse.csr_array((np.ones(len(heads)), (heads, tails)), shape=(first_pair + len(is_best),) * 2)
-        through = breadth_first_order(graph, n_states)[1][:n_states]
+        rows = np.concatenate(sources).astype(np.int64)
+        columns = np.concatenate(targets).astype(np.int64)
+        graph = sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape=(n_nodes, n_nodes))
+        _, predecessors = breadth_first_order(graph, n_states)
+        through = predecessors[:n_states]
         found = (actions < 0) & (through >= first_pair)
         actions[found] = (through[found] - first_pair) % table.n_actions
 
@@ -103,16 +117,18 @@ def _toward_the_end(game: Game, is_best: np.ndarray, is_worthless: np.ndarray) -
     is_free = (is_best & (game.model.mean_rewards == 0)).reshape(n_states, -1)
     resting = np.flatnonzero((actions < 0) & is_worthless & is_free.any(axis=1))
     actions[resting] = is_free[resting].argmax(axis=1)
-    edges.append((np.full(len(resting), n_states), resting))
+    sources.append(np.full(len(resting), n_states))
+    targets.append(resting)
     search()
     return np.where(actions < 0, game.choices.actions, actions)
 
 
 def _values_of(game: Game, actions: np.ndarray, active: np.ndarray, labels: Labels) -> np.ndarray:
     """What the actions earn: -inf throughout, if that has no limit."""
-    game.choices.held[0], game.choices.actions[:] = True, actions
+    game.choices.held[0] = True
+    game.choices.actions[:] = actions
     try:
-        _limit(game, active, labels)
+        _solve_limit(game, active, labels)
         return game.updated.copy()
     except UnsettledError:
         return np.full(len(active), -np.inf)
@@ -122,11 +138,13 @@ def _values_of(game: Game, actions: np.ndarray, active: np.ndarray, labels: Labe
 
 def _ending_actions(game: Game, active: np.ndarray, is_proven: bool, labels: Labels) -> np.ndarray:
     """Among each state's best actions, one that leads toward the end. Walking into a wall is as good by its Q-value."""
-    q_values, values = game.choices.q_values, game.updated.copy()
+    q_values = game.choices.q_values
+    values = game.updated.copy()
     rounding = game.local_rounding(values)
-    ties = (10 if is_proven else 1e4) * rounding[: game.n_states]
+    margin = 10 if is_proven else 1e4
+    ties = margin * rounding[: game.n_states]
     is_best = (q_values >= (q_values.max(axis=1) - ties)[:, np.newaxis]).ravel()
-    actions = _toward_the_end(game, is_best, np.abs(values[: game.n_states]) <= ties)
+    actions = _actions_toward_the_end(game, is_best, np.abs(values[: game.n_states]) <= ties)
     if is_proven:
         return actions
     # Where loops earn nothing, a horizon's value may be one that no policy without a last step has. So try this one.
@@ -151,28 +169,31 @@ def _free_pairs(game: Game) -> np.ndarray:
         is_free = kept
 
 
-def _from_below(game: Game, active: np.ndarray, labels: Labels) -> np.ndarray | None:
+def _iterate_from_below(game: Game, active: np.ndarray, labels: Labels) -> np.ndarray | None:
     """The best policy's actions, by iterating upward from the values of one that ends or rests. None if none does."""
     game.residual(game.zeros())
     is_free = _free_pairs(game)
     can_rest = is_free.sum(axis=1) > 0
     allowed = np.where(can_rest[:, np.newaxis], is_free, game.choices.legal)
-    values = np.where(active, _values_of(game, _toward_the_end(game, allowed.ravel(), can_rest), active, labels), 0.0)
+    first_actions = _actions_toward_the_end(game, allowed.ravel(), can_rest)
+    values = np.where(active, _values_of(game, first_actions, active, labels), 0.0)
     if not np.isfinite(values).all():
         return None
     _iterate_to_limit(game, values, active, labels)
-    return _ending_actions(game, active, False, labels)
+    return _ending_actions(game, active, is_proven=False, labels=labels)
 
 
 def episodic_values(game: Game, active: np.ndarray, labels: Labels) -> tuple[float, np.ndarray]:
     """Bring the game's last sweep to the ``active`` states' values. Return a bound on their error, and the actions."""
     if not game.chooses:
-        return _limit(game, active, labels), game.choices.policy.argmax(axis=1)
+        return _solve_limit(game, active, labels), game.choices.policy.argmax(axis=1)
     try:
-        error_bound = _limit(game, active, labels)
+        error_bound = _solve_limit(game, active, labels)
         return error_bound, _ending_actions(game, active, error_bound < np.inf, labels)
     except UnsettledError as error:
-        actions = None if isinstance(error, TrapError) else _from_below(game, active, labels)
+        if isinstance(error, TrapError):
+            raise
+        actions = _iterate_from_below(game, active, labels)
         if actions is None:
             raise
         return np.inf, actions

@@ -30,7 +30,8 @@ def backward_induction(game: Game, horizon: int, steps: np.ndarray | None) -> tu
 
     :param steps: ``[horizon, S]`` actions to follow, in place of the best.
     """
-    values, error_bound = game.zeros(), 0.0
+    values = game.zeros()
+    error_bound = 0.0
     actions = np.empty((horizon, game.n_states), dtype=np.int64)
     game.choices.held[0] = steps is not None
     for step in reversed(range(horizon)):

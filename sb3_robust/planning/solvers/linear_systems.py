@@ -17,7 +17,7 @@ _KRYLOV_STEPS = 250
 
 
 @functools.lru_cache(maxsize=1)
-def _shadow(size: int) -> np.ndarray:
+def _shadow_residual(size: int) -> np.ndarray:
     """The usual choice, b itself, breaks down when few states have a reward."""
     return np.random.default_rng(0).standard_normal(size)
 
@@ -33,8 +33,13 @@ def _bicgstab(multiply: Callable[[np.ndarray], np.ndarray], b: np.ndarray, reduc
 
     SciPy's takes neither a shadow nor a dot product, and its BLAS threads make it three times slower on a busy machine.
     """
-    shadow, x, residual, direction = _shadow(len(b)), np.zeros(len(b)), b.copy(), b.copy()
-    best, least, rho = b, _dot(b, b), _dot(shadow, b)
+    shadow = _shadow_residual(len(b))
+    x = np.zeros(len(b))
+    residual = b.copy()
+    direction = b.copy()
+    best = b
+    least = _dot(b, b)
+    rho = _dot(shadow, b)
     goal = reduction**2 * least
     with np.errstate(all="ignore"):
         for _ in range(_KRYLOV_STEPS):
@@ -47,15 +52,18 @@ def _bicgstab(multiply: Callable[[np.ndarray], np.ndarray], b: np.ndarray, reduc
             residual -= omega * second
             size = _dot(residual, residual)
             if size < least:
-                best, least = x, size
+                best = x
+                least = size
             if not size > goal:
                 break
-            rho, before = _dot(shadow, residual), rho
-            direction = residual + (rho / before) * (alpha / omega) * (direction - omega * image)
+            previous_rho = rho
+            rho = _dot(shadow, residual)
+            beta = (rho / previous_rho) * (alpha / omega)
+            direction = residual + beta * (direction - omega * image)
     return best, least <= goal
 
 
-def _deflated(system: sparse.csr_array, b: np.ndarray, reduction: float) -> tuple[np.ndarray, bool]:
+def _deflated_bicgstab(system: sparse.csr_array, b: np.ndarray, reduction: float) -> tuple[np.ndarray, bool]:
     """Where no episode ends, the slowest error is one that all states share. That is solved for directly."""
     level = np.ones(len(b))
     level[-2] = 0.0  # The end of an episode.
@@ -80,12 +88,13 @@ class LinearSolver:
         self._factorises = False
 
     def solve(self, system: sparse.csr_array, b: np.ndarray, reduction: float) -> np.ndarray:
-        size, scale = len(b), np.abs(b).max()
+        size = len(b)
+        scale = np.abs(b).max()
         if scale == 0:
             return b
         # With about one move a state there is nothing to fill in, and nothing for Krylov steps to average.
         if not (self._factorises or size <= _SMALL or system.nnz <= 2.1 * size):
-            x, is_done = _deflated(system, b / scale, reduction)
+            x, is_done = _deflated_bicgstab(system, b / scale, reduction)
             if is_done or size > _LARGEST_TO_FACTORISE:
                 return scale * x
             self._factorises = True

@@ -12,9 +12,13 @@ import numpy as np
 from sb3_robust.planning.solvers.game import Game
 from sb3_robust.planning.solvers.linear_systems import LinearSolver
 
-_LOOSE, _TIGHT = 0.03, 1e-9
-# Steps after which a problem is taken to mix slowly, and steps without a new least residual that make a stall.
-_QUICK_STEPS, _PATIENCE = 8, 8
+# By how much a step's linear solve reduces the residual.
+_LOOSE = 0.03
+_TIGHT = 1e-9
+# Steps after which a problem is taken to mix slowly.
+_QUICK_STEPS = 8
+# Steps without a new least residual that make a stall.
+_PATIENCE = 8
 # Keeps the system regular at gamma 1, where some loop may never end.
 LARGEST_GAMMA = 1 - 1e-10
 
@@ -37,30 +41,48 @@ def newton(
     """
     solver = solver or LinearSolver()
     can_hold = game.chooses and not game.choices.held[0]
-    active = np.arange(len(values)) < game.n_states if active is None else active
-    least, since_least, reduction, before, is_careful = np.inf, 0, _LOOSE, np.inf, False
+    if active is None:
+        active = np.arange(len(values)) < game.n_states
+    gamma = game.gamma if game.gamma < 1 else LARGEST_GAMMA
+    least_size = np.inf
+    previous_size = np.inf
+    steps_since_least = 0
+    has_stalled = False
+    reduction = _LOOSE
     for count in range(max_steps + 1):
         residual = (game.residual(values) + bonus) * active
         wanted = goal(values)
         if isinstance(wanted, np.ndarray):
             # The rounding of huge values must not drown the residuals of small ones.
             is_open = np.abs(residual) > wanted
-            residual, wanted = residual * is_open, float(wanted.min(where=is_open, initial=np.inf))
+            residual = residual * is_open
+            wanted = float(wanted.min(where=is_open, initial=np.inf))
         size = float(np.abs(residual).max())
         if size <= wanted or count == max_steps:
             break
-        least, since_least = (size, 0) if size < least else (least, since_least + 1)
-        is_careful |= since_least >= _PATIENCE
+        if size < least_size:
+            least_size = size
+            steps_since_least = 0
+        else:
+            steps_since_least += 1
+        if steps_since_least >= _PATIENCE:
+            has_stalled = True
+
         # Solving exactly pays only once the strategies have stopped changing.
-        reduction = reduction**2 if size <= 3 * reduction * before < np.inf else _LOOSE
-        reduction, before = _TIGHT if is_careful else max(reduction, 0.2 * wanted / size, _TIGHT), size
-        if is_careful and can_hold:
+        if has_stalled:
+            reduction = _TIGHT
+        else:
+            fell_as_asked = size <= 3 * reduction * previous_size < np.inf
+            reduction = reduction**2 if fell_as_asked else _LOOSE
+            reduction = max(reduction, 0.2 * wanted / size, _TIGHT)
+        previous_size = size
+        if has_stalled and can_hold:
             game.choices.held[0] = True
             newton(game, values, goal, min(max_steps, 30), bonus, active, solver)
             game.choices.held[0] = False
         else:
-            values += solver.solve(game.system(game.gamma if game.gamma < 1 else LARGEST_GAMMA), residual, reduction)
+            values += solver.solve(game.system(gamma), residual, reduction)
             values[game.n_states] = 0.0
         if count >= _QUICK_STEPS and game.gamma < 1 and can_hold:
-            game.spread(values)
+            game.gauss_seidel(values)
     return bool(size <= wanted)

@@ -1,15 +1,23 @@
 """The best policy, or a given one's values, under any set and objective."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 from tqdm.auto import tqdm
 
 from sb3_robust.common import validation
-from sb3_robust.mdp.finite_mdp import FiniteMDP
+from sb3_robust.mdp.finite_mdp import (
+    FiniteMDP,
+    can_end,
+    labels_of,
+    problem_of,
+    state_columns_of,
+    sweep_model_of,
+    table_of,
+)
 from sb3_robust.mdp.policies import probabilities_of, steps_of
 from sb3_robust.mdp.policy_files import loaded
 from sb3_robust.planning.solvers.average import average_gain
@@ -17,7 +25,7 @@ from sb3_robust.planning.solvers.discounted import best_actions, discounted_valu
 from sb3_robust.planning.solvers.episodic import episodic_values
 from sb3_robust.planning.solvers.game import Game
 from sb3_robust.planning.solvers.horizon import backward_induction
-from sb3_robust.planning.solvers.settings import Settings, chosen_objective, chosen_set
+from sb3_robust.planning.solvers.settings import SetSettings, Settings, chosen_objective, chosen_set
 from sb3_robust.planning.solvers.solution import AverageSolution, Solution
 from sb3_robust.planning.solvers.traps import TrapError, UnsettledError, keep_out_of, pairs_leading_to, reachable_states
 from sb3_robust.planning.solvers.worst_case import Adversary
@@ -35,7 +43,7 @@ def solve(
     *,
     tolerance: float = 1e-10,
     radius: ArrayLike | None = None,
-    set_kwargs: dict[str, Any] | None = None,
+    set_kwargs: Mapping[str, ArrayLike] | None = None,
     horizon: float | None = None,
     progress_bar: bool = False,
 ) -> Solution:
@@ -59,12 +67,13 @@ def solve(
     :return: The values and the policy.
     """
     set_settings = chosen_set(mdp, None, uncertainty_set, contamination, radius, set_kwargs)
-    return _solution(mdp, Settings(*chosen_objective(mdp, None, gamma, horizon), set_settings), tolerance, progress_bar)
+    gamma, horizon = chosen_objective(mdp, None, gamma, horizon)
+    return _solution(mdp, Settings(gamma, horizon, set_settings), tolerance, progress_bar)
 
 
 def evaluate(
     mdp: FiniteMDP,
-    policy: Any,
+    policy: object,
     gamma: float | None = None,
     contamination: float | None = None,
     uncertainty_set: SetLike | None = None,
@@ -72,7 +81,7 @@ def evaluate(
     smoothing: float | None = None,
     tolerance: float = 1e-10,
     radius: ArrayLike | None = None,
-    set_kwargs: dict[str, Any] | None = None,
+    set_kwargs: Mapping[str, ArrayLike] | None = None,
     horizon: float | None = None,
     progress_bar: bool = False,
 ) -> Solution:
@@ -99,11 +108,12 @@ def evaluate(
     :return: The policy's values. :class:`Solution` says what they certify.
     """
     set_settings = chosen_set(mdp, policy, uncertainty_set, contamination, radius, set_kwargs)
-    policy = loaded(policy, mdp._state_columns)
+    policy = loaded(policy, state_columns_of(mdp))
     steps = steps_of(policy, mdp)
-    if steps is not None:
-        horizon = len(steps) if horizon is None else horizon
-    settings = Settings(*chosen_objective(mdp, policy, gamma, horizon), set_settings)
+    if steps is not None and horizon is None:
+        horizon = len(steps)
+    gamma, chosen_horizon = chosen_objective(mdp, policy, gamma, horizon)
+    settings = Settings(gamma, chosen_horizon, set_settings)
     if steps is None:
         return _solution(mdp, settings, tolerance, progress_bar, probabilities_of(policy, mdp), smoothing)
     if settings.n_steps is None or settings.n_steps > len(steps):
@@ -116,7 +126,7 @@ def solve_average(
     contamination: float | None = None,
     uncertainty_set: SetLike | None = None,
     radius: ArrayLike | None = None,
-    set_kwargs: dict[str, Any] | None = None,
+    set_kwargs: Mapping[str, ArrayLike] | None = None,
     *,
     tolerance: float = 1e-10,
     progress_bar: bool = False,
@@ -139,11 +149,11 @@ def solve_average(
 
 def evaluate_average(
     mdp: FiniteMDP,
-    policy: Any,
+    policy: object,
     contamination: float | None = None,
     uncertainty_set: SetLike | None = None,
     radius: ArrayLike | None = None,
-    set_kwargs: dict[str, Any] | None = None,
+    set_kwargs: Mapping[str, ArrayLike] | None = None,
     *,
     tolerance: float = 1e-10,
     progress_bar: bool = False,
@@ -166,16 +176,26 @@ def evaluate_average(
 
 
 def make_game(
-    mdp: FiniteMDP, uncertainty: UncertaintySet, gamma: float, policy: np.ndarray | None, **options: Any
+    mdp: FiniteMDP,
+    uncertainty: UncertaintySet,
+    gamma: float,
+    policy: np.ndarray | None,
+    smoothing: float | None = None,
+    bar: tqdm | None = None,
 ) -> Game:
-    plan = uncertainty.for_planner(gamma, mdp._problem, mdp._table)
-    # The end comes first, so that it wins a tie for the worst state.
-    candidates = np.append([mdp.n_states] if mdp._can_end else [], np.flatnonzero(mdp._live)).astype(np.int64)
-    model = mdp._model if plan.table is mdp._table else model_of(plan.table)
-    return Game(plan, model, gamma, candidates if uncertainty.jump else candidates[:0], policy, **options)
+    plan = uncertainty.for_planner(gamma, problem_of(mdp), table_of(mdp))
+    model = sweep_model_of(mdp)
+    if plan.table is not table_of(mdp):
+        model = model_of(plan.table)
+    candidates = np.zeros(0, dtype=np.int64)
+    if uncertainty.jump:
+        candidates = np.flatnonzero(mdp.live)
+        if can_end(mdp):  # The end comes first, so that it wins a tie for the worst state.
+            candidates = np.append(mdp.n_states, candidates)
+    return Game(plan, model, gamma, candidates, policy, smoothing, bar)
 
 
-def _where_it_settles(mdp: FiniteMDP, game: Game, work: Callable[[np.ndarray], Result]) -> tuple[Result, np.ndarray]:
+def _solve_where_finite(mdp: FiniteMDP, game: Game, work: Callable[[np.ndarray], Result]) -> tuple[Result, np.ndarray]:
     """
     Do the ``work`` on all states, or else on fewer: what the start need not meet must not stop the rest.
 
@@ -184,35 +204,43 @@ def _where_it_settles(mdp: FiniteMDP, game: Game, work: Callable[[np.ndarray], R
     marks = np.zeros(mdp.n_states)
     while True:
         try:
-            return work(np.append(marks == 0, [False, False])), marks
+            active = np.append(marks == 0, [False, False])
+            return work(active), marks
         except TrapError as error:
-            marks[keep_out_of(game, error.traps | (marks == -np.inf))] = -np.inf
-            doomed = (marks == -np.inf) & (mdp._table.start_distribution > 0)
+            lost = keep_out_of(game, error.traps | (marks == -np.inf))
+            marks[lost] = -np.inf
+            doomed = (marks == -np.inf) & (table_of(mdp).start_distribution > 0)
             if doomed.any():
+                state = labels_of(mdp).state(doomed.argmax())
                 raise UnsettledError(
-                    f"At gamma 1 the value of the start state {mdp._labels.state(doomed.argmax())!r} is not finite: "
-                    "it may lose for ever, as the policy, the MDP or the adversary keeps the episode from ending. Use "
-                    "another start, gamma below 1, a horizon, or the average reward."
+                    f"At gamma 1 the value of the start state {state!r} is not finite: it may lose for ever, as the "
+                    "policy, the MDP or the adversary keeps the episode from ending. Use another start, gamma below 1, "
+                    "a horizon, or the average reward."
                 ) from None
         except UnsettledError:
-            needed = reachable_states(game, game.open_pairs()) if mdp._live[marks == 0].all() else mdp._live
+            # First do without the states that are not live, and then without those that the policy never meets.
+            needed = mdp.live
+            if needed[marks == 0].all():
+                needed = reachable_states(game, game.open_pairs())
             if needed[marks == 0].all():
                 raise
             marks[~needed & (marks == 0)] = np.nan
 
 
 def _marked_values(game: Game, marks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The last sweep's Q-values and values, with the marks of :func:`_where_it_settles`."""
-    q_values, values = game.choices.q_values, game.updated[: game.n_states]
+    """The last sweep's Q-values and values, with the marks of :func:`_solve_where_finite`."""
+    q_values = game.choices.q_values
+    values = game.updated[: game.n_states]
     if marks.any():
-        q_values[pairs_leading_to(game, np.isnan(marks))] += -np.inf if game.chooses else np.nan
+        unknown = -np.inf if game.chooses else np.nan
+        q_values[pairs_leading_to(game, np.isnan(marks))] += unknown
         q_values += marks[:, np.newaxis]
         values += marks
     return q_values, values
 
 
 def _start_value(mdp: FiniteMDP, values: np.ndarray) -> float:
-    start = mdp._table.start_distribution
+    start = table_of(mdp).start_distribution
     return float(start @ np.where(start > 0, values, 0.0))
 
 
@@ -225,10 +253,14 @@ def _solution(
     smoothing: float | None = None,
     steps: np.ndarray | None = None,
 ) -> Solution:
-    gamma, horizon, uncertainty = settings.gamma, settings.n_steps, settings.uncertainty()
+    gamma = settings.gamma
+    horizon = settings.n_steps
+    uncertainty = settings.uncertainty()
     assert gamma is not None
-    tolerance, smoothing = validation.number("tolerance", tolerance, 0.0), check_smoothing(smoothing, uncertainty)
-    by_step, marks = None, np.zeros(mdp.n_states)
+    tolerance = validation.number("tolerance", tolerance, 0.0)
+    smoothing = check_smoothing(smoothing, uncertainty)
+    by_step = None
+    marks = np.zeros(mdp.n_states)
     with tqdm(total=horizon, unit=" sweeps", disable=not progress_bar) as bar:
         game = make_game(mdp, uncertainty, gamma, policy, smoothing=smoothing, bar=bar)
         if horizon is not None:
@@ -238,29 +270,47 @@ def _solution(
             error_bound = discounted_values(game, tolerance)
             actions = best_actions(game, error_bound)
         else:
-            undiscounted = partial(episodic_values, game, labels=mdp._labels)
-            (error_bound, actions), marks = _where_it_settles(mdp, game, undiscounted)
+            undiscounted = partial(episodic_values, game, labels=labels_of(mdp))
+            (error_bound, actions), marks = _solve_where_finite(mdp, game, undiscounted)
     q_values, values = _marked_values(game, marks)
-    adversary = Adversary.of(game) if horizon is None and smoothing is None else None
-    origin: dict[str, Any] = {"_mdp": mdp, "_adversary": adversary, "_settings": settings}
+    adversary = None
+    if horizon is None and smoothing is None:
+        adversary = Adversary.of(game)
     return Solution(
-        q_values, values, actions, _start_value(mdp, values), error_bound, actions_by_step=by_step, **origin
+        q_values=q_values,
+        values=values,
+        actions=actions,
+        start_value=_start_value(mdp, values),
+        error_bound=error_bound,
+        actions_by_step=by_step,
+        _mdp=mdp,
+        _adversary=adversary,
+        _settings=settings,
     )
 
 
 def _average_solution(
-    mdp: FiniteMDP, set_settings: dict[str, Any], tolerance: float, progress_bar: bool, policy: np.ndarray | None
+    mdp: FiniteMDP, set_settings: SetSettings, tolerance: float, progress_bar: bool, policy: np.ndarray | None
 ) -> AverageSolution:
     tolerance = validation.number("tolerance", tolerance, 0.0)
-    if mdp._can_end:
+    if can_end(mdp):
         raise ValueError("This MDP can terminate, so it has no average reward. Use solve or evaluate with gamma=1.")
     settings = Settings(None, None, set_settings)
     with tqdm(unit=" sweeps", disable=not progress_bar) as bar:
         game = make_game(mdp, settings.uncertainty(), 1.0, policy, bar=bar)
         averaged = partial(average_gain, game, tolerance=tolerance)
-        (gain, error_bound, settled), _ = _where_it_settles(mdp, game, averaged)
+        (gain, error_bound, settled), _ = _solve_where_finite(mdp, game, averaged)
     actions = best_actions(game, error_bound)
     q_values, values = _marked_values(game, np.where(settled[: mdp.n_states], 0.0, np.nan))
     level = _start_value(mdp, values)
-    origin: dict[str, Any] = {"_mdp": mdp, "_adversary": Adversary.of(game), "_settings": settings}
-    return AverageSolution(q_values - level, values - level, actions, 0.0, error_bound, gain=gain, **origin)
+    return AverageSolution(
+        q_values=q_values - level,
+        values=values - level,
+        actions=actions,
+        start_value=0.0,
+        error_bound=error_bound,
+        gain=gain,
+        _mdp=mdp,
+        _adversary=Adversary.of(game),
+        _settings=settings,
+    )

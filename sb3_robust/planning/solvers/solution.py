@@ -3,23 +3,23 @@
 import os
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from sb3_robust.common.masks import parse_masks
 from sb3_robust.common.scaling import Grid
 from sb3_robust.common.spaces import Actions, Observations
-from sb3_robust.mdp.finite_mdp import FiniteMDP, with_table
-from sb3_robust.mdp.policy_files import write_policy
-from sb3_robust.planning.solvers.settings import Settings, notes_on
+from sb3_robust.mdp.finite_mdp import FiniteMDP, labels_of, state_columns_of, table_of, with_table
+from sb3_robust.mdp.policy_files import PolicyColumns, write_policy
+from sb3_robust.planning.solvers.settings import Solved, notes_on
 from sb3_robust.planning.solvers.worst_case import Adversary
 from sb3_robust.tables.layout import Label, Labels
 
 
 @dataclass(frozen=True, repr=False)
-class Solution:
+class Solution(Solved):
     """
     Worst-case values, and a policy that goes wherever an SB3 model does. ``print`` gives the settings too.
 
@@ -42,7 +42,6 @@ class Solution:
     actions_by_step: np.ndarray | None = field(default=None, kw_only=True, repr=False)
     _mdp: FiniteMDP | None = field(default=None, kw_only=True, repr=False)
     _adversary: Adversary | None = field(default=None, kw_only=True, repr=False)
-    _settings: Settings | None = field(default=None, kw_only=True, repr=False)
 
     @property
     def observation_space(self) -> spaces.Discrete:
@@ -57,7 +56,9 @@ class Solution:
     @property
     def labels(self) -> Labels:
         """:return: The MDP's ``states`` and ``actions``, each None if they are just numbered."""
-        return self._mdp._labels if self._mdp else Labels()
+        if self._mdp is None:
+            return Labels()
+        return labels_of(self._mdp)
 
     @property
     def policy(self) -> dict[Label, Label]:
@@ -80,8 +81,9 @@ class Solution:
         return Grid(Observations(self.observation_space)), Actions(self.action_space)
 
     def _acting_states(self) -> list[int]:
-        is_acting = np.ones(len(self.actions)) if self._mdp is None else self._mdp._table.has_rows() | self._mdp._live
-        return np.flatnonzero(is_acting).tolist()
+        if self._mdp is None:
+            return list(range(len(self.actions)))
+        return np.flatnonzero(table_of(self._mdp).has_rows() | self._mdp.live).tolist()
 
     def _headline(self) -> str:
         return f"Value from the start: {self.start_value:.6g}"
@@ -89,17 +91,18 @@ class Solution:
     def __repr__(self) -> str:
         lines = [f"{self._headline()}, with an error of at most {self.error_bound:.2g}."]
         if self._mdp is not None and self._settings is not None:
-            lines += [f"Settings: {self._settings}.", *notes_on(self._mdp, self._settings)]
+            lines.append(f"Settings: {self._settings}.")
+            lines += notes_on(self._mdp, self._settings)
         return "\n".join(lines)
 
     def predict(
         self,
-        observation: Any,
+        observation: ArrayLike,
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = True,
-        action_masks: Any = None,
-    ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
+        action_masks: ArrayLike | None = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """
         The action's number for a state's number, or for a batch, as ``mdp.to_env()`` has them. For labels: ``policy``.
 
@@ -114,18 +117,28 @@ class Solution:
         points, batched = grid.observations.parse(observation)
         states = grid.locate(points)
         if self.actions_by_step is None:
-            actions, state = self.actions[states], None
+            actions = self.actions[states]
+            state = None
         else:
-            steps = np.zeros(len(states), dtype=np.int64) if state is None else state[0]
-            steps = steps if episode_start is None else np.where(episode_start, 0, steps)
+            steps = np.zeros(len(states), dtype=np.int64)
+            if state is not None:
+                steps = state[0]
+            if episode_start is not None:
+                steps = np.where(episode_start, 0, steps)
             if (steps >= len(self.actions_by_step)).any():
                 raise past_the_horizon(len(self.actions_by_step))
-            actions, state = self.actions_by_step[steps, states], (steps + 1,)
+            actions = self.actions_by_step[steps, states]
+            state = (steps + 1,)
         if action_masks is not None:
             legal = parse_masks(action_masks, numbering, len(states))
-            scores = np.where(legal, np.maximum(self.q_values[states], np.finfo(np.float64).min), -np.inf)
-            actions = np.where(legal[np.arange(len(states)), actions], actions, scores.argmax(axis=1))
-        return (actions if batched else actions[0]), state
+            # An allowed action that is worth -inf must still beat one that is forbidden.
+            q_values = np.maximum(self.q_values[states], np.finfo(np.float64).min)
+            best_legal = np.where(legal, q_values, -np.inf).argmax(axis=1)
+            is_allowed = legal[np.arange(len(states)), actions]
+            actions = np.where(is_allowed, actions, best_legal)
+        if batched:
+            return actions, state
+        return actions[0], state
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """
@@ -133,20 +146,25 @@ class Solution:
 
         :param path: The file to write.
         """
-        write_policy(path, self._columns(), self._mdp._state_columns if self._mdp else None)
+        state_columns = None
+        if self._mdp is not None:
+            state_columns = state_columns_of(self._mdp)
+        write_policy(path, self._columns(), state_columns)
 
-    def _columns(self) -> dict[str, list[Any]]:
-        labels, states = self.labels, self._acting_states()
-        named = [*map(labels.state, states)]
+    def _columns(self) -> PolicyColumns:
+        labels = self.labels
+        states = self._acting_states()
+        named = [labels.state(each) for each in states]
         if self.actions_by_step is None:
             return {
                 "state": named,
-                "action": [*map(labels.action, self.actions[states])],
-                "value": [*self.values[states]],
+                "action": [labels.action(each) for each in self.actions[states]],
+                "value": list(self.values[states]),
             }
-        horizon, actions = len(self.actions_by_step), self.actions_by_step[:, states].ravel()
+        horizon = len(self.actions_by_step)
+        actions = self.actions_by_step[:, states].ravel()
         steps = np.repeat(np.arange(horizon), len(states)).tolist()
-        return {"step": steps, "state": named * horizon, "action": [*map(labels.action, actions)]}
+        return {"step": steps, "state": named * horizon, "action": [labels.action(each) for each in actions]}
 
 
 @dataclass(frozen=True, repr=False)
@@ -161,6 +179,11 @@ class AverageSolution(Solution):
 
     def _headline(self) -> str:
         return f"Reward a step: {self.gain:.6g}"
+
+
+def policy_columns(solution: Solution) -> PolicyColumns:
+    """What :meth:`Solution.to_csv` writes."""
+    return solution._columns()
 
 
 def past_the_horizon(horizon: int) -> ValueError:

@@ -26,7 +26,9 @@ class TrapError(UnsettledError):
 
 def pairs_in_play(game: Game, chosen: np.ndarray) -> np.ndarray:
     """``[S, A]``: the ``chosen`` pairs, and those whose outcomes the adversary can bring about as well."""
-    return game.plan.table.legal() if _overrides_actions(game) else chosen
+    if _overrides_actions(game):
+        return game.plan.table.legal()
+    return chosen
 
 
 def _overrides_actions(game: Game) -> bool:
@@ -47,7 +49,8 @@ def pairs_leading_to(game: Game, states: np.ndarray) -> np.ndarray:
 def reachable_states(game: Game, chosen: np.ndarray) -> np.ndarray:
     """``[S]``: where the ``chosen`` pairs and the adversary can lead from the start."""
     table = game.plan.table
-    moves = chain_of(table._replace(probabilities=1.0 * _possible_entries(game)), pairs_in_play(game, chosen)).moves
+    support = table._replace(probabilities=1.0 * _possible_entries(game))
+    moves = chain_of(support, pairs_in_play(game, chosen)).moves
     sources = table.start_distribution > 0
     sources[game.worst.candidates[game.worst.candidates < game.n_states]] = True
     return reachable(moves, sources)
@@ -58,7 +61,9 @@ def check_for_traps(game: Game, values: np.ndarray, active: np.ndarray) -> None:
     falls = (game.updated - values < -game.local_rounding(values))[: game.n_states]
     if falls.any():
         chain = chain_of(Adversary.of(game).worst_table(), game.open_pairs())
-        traps = ~reachable(sparse.csr_array(chain.moves.T), ~falls | (chain.ending > 0)) & active[: game.n_states]
+        is_way_out = ~falls | (chain.ending > 0)
+        can_escape = reachable(sparse.csr_array(chain.moves.T), is_way_out)
+        traps = ~can_escape & active[: game.n_states]
         if traps.any():
             raise TrapError(traps)
 

@@ -21,11 +21,13 @@ class Adversary(NamedTuple):
 
     @staticmethod
     def of(game: Game) -> "Adversary":
-        worst = game.worst.candidates[game.worst.shares > 0]
-        return Adversary(game.plan.table, game.plan.response, game.choices.worst_actions, worst[0] if len(worst) else 0)
+        worst_states = game.worst.candidates[game.worst.shares > 0]
+        worst_state = worst_states[0] if len(worst_states) else 0
+        return Adversary(game.plan.table, game.plan.response, game.choices.worst_actions, worst_state)
 
     def worst_table(self) -> TransitionTable:
-        table, (probabilities, diverted, diversions, slip) = self.table, self.response
+        table = self.table
+        probabilities, diverted, diversions, slip = self.response
         own = table.entries()._replace(probabilities=probabilities)
         groups = [own._replace(probabilities=(1 - diverted) * (1 - slip) * probabilities)]
         pairs = np.flatnonzero(table.legal())
@@ -40,7 +42,9 @@ class Adversary(NamedTuple):
             played = states * table.n_actions + self.worst_actions[states]
             counts = np.diff(table.offsets)[played]
             check_size("The adversary's table", int(counts.sum()), "Use the values without it.")
-            entries = np.arange(counts.sum()) + np.repeat(table.offsets[played] - np.cumsum(counts) + counts, counts)
+            # Each pair gets a copy of the entries of the pair that is played in its place.
+            shifts = table.offsets[played] - (np.cumsum(counts) - counts)
+            entries = np.arange(counts.sum()) + np.repeat(shifts, counts)
             slipped = own.where(entries)
             groups.append(slipped._replace(pairs=np.repeat(pairs, counts), probabilities=slip * slipped.probabilities))
         joined = Entries.joined(*groups)
