@@ -65,6 +65,32 @@ def _breaks_by_chance(timeline: _Timeline) -> float:
     return float(np.sum(1 - chance_of_going_on[histories[~timeline.is_marked_start]]))
 
 
+def _seem_reordered(
+    first_states: np.ndarray, is_broken: np.ndarray, start_is_confirmed: np.ndarray, surplus: pd.Series
+) -> bool:
+    """
+    Whether the episodes with breaks seem to be whole, and to start in another state than their first row's.
+
+    :param surplus: By episode and by state: how many more rows leave that state than enter it.
+    """
+    n_broken = is_broken.sum()
+    lacks_rows = surplus.groupby("group").sum().to_numpy() > 1
+    if lacks_rows.sum() >= max(2, n_broken / 10):
+        return False
+    is_doubtful = is_broken & ~lacks_rows & ~start_is_confirmed
+    if is_doubtful.sum() <= n_broken / 2:
+        return False
+    if is_broken.all() or is_doubtful.sum() > max(1, len(first_states) / 10):
+        return True
+    # A gap that leaves the first state looks the same. So a few count only if the other state is the more usual start.
+    usual_starts = first_states[~is_broken]
+    for episode in np.flatnonzero(is_doubtful):
+        other_starts = surplus[episode].index[surplus[episode] > 0]
+        if first_states[episode] not in usual_starts and np.isin(other_starts, usual_starts).any():
+            return True
+    return False
+
+
 def _breaks_are_gaps(timeline: _Timeline, has_episode_column: bool) -> bool:
     """Whether the rows are in order and some are missing, so that the marks still tell where episodes start."""
     first_states = timeline.states[timeline.is_marked_start]
@@ -77,18 +103,13 @@ def _breaks_are_gaps(timeline: _Timeline, has_episode_column: bool) -> bool:
     episodes = np.cumsum(timeline.is_marked_start) - 1
     visits = _count_visits(episodes, timeline)
     surplus = (visits.leaving - visits.entering).clip(lower=0)
-    start_is_confirmed = surplus.reindex(pd.MultiIndex.from_arrays([np.arange(len(first_states)), first_states])) > 0
-    may_be_whole = surplus.groupby("group").sum().to_numpy() <= 1
+    first_visits = pd.MultiIndex.from_arrays([np.arange(len(first_states)), first_states])
+    start_is_confirmed = surplus.reindex(first_visits).to_numpy() > 0
     is_broken = np.bincount(episodes, timeline.is_break) > 0
     if len(first_states) > 1 and np.ptp(first_states) == 0 and start_is_confirmed[is_broken].all():
         return True
-
-    may_be_reordered = is_broken & may_be_whole & ~start_is_confirmed.to_numpy()
-    if may_be_reordered.sum() > is_broken.sum() / 2:
-        # A gap that leaves the first state looks the same. But that is rare, and such episodes start as others do.
-        is_rare = may_be_reordered.sum() <= max(1, len(first_states) / 10)
-        if not (is_rare and np.isin(first_states[may_be_reordered], first_states[~is_broken]).all()):
-            return False
+    if _seem_reordered(first_states, is_broken, start_is_confirmed, surplus):
+        return False
     return bool(timeline.n_breaks <= _SHARE_OF_CHANCE * _breaks_by_chance(timeline))
 
 
