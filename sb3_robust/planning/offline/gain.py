@@ -112,14 +112,14 @@ class _Comparison:
     def _one_more_disaster(self, planned: _Evaluation, logged: _Evaluation) -> float:
         """The most that one more row takes off the gain, if it pays the worst reward and leads to the worst state."""
         games = self._games
-        seen = self._games.counts.outcomes
+        seen = games.counts.outcomes
         worst_state = np.where(games.acted, planned.values, np.inf).argmin()
         ending_is_worse = games.counts.may_end and planned.values[worst_state] > 0
         states = seen.pairs // games.counts.by_pair.shape[1]
 
-        def loss_of(found: _Evaluation) -> np.ndarray:
-            following = 0.0 if ending_is_worse else found.values[worst_state]
-            return found.leverages * (found.values[states] - games.worst_reward - games.gamma * following)
+        def loss_of(evaluation: _Evaluation) -> np.ndarray:
+            next_value = 0.0 if ending_is_worse else evaluation.values[worst_state]
+            return evaluation.leverages * (evaluation.values[states] - games.worst_reward - games.gamma * next_value)
 
         return float((loss_of(planned) - loss_of(logged)).max(initial=0.0))
 

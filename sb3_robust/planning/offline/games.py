@@ -56,15 +56,14 @@ class LogGames:
         # The next state -1 marks the unseen outcome.
         frequencies = seen.probabilities / counts.by_pair.ravel()[seen.pairs]
         untried = np.arange(n_states) * (n_actions + 1) + n_actions
-        self._entries = [
-            seen._replace(pairs=seen.pairs + seen.pairs // n_actions, probabilities=frequencies),
-            Entries(np.flatnonzero(self.n_rows), 0.0, -1, self.worst_reward, False),
-            Entries(untried[~self.acted], 1.0, np.flatnonzero(~self.acted), self.lowest_value, True),
-        ]
+        observed = seen._replace(pairs=seen.pairs + seen.pairs // n_actions, probabilities=frequencies)
+        unseen = Entries(np.flatnonzero(self.n_rows), 0.0, -1, self.worst_reward, False)
+        never_acted_from = Entries(untried[~self.acted], 1.0, np.flatnonzero(~self.acted), self.lowest_value, True)
+        self._entries = [observed, unseen, never_acted_from]
         self._untried = Entries(untried[self.acted], 1.0, -1, self.worst_reward, False)
         self._can_occur = self.acted | (counts.start > 0)
         self._can_occur[seen.next_states[~seen.terminated]] = True
-        self._ending = np.full(int(counts.may_end), n_states)
+        self._ending = np.full(int(counts.may_end), n_states)  # The index of an episode's end, if there can be one.
 
     def _solved(self, c: float, policy: np.ndarray | None) -> tuple[Game, float]:
         """With no policy, the untried actions are illegal."""

@@ -74,7 +74,7 @@ class JointProblem:
         :param policy: By default each scenario plays its own best ``legal`` actions.
         """
         game = self._game
-        choices = self._game.choices
+        choices = game.choices
         shape = (len(legal), *self._shape)
         q_values = np.empty(shape)
         actions = np.empty(shape[:-1], dtype=np.int64)
@@ -105,11 +105,12 @@ class JointProblem:
             return np.maximum(visits[:-2], 0.0).reshape(values.actions.shape)
         visits = np.empty((self._horizon, len(start)))
         first_pairs = np.arange(len(start)) * self._shape[2]
+        distribution = start
         for step, actions in enumerate(values.actions):
-            visits[step] = start
+            visits[step] = distribution
             taken = np.zeros(self._arrivals.shape[1])
-            taken[first_pairs + actions.ravel()] = start
-            start = self._arrivals @ taken
+            taken[first_pairs + actions.ravel()] = distribution
+            distribution = self._arrivals @ taken
         return visits.reshape(values.actions.shape)
 
     def backward_sweep(self, weights: np.ndarray) -> np.ndarray:
@@ -121,7 +122,7 @@ class JointProblem:
         :param weights: ``[T, K, S]``.
         """
         game = self._game
-        next_values = self._game.zeros()
+        next_values = game.zeros()
         policy = np.empty(self.legal.shape[:2], dtype=np.int64)
         legal = self.legal[0]
         game.choices.held[0] = False

@@ -139,14 +139,14 @@ def match(scenarios: dict[Label, FiniteMDP]) -> Matched:
     start = np.zeros(shape[:2])
     places = []
     for scenario, mdp in enumerate(mdps):
-        rows = np.array([state_indices[label] for label in mdp.state_labels])
-        columns = np.array([action_indices[label] for label in mdp.action_labels])
-        own = table_of(mdp).has_rows() | ~mdp.action_mask.all(axis=1)
-        has_rows[scenario, rows] = own
-        start[scenario, rows] = mdp.start_distribution
-        legal[scenario, rows[own]] = False
-        legal[scenario, rows[own, np.newaxis], columns] = mdp.action_mask[own]
-        places.append((scenario * len(states) + rows, columns))
+        own_states = np.array([state_indices[label] for label in mdp.state_labels])
+        own_actions = np.array([action_indices[label] for label in mdp.action_labels])
+        acts = table_of(mdp).has_rows() | ~mdp.action_mask.all(axis=1)
+        has_rows[scenario, own_states] = acts
+        start[scenario, own_states] = mdp.start_distribution
+        legal[scenario, own_states[acts]] = False
+        legal[scenario, own_states[acts, np.newaxis], own_actions] = mdp.action_mask[acts]
+        places.append((scenario * len(states) + own_states, own_actions))
     common = _check_shared(labels, has_rows, legal)
     dropped = np.flatnonzero((legal & has_rows[..., np.newaxis]).any(axis=0) & ~common)
     left_out = [labels.pair(pair, len(actions)) for pair in dropped]
@@ -154,10 +154,11 @@ def match(scenarios: dict[Label, FiniteMDP]) -> Matched:
     # Each scenario's entries move to its own block of states, and keep only the actions that all allow.
     is_kept = (has_rows[..., np.newaxis] & common).ravel()
     groups = []
-    for mdp, (rows, columns) in zip(mdps, places, strict=True):
+    for mdp, (own_states, own_actions) in zip(mdps, places, strict=True):
         entries = table_of(mdp).entries()
-        pairs = (rows[:, np.newaxis] * len(actions) + columns).ravel()[entries.pairs]
-        groups.append(entries._replace(pairs=pairs, next_states=rows[entries.next_states]).where(is_kept[pairs]))
+        own_pairs = own_states[:, np.newaxis] * len(actions) + own_actions
+        moved = entries._replace(pairs=own_pairs.ravel()[entries.pairs], next_states=own_states[entries.next_states])
+        groups.append(moved.where(is_kept[moved.pairs]))
     ends = Entries.joined(terminal_rows(~has_rows.ravel(), len(actions)))
     groups.append(ends.where(common.ravel()[ends.pairs % common.size]))
     table = Entries.joined(*groups).to_table(len(actions), start.ravel())
