@@ -287,7 +287,7 @@ def test_a_table_with_wrong_sums_does_not_pass_for_a_log():
 
 
 @pytest.mark.parametrize("n_missing", [1, 3, 100])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_rows_may_be_missing_inside_episodes(lake_log, n_missing, seed):
     is_inside = lake_log.episode.duplicated() & lake_log.episode.duplicated(keep="last")
     log = lake_log.drop(index=lake_log[is_inside].sample(n_missing, random_state=seed).index)

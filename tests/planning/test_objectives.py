@@ -211,8 +211,10 @@ def test_with_a_horizon_predict_counts_steps_and_the_file_has_them():
 
 
 @pytest.mark.parametrize("settings", [{"contamination": 0}, *EVERY_SET[:4]], ids=set_name)
-def test_at_gamma_one_a_policy_earns_its_values_or_none_is_given(settings):
+def test_at_gamma_one_a_policy_earns_its_values_or_none_is_given(settings, monkeypatch):
     """Tiny tables full of ties, and of loops that earn nothing."""
+    # These tables are tiny, so fewer sweeps show as well that their values have no limit.
+    monkeypatch.setattr("sb3_robust.planning.solvers.episodic._WORK_BEFORE_GIVING_UP", 1_000_000)
     n_solved = 0
     for generator in map(np.random.default_rng, range(25)):
 

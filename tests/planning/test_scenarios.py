@@ -1,3 +1,4 @@
+import functools
 import itertools
 from pathlib import Path
 from unittest import mock
@@ -45,13 +46,16 @@ def values_of(moves, rewards, policy, gamma, horizon):
     return values.mean(axis=1)
 
 
-def every_score(moves, rewards, criterion, weights, gamma, horizon):
-    """Higher is better. Also gives the scenarios' own optima."""
-    n_states, n_actions = rewards.shape[1:]
+@functools.cache
+def every_value(seed, n_states, n_actions, gamma, horizon, n_scenarios=3):
+    """Of each deterministic policy, in each scenario."""
+    moves, rewards = draw(seed, n_states, n_actions, n_scenarios)
     policies = itertools.product(range(n_actions), repeat=n_states * (horizon or 1))
-    values = np.array(
-        [values_of(moves, rewards, np.reshape(each, (-1, n_states)), gamma, horizon) for each in policies]
-    )
+    return np.array([values_of(moves, rewards, np.reshape(each, (-1, n_states)), gamma, horizon) for each in policies])
+
+
+def every_score(values, criterion, weights):
+    """Higher is better. Also gives the scenarios' own optima."""
     best = values.max(axis=0)
     return {"worst": values.min(axis=1), "regret": (values - best).min(axis=1), "mean": values @ weights}[
         criterion
@@ -69,20 +73,19 @@ def test_no_deterministic_policy_is_better_and_a_search_cut_short_has_a_valid_bo
     options = {"horizon": horizon, "weights": 10 * weights if criterion == "mean" else None}
     for seed in range(4):
         moves, rewards = draw(seed, n_states, n_actions)
-        scores, best_values = every_score(moves, rewards, criterion, weights, gamma, horizon)
-        best = solve_scenarios(mdps(moves, rewards), gamma, criterion, **options)
+        scores, best_values = every_score(every_value(seed, n_states, n_actions, gamma, horizon), criterion, weights)
+        scenarios = mdps(moves, rewards)
+        best = solve_scenarios(scenarios, gamma, criterion, **options)
         assert best.is_optimal
         assert (sign * best.objective, sign * best.bound) == pytest.approx((scores.max(),) * 2, abs=1e-7)
         policy = best.actions_by_step if horizon else [best.actions]
         assert best.by_scenario.value.tolist() == pytest.approx(values_of(moves, rewards, policy, gamma, horizon))
         assert best.by_scenario.best_value.tolist() == pytest.approx(best_values)
-        pd.testing.assert_frame_equal(
-            evaluate_scenarios(mdps(moves, rewards), best, gamma), best.by_scenario, atol=1e-8
-        )
+        pd.testing.assert_frame_equal(evaluate_scenarios(scenarios, best, gamma), best.by_scenario, atol=1e-8)
         for max_nodes in (1, 3):
             # With no local search, the first nodes' policies are seldom the best.
             with mock.patch("sb3_robust.planning.scenarios.branch_and_bound.Search._start"):
-                cut = solve_scenarios(mdps(moves, rewards), gamma, criterion, max_nodes=max_nodes, **options)
+                cut = solve_scenarios(scenarios, gamma, criterion, max_nodes=max_nodes, **options)
             assert sign * cut.objective - 1e-9 <= scores.max() <= sign * cut.bound
             assert not cut.is_optimal or sign * cut.objective == pytest.approx(scores.max())
             n_cut += not cut.is_optimal
@@ -102,7 +105,8 @@ def test_ctrl_c_keeps_the_best_policy_and_a_valid_bound(n_calls, capsys):
     with mock.patch.object(JointProblem, "values", interrupted), pytest.warns(UserWarning, match="interrupted"):
         best = solve_scenarios(mdps(moves, rewards), 0.9, "regret", progress_bar=True)
     assert not best.is_optimal
-    assert best.objective + 1e-9 >= -every_score(moves, rewards, "regret", np.ones(6), 0.9, None)[0].max() >= best.bound
+    scores, _ = every_score(every_value(0, 5, 3, 0.9, None, n_scenarios=6), "regret", np.ones(6))
+    assert best.objective + 1e-9 >= -scores.max() >= best.bound
     assert best.objective == pytest.approx(evaluate_scenarios(mdps(moves, rewards), best, 0.9).regret.max())
     assert "nodes" in capsys.readouterr().err
 
