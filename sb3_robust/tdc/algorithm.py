@@ -1,7 +1,8 @@
 """Robust TDC. ``update.py`` has the rule, and ``rollout/learn_loop.py`` the loop that applies it."""
 
 import os
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, cast
 
 import gymnasium as gym
 import numpy as np
@@ -31,6 +32,17 @@ _FIRST_STEPS_OF_TILES = {"tiles": 0.6, "partial_tiles": 0.9}
 _SHARING_OF_TILES = {"tiles": 0.9, "partial_tiles": 0.98}
 _OWN_HYPERPARAMETERS = ("secondary_learning_rate", "regularization", "projection_radius", "smoothing", "sharing")
 _SET_BY_THE_ALGORITHM = ("target_policy", "n_anchors")
+_STEP_SETTINGS = ("learning_rate", "secondary_learning_rate", "regularization", "sharing")
+
+
+class _StepSetting:
+    """One of the settings whose defaults depend on each other. The model is told when it is assigned."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, model: "RobustTDC", value: object) -> None:
+        model._assign_step_setting(self._name, value)
 
 
 class RobustTDC(OnlineModel):
@@ -43,6 +55,7 @@ class RobustTDC(OnlineModel):
     :param env: The environment, a VecEnv or a Gymnasium id.
     :param learning_rate: Alpha, a number or a schedule. By default it falls in a straight line to 0, from a start
         that suits the features: in control 0.6 for tiles and 0.9 for partial tiles, and otherwise at most 0.3.
+        If it is assigned or given to ``load`` before the first step, the defaults that depend on it follow.
     :param secondary_learning_rate: Beta, likewise. By default 0.005, or 0.05 in evaluation with a ``learning_rate``.
     :param regularization: Pulls the active entries of omega toward 0. By default 1, or 0 in evaluation with a
         ``learning_rate``, which is then the paper's update.
@@ -83,10 +96,12 @@ class RobustTDC(OnlineModel):
     hyperparameters = (*OnlineModel.hyperparameters, *_OWN_HYPERPARAMETERS)
     _fixed_on_loading = ("n_anchors",)
     policy: LinearPolicy
-    learning_rate: float | Schedule
-    secondary_learning_rate: float | Schedule
-    regularization: float
-    sharing: float
+    learning_rate = cast(float | Schedule, _StepSetting())
+    secondary_learning_rate = cast(float | Schedule, _StepSetting())
+    regularization = cast(float, _StepSetting())
+    sharing = cast(float, _StepSetting())
+    _left_to_default: Sequence[str] = ()
+    """The names of those four that the user has not set. A file without this has all four set."""
     projection_radius: float | None
     smoothing: float | None
     n_anchors: Any = validation.FixedOnceBuilt("Make a new model.")
@@ -135,14 +150,8 @@ class RobustTDC(OnlineModel):
     def _check_settings(self) -> None:
         super()._check_settings()
         evaluates = self.target_policy is not None
-        if None in (self.learning_rate, self.secondary_learning_rate, self.regularization, self.sharing):
-            self._fill_in_steps()
-        self.learning_rate = step_size("learning_rate", self.learning_rate)
-        self.secondary_learning_rate = step_size("secondary_learning_rate", self.secondary_learning_rate)
-        self.regularization = validation.number("regularization", self.regularization, 0.0)
-        self.sharing = validation.fraction("sharing", self.sharing)
-        if self.sharing == 1:
-            raise ValueError("sharing must be below 1, or all actions would keep the same value.")
+        self._fill_in_steps()
+        self._check_steps()
         self.projection_radius = validation.positive_or_none("projection_radius", self.projection_radius)
         self.smoothing = check_smoothing(self.smoothing, self.uncertainty)
         if evaluates and not self.uncertainty.jumps:
@@ -152,21 +161,62 @@ class RobustTDC(OnlineModel):
         if self.behavior_policy is not None and not evaluates:
             raise ValueError("behavior_policy needs a target_policy to evaluate. Control explores by epsilon instead.")
 
+    def _check_steps(self) -> None:
+        checked = {
+            "learning_rate": step_size("learning_rate", self.learning_rate),
+            "secondary_learning_rate": step_size("secondary_learning_rate", self.secondary_learning_rate),
+            "regularization": validation.number("regularization", self.regularization, 0.0),
+            "sharing": validation.fraction("sharing", self.sharing),
+        }
+        vars(self).update(checked)  # An assignment would count as the user's.
+        if self.sharing == 1:
+            raise ValueError("sharing must be below 1, or all actions would keep the same value.")
+
+    def _assign_step_setting(self, name: str, value: object) -> None:
+        vars(self)[name] = value
+        self._left_to_default = [other for other in self._left_to_default if other != name]
+        # Once it has learned, a new learning rate changes the length of the steps and not their kind.
+        if name == "learning_rate" and hasattr(self, "policy") and self._n_updates == 0:
+            vars(self).update(dict.fromkeys(self._left_to_default))
+            self._fill_in_steps()
+
+    @classmethod
+    def _implied_by(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+        left_to_default = [name for name in saved.get("_left_to_default", ()) if name not in overrides]
+        implied: dict[str, Any] = {"_left_to_default": left_to_default}
+        changes_defaults = "learning_rate" in overrides or "behavior_policy" in overrides
+        if changes_defaults and saved.get("_n_updates") == 0:
+            implied.update(dict.fromkeys(left_to_default))
+        return implied
+
     def _fill_in_steps(self) -> None:
-        # A critic that is given its step size makes the paper's update, which is slow to reach a distant value.
-        is_papers = self.target_policy is not None and self.learning_rate is not None
-        if self.secondary_learning_rate is None:
-            self.secondary_learning_rate = 0.05 if is_papers else 0.005
-        if self.regularization is None:
-            self.regularization = 0.0 if is_papers else 1.0
+        """Give each step setting that is None its default."""
+        missing = [name for name in _STEP_SETTINGS if getattr(self, name) is None]
+        if not missing:
+            return
+        self._left_to_default = sorted({*self._left_to_default, *missing})
+        defaults = self._default_steps(has_learning_rate="learning_rate" not in self._left_to_default)
+        for name in missing:
+            vars(self)[name] = defaults[name]
+
+    def _default_steps(self, has_learning_rate: bool) -> dict[str, float | Schedule]:
         features = self.policy_kwargs.get("features")
         if features is None:
             features = default_features(self._observations, self.policy_kwargs)
-        name = features if isinstance(features, str) else ""
-        if self.sharing is None:
-            self.sharing = _SHARING_OF_TILES.get(name, 0.0) if self.learning_rate is None else 0.0
-        if self.learning_rate is None:
-            self.learning_rate = LinearSchedule(self._first_step(name), 0.0, 1.0)
+        features_name = features if isinstance(features, str) else ""
+        defaults: dict[str, float | Schedule] = {
+            "learning_rate": LinearSchedule(self._first_step(features_name), 0.0, 1.0),
+            "secondary_learning_rate": 0.005,
+            "regularization": 1.0,
+            "sharing": _SHARING_OF_TILES.get(features_name, 0.0),
+        }
+        if has_learning_rate:
+            defaults["sharing"] = 0.0
+        # A critic that is given its step size makes the paper's update, which is slow to reach a distant value.
+        if has_learning_rate and self.target_policy is not None:
+            defaults["secondary_learning_rate"] = 0.05
+            defaults["regularization"] = 0.0
+        return defaults
 
     def _first_step(self, features: str) -> float:
         """:param features: The name of built-in ones, or "" for a user's own."""
