@@ -3,12 +3,13 @@
 import contextlib
 import hashlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from numba import config, njit
 from numba.core import event
+from numba.core.caching import IndexDataCacheFile
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -36,13 +37,13 @@ class _Announcer(event.Listener):
 
     has_spoken = False
 
-    def on_start(self, started: Any) -> None:
+    def on_start(self, started: event.Event) -> None:
         is_ours = started.data["dispatcher"].py_func.__qualname__.endswith(_DIGEST)
         if is_ours and not self.has_spoken and sys.stderr is not None and sys.stderr.isatty():
             self.has_spoken = True
             print("sb3_robust is compiling its kernels. That takes some seconds, once.", file=sys.stderr, flush=True)
 
-    def on_end(self, ended: Any) -> None:
+    def on_end(self, ended: event.Event) -> None:
         pass
 
 
@@ -57,18 +58,20 @@ class _KeyedFiles:
     sweep's do, can take the same number, and its index then leads to the other's code for good.
     """
 
-    def __init__(self, files: Any) -> None:
+    def __init__(self, files: IndexDataCacheFile) -> None:
         self._files = files
         self.flush = files.flush
 
-    def save(self, key: Any, compiled: Any) -> None:
+    def save(self, key: Hashable, compiled: object) -> None:
         # On a full disk the kernel still runs, and the next process compiles it again.
         with contextlib.suppress(OSError):
             self._files.save(key, (key, compiled))
 
-    def load(self, key: Any) -> Any:
+    def load(self, key: Hashable) -> object:
         found_key, compiled = self._files.load(key) or (None, None)
-        return compiled if found_key == key else None
+        if found_key != key:
+            return None
+        return compiled
 
 
 def cached(function: Function, **options: Any) -> Function:

@@ -1,6 +1,7 @@
 """How compiled code turns an observation into what a learner knows it by: a cell of a grid, or a row of features."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from numba import typeof, types
@@ -28,10 +29,19 @@ class Encoder(NamedTuple):
 
     @staticmethod
     def of(
-        function: Any, bounds: np.ndarray, counts: np.ndarray, table: Any = _NO_TABLE, scalar: float = 0
+        function: Callable[..., int],
+        bounds: np.ndarray,
+        counts: np.ndarray,
+        table: np.ndarray = _NO_TABLE,
+        scalar: float = 0,
     ) -> "Encoder":
         return Encoder(
-            address_of(function, _SIGNATURE), bounds, counts, table, float(scalar), np.zeros(bounds.shape[1])
+            function=address_of(function, _SIGNATURE),
+            bounds=bounds,
+            counts=counts,
+            table=table,
+            scalar=float(scalar),
+            units=np.zeros(bounds.shape[1]),
         )
 
 
@@ -62,13 +72,17 @@ class OutsideSpaceError(ValueError):
 def locate(locator: Locator, point: np.ndarray, previous: int) -> int:
     """The cell or the row of the observation that follows the one at ``previous``."""
     has_rows = locator.indices.shape[1] > 0
-    row = previous + locator.stride if has_rows else 0
+    row = 0
+    if has_rows:
+        row = previous + locator.stride
     if row >= len(locator.indices):
         row -= len(locator.indices) - locator.first_row
     found = _encode(locator.encoder.function, (locator.encoder, point, locator.indices[row], locator.values[row]))
     if found < 0:
         raise OutsideSpaceError
-    return row if has_rows else found
+    if has_rows:
+        return row
+    return found
 
 
 @inline
@@ -76,7 +90,8 @@ def dot(stored: np.ndarray, action: int, indices: np.ndarray, features: np.ndarr
     """An action's weights times a sparse row of features."""
     total = 0.0
     for entry in range(indices.shape[1]):
-        total += stored[np.uint64(action), np.uint64(indices[np.uint64(row), entry])] * features[np.uint64(row), entry]
+        index = np.uint64(indices[np.uint64(row), entry])
+        total += stored[np.uint64(action), index] * features[np.uint64(row), entry]
     return total
 
 

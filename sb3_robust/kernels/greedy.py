@@ -56,17 +56,25 @@ def copy_mask(masks: np.ndarray, env: int, legal: np.ndarray, row: int) -> bool:
 def rank(
     scores: np.ndarray, row: int | np.uint64, legal: np.ndarray | None, mask_row: int | np.uint64
 ) -> tuple[float, float, int]:
-    """The best and the worst score of a row, and the leading action or ``TIED``."""
-    best = worst = scores[row, 0]
+    """The best and the worst score of a row, and the best action or ``TIED``."""
+    best = scores[row, 0]
+    worst = scores[row, 0]
     if not is_legal(legal, mask_row, 0):
-        best, worst = -np.inf, np.inf
-    runner_up, leader = -np.inf, 0
+        best = -np.inf
+        worst = np.inf
+    runner_up = -np.inf
+    greedy_action = 0
     for action in range(1, scores.shape[1]):
         if is_legal(legal, mask_row, action):
             score = scores[row, action]
-            leader = action if score > best else leader
-            best, runner_up, worst = max(best, score), max(runner_up, min(best, score)), min(worst, score)
-    return best, worst, TIED if runner_up == best else leader
+            if score > best:
+                greedy_action = action
+            runner_up = max(runner_up, min(best, score))
+            best = max(best, score)
+            worst = min(worst, score)
+    if runner_up == best:
+        greedy_action = TIED
+    return best, worst, greedy_action
 
 
 @inline
@@ -75,19 +83,23 @@ def epsilon_greedy(
     row: int | np.uint64,
     legal: np.ndarray | None,
     mask_row: int | np.uint64,
-    leader: int,
+    greedy_action: int,
     epsilon: float,
     stream: np.ndarray,
 ) -> int:
     """A uniform legal action with probability ``epsilon``, and otherwise one of the best at random."""
+    # One random word gives two draws of 32 bits: whether to explore, and which action to pick.
     word = next_word(stream)
-    coin, pick = np.int64(word >> np.uint64(32)), np.int64(word & np.uint64(0xFFFFFFFF))
+    coin = np.int64(word >> np.uint64(32))
+    pick = np.int64(word & np.uint64(0xFFFFFFFF))
     n_actions = scores.shape[1]
     if coin < epsilon * 2.0**32:
-        return nth_legal(legal, mask_row, (pick * count_legal(legal, mask_row, n_actions)) >> 32)
-    if leader != TIED:
-        return leader
-    best, n_tied = rank(scores, row, legal, mask_row)[0], 0
+        n_legal = count_legal(legal, mask_row, n_actions)
+        return nth_legal(legal, mask_row, (pick * n_legal) >> 32)
+    if greedy_action != TIED:
+        return greedy_action
+    best, _, _ = rank(scores, row, legal, mask_row)
+    n_tied = 0
     for action in range(n_actions):
         n_tied += is_legal(legal, mask_row, action) & (scores[row, action] == best)
     n_to_pass = (pick * n_tied) >> 32

@@ -4,7 +4,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import FrameType
 
 
 @contextmanager
@@ -13,11 +13,12 @@ def interrupt_deferred() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield  # No Python handler can interrupt this thread.
         return
-    caught: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *details: caught.append(details))
+    caught: list[tuple[int, FrameType | None]] = []
+    signal.signal(signal.SIGINT, lambda number, frame: caught.append((number, frame)))
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, handler)
     if caught:
-        handler(*caught[0])
+        number, frame = caught[0]
+        handler(number, frame)

@@ -1,11 +1,12 @@
 """How this package uses numba."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import config, typeof, types
+from numba.core.base import BaseContext
 from numba.extending import intrinsic, overload, register_jitable
 
 from sb3_robust.kernels.cache import Function, cached
@@ -25,7 +26,7 @@ def kernel(function: Function) -> Function:
     return cached(function, nogil=True, **_OPTIONS)
 
 
-def _type_key(value: Any) -> Hashable:
+def _type_key(value: object) -> Hashable:
     """Equal only for values of one numba type, and far quicker to work out than that type."""
     if isinstance(value, tuple):
         return type(value), *map(_type_key, value)
@@ -37,7 +38,7 @@ def _type_key(value: Any) -> Hashable:
     return typeof(value)
 
 
-def for_types_of(compiled: Any, *arguments: Any) -> Callable[..., Any]:
+def for_types_of(compiled: Any, *arguments: object) -> Callable[..., Any]:
     """A :func:`kernel` that does not work out its arguments' types on each call. They must stay those of these."""
     key = (compiled, _type_key(arguments))
     if key not in _ENTRY_POINTS:
@@ -56,7 +57,8 @@ def generic(default: Function) -> Function:
 
     Passing functions as arguments would do the same, but numba cannot cache a kernel that takes them.
     """
-    implementations = _IMPLEMENTATIONS[default] = {}
+    implementations: dict[type, Callable[..., Any]] = {}
+    _IMPLEMENTATIONS[default] = implementations
 
     @overload(default, strict=False, jit_options=_INLINE_OPTIONS)
     def choose(*arguments: Any) -> Callable[..., Any]:
@@ -76,15 +78,19 @@ def implements(declared: Callable[..., Any], *owners: type) -> Callable[[Functio
 
 
 @intrinsic
-def prefetch(_context: Any, array: Any, index: Any) -> Any:
+def prefetch(_context: object, array: Any, index: Any) -> Any:
     """Start loading an entry of a flat array into the cache. It is only a hint, so the index may lie past the end."""
 
-    def generate(target: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+    def generate(
+        target: BaseContext, builder: ir.IRBuilder, _signature: object, arguments: Sequence[ir.Value]
+    ) -> ir.Value:
         data = target.make_array(array)(target, builder, arguments[0]).data
         address = builder.bitcast(builder.gep(data, [arguments[1]]), ir.IntType(8).as_pointer())
         word = ir.IntType(32)
         shape = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
-        for_reading, keep_close, is_data = word(0), word(3), word(1)
+        for_reading = word(0)
+        keep_close = word(3)
+        is_data = word(1)
         function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], shape)
         builder.call(function, [address, for_reading, keep_close, is_data])
         return target.get_dummy_value()

@@ -19,7 +19,8 @@ def set_leaf(tree: np.ndarray, leaf: int, value: float) -> None:
     node = (len(tree) - 1) // _FAN_OUT + leaf
     while node > 0:
         parent = (node - 1) // _FAN_OUT
-        previous, tree[node] = tree[node], value
+        previous = tree[node]
+        tree[node] = value
         if min(previous, value) > tree[parent] or previous == value:
             return
         for sibling in range(_FAN_OUT):

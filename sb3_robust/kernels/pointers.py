@@ -10,8 +10,8 @@ import functools
 import hashlib
 import inspect
 import re
-from collections.abc import Callable
-from types import CodeType
+from collections.abc import Callable, Hashable, Sequence
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -19,19 +19,23 @@ import numpy as np
 from llvmlite import ir
 from numba import njit, typeof, types
 from numba.core import cgutils
+from numba.core.cpu import CPUContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 from numba.np.random.generator_core import next_uint32
 
 from sb3_robust.kernels.jit import inline
 
-VECTOR, INTEGERS, FLAGS = types.float64[::1], types.int64[::1], types.boolean[::1]
+VECTOR = types.float64[::1]
+INTEGERS = types.int64[::1]
+FLAGS = types.boolean[::1]
 GENERATOR: Any = typeof(np.random.default_rng(0))
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 # Never emptied: a kernel may still hold the address of any of these.
-_COMPILED: dict[Any, Any] = {}
+_COMPILED: dict[Hashable, Callable[..., Any]] = {}
 
 
 class CompileError(ValueError):
@@ -39,7 +43,7 @@ class CompileError(ValueError):
 
 
 @functools.cache
-def address_of(compiled: Any, signature: Any) -> int:
+def address_of(compiled: Any, signature: Signature) -> int:
     """Where a numba function starts, compiled for ``signature``. It holds in this process only: never save it."""
     if signature.args not in compiled.overloads:
         compiled.compile(signature)
@@ -48,12 +52,14 @@ def address_of(compiled: Any, signature: Any) -> int:
     return result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
 
 
-def caller(signature: Any) -> Any:
+def caller(signature: Signature) -> Any:
     """Make ``call(address, arguments)`` for kernels. What the function raises passes through them."""
 
     @intrinsic
-    def call(_context: Any, address: Any, arguments: Any) -> Any:
-        def generate(target: Any, builder: Any, _signature: Any, values: Any) -> Any:
+    def call(_context: object, address: Any, arguments: Any) -> Any:
+        def generate(
+            target: CPUContext, builder: ir.IRBuilder, _signature: object, values: Sequence[ir.Value]
+        ) -> ir.Value:
             convention = target.call_conv
             shape = convention.get_function_type(signature.return_type, signature.args)
             given = zip(cgutils.unpack_tuple(builder, values[1]), arguments, signature.args, strict=True)
@@ -62,7 +68,7 @@ def caller(signature: Any) -> Any:
                 builder.inttoptr(values[0], shape.as_pointer()),
                 signature.return_type,
                 signature.args,
-                [target.cast(builder, *each) for each in given],
+                [target.cast(builder, value, own_type, wanted_type) for value, own_type, wanted_type in given],
             )
             with cgutils.if_unlikely(builder, status.is_error):
                 convention.return_status_propagate(builder, status)
@@ -75,10 +81,14 @@ def caller(signature: Any) -> Any:
 
 def _names_in(code: CodeType) -> set[str]:
     """The globals and the attributes that some code names, in nested functions too."""
-    return set(code.co_names).union(*(_names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names |= _names_in(constant)
+    return names
 
 
-def _fingerprint(function: Any) -> bytes:
+def _fingerprint(function: FunctionType) -> bytes:
     """numba freezes the globals that a function reads, and modules' constants, so those are part of what it is."""
     names = sorted(_names_in(function.__code__))
     values = [cell.cell_contents for cell in function.__closure__ or ()]
@@ -93,9 +103,9 @@ def _fingerprint(function: Any) -> bytes:
     return hashlib.sha256(cloudpickle.dumps((function.__defaults__, constants))).digest()
 
 
-def compile_users(function: Callable[..., Any], signature: Any) -> Any:
+def compile_users(function: Callable[..., Any], signature: Signature) -> Any:
     """A user's function with every index checked, compiled once in a process. It may raise :class:`CompileError`."""
-    plain: Any = getattr(function, "py_func", function)
+    plain = getattr(function, "py_func", function)
     name = getattr(plain, "__name__", repr(plain))
     if not inspect.isfunction(plain):
         raise CompileError(f"numba cannot compile {name}: it is not a plain function.")
@@ -108,7 +118,8 @@ def compile_users(function: Callable[..., Any], signature: Any) -> Any:
             _COMPILED[key] = compiled
     except Exception as error:  # numba's errors have no common base.
         lines = re.sub(r"\x1b\[\d*m", "", str(error)).splitlines()
-        reason = " ".join([line.strip() for line in lines if line.strip() and "mode pipeline" not in line][:3])
+        telling_lines = [line.strip() for line in lines if line.strip() and "mode pipeline" not in line]
+        reason = " ".join(telling_lines[:3])
         raise CompileError(f"numba cannot compile {name}: {reason}") from None
     return _COMPILED[key]
 
@@ -119,15 +130,16 @@ def generator_address(generator: np.random.Generator) -> int:
 
 
 @intrinsic
-def _generator_at(_context: Any, address: Any) -> Any:
-    def generate(target: Any, builder: Any, _signature: Any, values: Any) -> Any:
+def _generator_at(_context: object, address: Any) -> Any:
+    def generate(target: CPUContext, builder: ir.IRBuilder, _signature: object, values: Sequence[ir.Value]) -> ir.Value:
         words = builder.inttoptr(values[0], cgutils.intp_t.as_pointer())
         generator = cgutils.create_struct_proxy(GENERATOR)(target, builder)
         bits_type = target.data_model_manager[GENERATOR].get_member_fe_type("bit_generator")
         bits = cgutils.create_struct_proxy(bits_type)(target, builder)
         for place, field in enumerate(("state", "fnptr_next_uint64", "fnptr_next_uint32", "fnptr_next_double")):
             setattr(bits, field, builder.load(builder.gep(words, [ir.IntType(32)(place)])))
-        bits.state_address, bits.bit_generator = bits.state, values[0]
+        bits.state_address = bits.state
+        bits.bit_generator = values[0]
         generator.bit_generator = bits._getvalue()
         return generator._getvalue()
 

@@ -10,11 +10,13 @@ def soft_minimum(values: np.ndarray, with_zero: bool, smoothing: float | None) -
     :param with_zero: Whether the end of an episode, worth 0, takes part too.
     :param smoothing: None for the hard minimum.
     """
-    candidates = np.concatenate([np.zeros(int(with_zero)), values])
+    n_zeros = int(with_zero)
+    candidates = np.concatenate([np.zeros(n_zeros), values])
     lowest = candidates.min()
     if smoothing is None:
         shares = (np.arange(len(candidates)) == candidates.argmin()).astype(np.float64)
-        return float(lowest), shares[int(with_zero) :]
+        return float(lowest), shares[n_zeros:]
     with np.errstate(over="ignore"):
         terms = np.exp(smoothing * (lowest - candidates))
-    return float(lowest - np.log(terms.sum()) / smoothing), terms[int(with_zero) :] / terms.sum()
+    total = terms.sum()
+    return float(lowest - np.log(total) / smoothing), terms[n_zeros:] / total

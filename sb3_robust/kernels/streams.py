@@ -4,11 +4,13 @@ NumPy's PCG64 generator over four plain words, so that kernels draw without a ca
 The agent uses it for its own stream, and the compiled rollout to replay an environment's.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
 from numba.extending import intrinsic
 
 from sb3_robust.kernels.jit import inline
@@ -21,7 +23,9 @@ _MULTIPLIER_LOW = np.uint64(0x4385DF649FCCF645)
 def read_stream(generator: np.random.BitGenerator) -> np.ndarray:
     """The state and the increment of a PCG64, high words first."""
     state = generator.state["state"]
-    return np.array([*divmod(state["state"], _WORD), *divmod(state["inc"], _WORD)], dtype=np.uint64)
+    state_high, state_low = divmod(state["state"], _WORD)
+    increment_high, increment_low = divmod(state["inc"], _WORD)
+    return np.array([state_high, state_low, increment_high, increment_low], dtype=np.uint64)
 
 
 def write_stream(generator: np.random.BitGenerator, stream: np.ndarray) -> None:
@@ -37,8 +41,10 @@ def spawn_generator(seed: int | None, *purpose: int) -> np.random.Generator:
 
 
 @intrinsic
-def _high_product(_context: Any, left: Any, right: Any) -> Any:
-    def generate(_target: Any, builder: Any, _signature: Any, words: Any) -> Any:
+def _high_product(_context: object, left: Any, right: Any) -> Any:
+    def generate(
+        _target: BaseContext, builder: ir.IRBuilder, _signature: object, words: Sequence[ir.Value]
+    ) -> ir.Value:
         wide = ir.IntType(128)
         product = builder.mul(builder.zext(words[0], wide), builder.zext(words[1], wide))
         return builder.trunc(builder.lshr(product, wide(64)), ir.IntType(64))
@@ -48,13 +54,17 @@ def _high_product(_context: Any, left: Any, right: Any) -> Any:
 
 @inline
 def next_word(stream: np.ndarray) -> np.uint64:
-    high, low = stream[0], stream[1]
+    """Advance the 128-bit state by ``state * multiplier + increment``, and fold it into 64 random bits."""
+    high = stream[0]
+    low = stream[1]
     carry: np.uint64 = _high_product(low, _MULTIPLIER_LOW)  # type: ignore[call-arg]
     high = high * _MULTIPLIER_LOW + low * _MULTIPLIER_HIGH + carry
     low = low * _MULTIPLIER_LOW + stream[3]
     high += stream[2] + np.uint64(low < stream[3])
-    stream[0], stream[1] = high, low
-    folded, rotation = high ^ low, high >> np.uint64(58)
+    stream[0] = high
+    stream[1] = low
+    folded = high ^ low
+    rotation = high >> np.uint64(58)
     return (folded >> rotation) | (folded << ((np.uint64(64) - rotation) & np.uint64(63)))
 
 

@@ -9,11 +9,14 @@ import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from sb3_robust.common import validation
 from sb3_robust.sets.action import ActionSet
 from sb3_robust.sets.adjacent import AdjacentSet
 from sb3_robust.sets.balls import BALLS
 from sb3_robust.sets.balls.custom import custom_ball
+from sb3_robust.sets.balls.shared import BallKind
 from sb3_robust.sets.balls.uncertainty_set import Ball
 from sb3_robust.sets.global_ import GlobalSet
 from sb3_robust.sets.interface import ContaminationSet, UncertaintySet
@@ -22,21 +25,23 @@ CONTAMINATION_SETS: dict[str, type[ContaminationSet]] = {
     each.name: each for each in (GlobalSet, AdjacentSet, ActionSet)
 }
 SETS = (*CONTAMINATION_SETS, *BALLS)
-SetLike = str | Callable[..., Any]
+SetLike = str | Callable[..., object]
 """A set's name, a user's function, or the path to import one by, such as ``my_package.my_ball``."""
 
 
 def class_of(uncertainty_set: SetLike) -> type[UncertaintySet]:
-    if callable(uncertainty_set) or (isinstance(uncertainty_set, str) and "." in uncertainty_set.strip(".")):
+    is_import_path = isinstance(uncertainty_set, str) and "." in uncertainty_set.strip(".")
+    if callable(uncertainty_set) or is_import_path:
         return Ball
-    return CONTAMINATION_SETS.get(validation.one_of("uncertainty_set", uncertainty_set, SETS), Ball)
+    name = validation.one_of("uncertainty_set", uncertainty_set, SETS)
+    return CONTAMINATION_SETS.get(name, Ball)
 
 
 def name_of(uncertainty_set: SetLike) -> str:
     return str(getattr(uncertainty_set, "__name__", uncertainty_set))
 
 
-def sized(uncertainty_set: SetLike, size: Any) -> dict[str, Any]:
+def sized(uncertainty_set: SetLike, size: ArrayLike | None) -> dict[str, Any]:
     """The settings that give a set this size."""
     return {"uncertainty_set": uncertainty_set, class_of(uncertainty_set).size_name: size}
 
@@ -44,7 +49,8 @@ def sized(uncertainty_set: SetLike, size: Any) -> dict[str, Any]:
 def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """``settings`` with the ``overrides``. A switch to or from a ball drops what belonged to the old set alone."""
     kept = dict(settings)
-    old, new = settings.get("uncertainty_set", GlobalSet.name), overrides.get("uncertainty_set")
+    old = settings.get("uncertainty_set", GlobalSet.name)
+    new = overrides.get("uncertainty_set")
     if new is not None and name_of(new) != name_of(old):
         kept.pop("set_kwargs", None)
         if class_of(new).size_name != class_of(old).size_name:
@@ -54,7 +60,8 @@ def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dic
 
 def check_is_taken(uncertainty_set: SetLike, algorithm: str, taken: Sequence[str]) -> None:
     """Refuse a set that is not among the names ``taken``. A user's own ball goes wherever the built-in balls do."""
-    set_class, name = class_of(uncertainty_set), name_of(uncertainty_set)
+    set_class = class_of(uncertainty_set)
+    name = name_of(uncertainty_set)
     if set_class not in map(class_of, taken):
         raise ValueError(
             f"{algorithm} cannot take uncertainty_set={name!r}. It takes {' or '.join(map(repr, taken))}. "
@@ -63,11 +70,16 @@ def check_is_taken(uncertainty_set: SetLike, algorithm: str, taken: Sequence[str
 
 
 def make_set(
-    uncertainty_set: SetLike, contamination: float | None = None, radius: Any = None, set_kwargs: object = None
+    uncertainty_set: SetLike,
+    contamination: float | None = None,
+    radius: ArrayLike | None = None,
+    set_kwargs: object = None,
 ) -> UncertaintySet:
     """The checked set."""
-    set_class, name = class_of(uncertainty_set), name_of(uncertainty_set)
-    set_kwargs = {} if set_kwargs is None else set_kwargs
+    set_class = class_of(uncertainty_set)
+    name = name_of(uncertainty_set)
+    if set_kwargs is None:
+        set_kwargs = {}
     if not isinstance(set_kwargs, Mapping):
         raise TypeError(f"set_kwargs must be a dict, not {set_kwargs!r:.60}.")
     if set_class is not Ball:
@@ -80,12 +92,19 @@ def make_set(
         return CONTAMINATION_SETS[name](contamination)
     if contamination is not None:
         raise ValueError(f"uncertainty_set={name!r} is a ball, whose size is a radius. Leave contamination at None.")
-    if not callable(uncertainty_set) and name not in BALLS:
-        try:
-            uncertainty_set = pkgutil.resolve_name(name)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise ValueError(f"uncertainty_set={name!r} cannot be imported: {error}") from None
-    return Ball(custom_ball(uncertainty_set) if callable(uncertainty_set) else BALLS[name], radius, set_kwargs)
+    return Ball(_ball_kind(uncertainty_set), radius, set_kwargs)
+
+
+def _ball_kind(uncertainty_set: SetLike) -> BallKind:
+    if callable(uncertainty_set):
+        return custom_ball(uncertainty_set)
+    if uncertainty_set in BALLS:
+        return BALLS[uncertainty_set]
+    try:
+        function = pkgutil.resolve_name(uncertainty_set)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"uncertainty_set={name_of(uncertainty_set)!r} cannot be imported: {error}") from None
+    return custom_ball(function)
 
 
 def check_smoothing(smoothing: float | None, uncertainty: UncertaintySet) -> float | None:

@@ -24,8 +24,9 @@ def slip_value(contamination: float, chosen: Any, worst_action: Any) -> Any:
 
 def slip_values(contamination: float, q_values: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
     """V of each row."""
-    where: Any = True if legal is None else legal
-    best, worst = q_values.max(axis=1, where=where, initial=-np.inf), q_values.min(axis=1, where=where, initial=np.inf)
+    where: np.ndarray | bool = True if legal is None else legal
+    best = q_values.max(axis=1, where=where, initial=-np.inf)
+    worst = q_values.min(axis=1, where=where, initial=np.inf)
     return slip_value(contamination, best, worst)
 
 

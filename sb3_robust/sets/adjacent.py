@@ -5,7 +5,7 @@ Adjacent R-contamination: Hwang and Hong, "On Practical Robust Reinforcement Lea
 Double-Agent Algorithm" (2025).
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,10 +46,12 @@ class AdjacentSet(ContaminationSet):
     memory = "outcome"
 
     def for_learner(self, gamma: float, problem: Problem, outcomes: Outcomes) -> WorstSeenOutcome:
-        return WorstSeenOutcome(gamma, self.size, index_outcomes(outcomes, outcomes.keys[:, STATE], problem.n_states))
+        seen = index_outcomes(outcomes, outcomes.keys[:, STATE], problem.n_states)
+        return WorstSeenOutcome(gamma, self.size, seen)
 
     def for_planner(self, gamma: float, problem: Problem, table: TransitionTable) -> Plan:
-        table, diversions = merged(table, keep_rewards_apart=False), np.zeros(table.n_states, dtype=np.int64)
+        table = merged(table, keep_rewards_apart=False)
+        diversions = np.zeros(table.n_states, dtype=np.int64)
         response = Response(table.probabilities, self.size, diversions, 0.0)
         return Plan(table, WorstOutcome(gamma, self.size, diversions), response)
 
@@ -66,10 +68,13 @@ def _record_outcome(
     uncertainty: WorstSeenOutcome, state: int, action: int, reward: float, reached: int, ended: bool
 ) -> None:
     seen = uncertainty.seen
-    keys, row = seen.keys, seen.latest[state]
+    keys = seen.keys
+    row = seen.latest[state]
     while row >= 0 and (keys[row, ACTION] != action) | (keys[row, REACHED] != reached) | (keys[row, ENDED] != ended):
         row = seen.earlier[row]
-    count_reward(seen, row if row >= 0 else add_row(seen, state, state, action, reached, ended), reward)
+    if row < 0:
+        row = add_row(seen, state, state, action, reached, ended)
+    count_reward(seen, row, reward)
 
 
 @implements(interface.room_left, WorstSeenOutcome)
@@ -78,8 +83,11 @@ def _room_left(uncertainty: WorstSeenOutcome) -> int:
 
 
 @implements(interface.adversary_value, WorstSeenOutcome)
-def _adversary_value(uncertainty: WorstSeenOutcome, values: np.ndarray, legal: Any, state: int, action: int) -> float:
-    seen, worst = uncertainty.seen, np.inf
+def _adversary_value(
+    uncertainty: WorstSeenOutcome, values: np.ndarray, legal: np.ndarray | None, state: int, action: int
+) -> float:
+    seen = uncertainty.seen
+    worst = np.inf
     row = seen.latest[state]
     while row >= 0:
         # Within a bin the mask may have changed since the action was taken.
@@ -91,9 +99,11 @@ def _adversary_value(uncertainty: WorstSeenOutcome, values: np.ndarray, legal: A
 
 @implements(interface.diverted_value, WorstOutcome)
 def _diverted_value(uncertainty: WorstOutcome, model: Model, values: np.ndarray, state: int) -> float:
-    table, worst = model.table, np.inf
+    table = model.table
+    worst = np.inf
     for entry in range(table.offsets[state * table.n_actions], table.offsets[(state + 1) * table.n_actions]):
         value = table.rewards[entry] + uncertainty.gamma * values[model.successors[entry]]
         if value < worst:
-            worst, uncertainty.diversions[state] = value, entry
+            worst = value
+            uncertainty.diversions[state] = entry
     return worst

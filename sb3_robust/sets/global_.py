@@ -57,9 +57,13 @@ def _record_live_value(uncertainty: WorstSeenState, state: int, value: float) ->
 
 
 @implements(interface.adversary_value, WorstSeenState)
-def _adversary_value(uncertainty: WorstSeenState, values: np.ndarray, legal: Any, state: int, action: int) -> float:
+def _adversary_value(
+    uncertainty: WorstSeenState, values: np.ndarray, legal: np.ndarray | None, state: int, action: int
+) -> float:
     """W = min of V over the live states"""
-    return uncertainty.live_values[0] if uncertainty.contamination > 0 else 0.0
+    if uncertainty.contamination > 0:
+        return uncertainty.live_values[0]
+    return 0.0
 
 
 @implements(interface.diverted_value, WorstState)

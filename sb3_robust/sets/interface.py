@@ -6,7 +6,7 @@ replaces those of the functions below in which it differs from ordinary Q-learni
 """
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,6 +18,13 @@ from sb3_robust.tables.layout import TransitionTable
 DEFAULT_CONTAMINATION = 0.01
 TO_WORST_STATE = -1
 """In :attr:`Response.diversions`."""
+
+
+class CompiledSet(Protocol):
+    """A set as kernels take it: a NamedTuple, whose class picks the bodies of the generic functions below."""
+
+    @property
+    def gamma(self) -> float: ...
 
 
 class Problem(NamedTuple):
@@ -47,7 +54,7 @@ class Plan(NamedTuple):
     """A set as the planner uses it."""
 
     table: TransitionTable
-    uncertainty: Any
+    uncertainty: CompiledSet
     response: Response
     search_errors: np.ndarray = np.zeros(0)
     """For a ball: the most by which each pair's last backup may be off, beyond the rounding of a sum."""
@@ -69,12 +76,16 @@ class UncertaintySet(ABC):
     @property
     def jump(self) -> float:
         """The weight of W in the target."""
-        return self.size if self.jumps else 0.0
+        if self.jumps:
+            return self.size
+        return 0.0
 
     @property
     def slip(self) -> float:
         """The weight of the worst action in V."""
-        return self.size if self.slips else 0.0
+        if self.slips:
+            return self.size
+        return 0.0
 
     @property
     def size_in_words(self) -> str:
@@ -84,10 +95,12 @@ class UncertaintySet(ABC):
         """Raise a ValueError if its settings do not suit the problem."""
 
     @abstractmethod
-    def for_learner(self, gamma: float, problem: Problem, outcomes: Outcomes) -> Any: ...
+    def for_learner(self, gamma: float, problem: Problem, outcomes: Outcomes) -> CompiledSet:
+        """The set as the kernels of Q-learning take it."""
 
     @abstractmethod
-    def for_planner(self, gamma: float, problem: Problem, table: TransitionTable) -> Plan: ...
+    def for_planner(self, gamma: float, problem: Problem, table: TransitionTable) -> Plan:
+        """The set as the planner takes it."""
 
 
 class ContaminationSet(UncertaintySet):
@@ -96,18 +109,19 @@ class ContaminationSet(UncertaintySet):
     size_name = "contamination"
 
     def __init__(self, contamination: float | None) -> None:
-        given = DEFAULT_CONTAMINATION if contamination is None else contamination
-        self.size = validation.fraction("contamination", given)
+        if contamination is None:
+            contamination = DEFAULT_CONTAMINATION
+        self.size = validation.fraction("contamination", contamination)
 
 
 @generic
-def state_value(uncertainty: Any, chosen: float, worst_action: float) -> float:
+def state_value(uncertainty: CompiledSet, chosen: float, worst_action: float) -> float:
     """V(s), from the value of the agent's choice and that of the worst action."""
     return chosen
 
 
 @generic
-def target(uncertainty: Any, reward: float, next_value: float, adversary: float) -> float:
+def target(uncertainty: CompiledSet, reward: float, next_value: float, adversary: float) -> float:
     """The target for Q(s, a). It must be affine in ``reward`` and ``next_value``: the planner passes their means."""
     return reward + uncertainty.gamma * next_value
 
@@ -116,23 +130,25 @@ def target(uncertainty: Any, reward: float, next_value: float, adversary: float)
 
 
 @generic
-def adversary_value(uncertainty: Any, values: np.ndarray, legal: Any, state: int, action: int) -> float:
+def adversary_value(
+    uncertainty: CompiledSet, values: np.ndarray, legal: np.ndarray | None, state: int, action: int
+) -> float:
     """The value of the adversary's move, from what has been seen."""
     return 0.0
 
 
 @generic
-def record_outcome(uncertainty: Any, state: int, action: int, reward: float, reached: int, ended: bool) -> None:
+def record_outcome(uncertainty: CompiledSet, state: int, action: int, reward: float, reached: int, ended: bool) -> None:
     """Count a transition."""
 
 
 @generic
-def record_live_value(uncertainty: Any, state: int, value: float) -> None:
+def record_live_value(uncertainty: CompiledSet, state: int, value: float) -> None:
     """Take a live state's new value. The end of an episode is the state ``n_states``, and is worth 0."""
 
 
 @generic
-def room_left(uncertainty: Any) -> int:
+def room_left(uncertainty: CompiledSet) -> int:
     """How many more transitions the set is sure to have memory for."""
     return 1 << 62
 
@@ -153,24 +169,27 @@ class Model(NamedTuple):
 
 def model_of(table: TransitionTable) -> Model:
     return Model(
-        table,
-        np.where(table.terminated, table.n_states, table.next_states).astype(np.uint32),
-        table.sum_by_pair(table.probabilities * table.rewards),
-        int(np.diff(table.offsets).max()),
-        float(np.abs(table.rewards).max()),
+        table=table,
+        successors=np.where(table.terminated, table.n_states, table.next_states).astype(np.uint32),
+        mean_rewards=table.sum_by_pair(table.probabilities * table.rewards),
+        most_outcomes=int(np.diff(table.offsets).max()),
+        largest_reward=float(np.abs(table.rewards).max()),
     )
 
 
 @generic
-def diverted_value(uncertainty: Any, model: Model, values: np.ndarray, state: int) -> float:
+def diverted_value(uncertainty: CompiledSet, model: Model, values: np.ndarray, state: int) -> float:
     """The value of the adversary's move from a state, whatever the action."""
     return 0.0
 
 
 @generic
-def backup(uncertainty: Any, model: Model, values: np.ndarray, pair: np.uint64, diverted: float) -> float:
+def backup(uncertainty: CompiledSet, model: Model, values: np.ndarray, pair: np.uint64, diverted: float) -> float:
     """Q(s, a): the learner's target, with the mean in place of a sample."""
-    table, next_value = model.table, 0.0
-    for entry in range(np.uint64(table.offsets[pair]), np.uint64(table.offsets[pair + np.uint64(1)])):
+    table = model.table
+    next_value = 0.0
+    first = np.uint64(table.offsets[pair])
+    end = np.uint64(table.offsets[pair + np.uint64(1)])
+    for entry in range(first, end):
         next_value += table.probabilities[entry] * values[model.successors[entry]]
     return target(uncertainty, model.mean_rewards[pair], next_value, diverted)

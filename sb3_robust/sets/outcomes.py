@@ -28,7 +28,9 @@ class OutcomeIndex(NamedTuple):
     rewards: np.ndarray
     n_used: np.ndarray
     latest: np.ndarray
+    """For each chain, its newest row."""
     earlier: np.ndarray
+    """For each row, the one before it in its chain."""
 
 
 def index_outcomes(outcomes: Outcomes, chains: np.ndarray, n_chains: int) -> OutcomeIndex:
@@ -36,7 +38,13 @@ def index_outcomes(outcomes: Outcomes, chains: np.ndarray, n_chains: int) -> Out
     :param chains: For each row, the chain that it belongs to.
     """
     n_used = np.count_nonzero(outcomes.rewards[:, COUNT])
-    index = OutcomeIndex(*outcomes, np.zeros(1, np.int64), np.full(n_chains, -1), np.full(len(chains), -1))
+    index = OutcomeIndex(
+        keys=outcomes.keys,
+        rewards=outcomes.rewards,
+        n_used=np.zeros(1, np.int64),
+        latest=np.full(n_chains, -1),
+        earlier=np.full(len(chains), -1),
+    )
     if n_used:
         _link_all(index, chains[:n_used].copy())
     return index
@@ -45,7 +53,8 @@ def index_outcomes(outcomes: Outcomes, chains: np.ndarray, n_chains: int) -> Out
 @inline
 def _link_next(index: OutcomeIndex, chain: int) -> None:
     row = index.n_used[0]
-    index.earlier[row], index.latest[chain] = index.latest[chain], row
+    index.earlier[row] = index.latest[chain]
+    index.latest[chain] = row
     index.n_used[0] += 1
 
 
@@ -58,8 +67,12 @@ def _link_all(index: OutcomeIndex, chains: np.ndarray) -> None:
 @inline
 def add_row(index: OutcomeIndex, chain: int, state: int, action: int, reached: int, ended: bool) -> int:
     """The caller has made sure of a spare row."""
-    row, keys = index.n_used[0], index.keys
-    keys[row, STATE], keys[row, ACTION], keys[row, REACHED], keys[row, ENDED] = state, action, reached, ended
+    row = index.n_used[0]
+    keys = index.keys
+    keys[row, STATE] = state
+    keys[row, ACTION] = action
+    keys[row, REACHED] = reached
+    keys[row, ENDED] = ended
     _link_next(index, chain)
     return row
 
@@ -73,7 +86,10 @@ def count_reward(index: OutcomeIndex, row: int, reward: float) -> None:
 
 @inline
 def return_of(index: OutcomeIndex, row: int, gamma: float, values: np.ndarray) -> float:
-    future = 0.0 if index.keys[row, ENDED] else values[index.keys[row, REACHED]]
+    """r + gamma * V(s') of an outcome."""
+    future = 0.0
+    if not index.keys[row, ENDED]:
+        future = values[index.keys[row, REACHED]]
     return index.rewards[row, MEAN_REWARD] + gamma * future
 
 

@@ -21,7 +21,8 @@ class Bounds(NamedTuple):
 def _between(bounds: Bounds, pairs: np.ndarray, n_actions: int, labels: Labels) -> np.ndarray:
     """``lower + t * (upper - lower)``, with the t at which each pair's probabilities sum to 1."""
     lower, upper = bounds
-    least, most = np.bincount(pairs, lower)[pairs], np.bincount(pairs, upper)[pairs]
+    least = np.bincount(pairs, lower)[pairs]
+    most = np.bincount(pairs, upper)[pairs]
     is_valid = (lower >= 0) & (lower <= upper) & np.isfinite(upper) & (least <= 1 + _SLACK) & (most >= 1 - _SLACK)
     if not is_valid.all():
         entry = is_valid.argmin()
@@ -44,20 +45,26 @@ def build_table(
     :param terminal: ``[S]``: the states that have no entries, and end the episode.
     """
     is_ruled_out = entries.rewards == -np.inf
-    is_possible = (bounds.upper if bounds else entries.probabilities) > 0
+    highest_probabilities = bounds.upper if bounds else entries.probabilities
+    is_possible = highest_probabilities > 0
     kept = ~np.isin(entries.pairs, entries.pairs[is_ruled_out & is_possible])
     ends = entries.terminated | terminal[entries.next_states]
-    entries = entries._replace(rewards=np.where(is_ruled_out, 0.0, entries.rewards), terminated=ends).where(kept)
+    rewards = np.where(is_ruled_out, 0.0, entries.rewards)
+    entries = entries._replace(rewards=rewards, terminated=ends).where(kept)
     endings = terminal_rows(terminal, n_actions)
     if bounds is None:
-        return normalised(check_table(Entries.joined(entries, endings).to_table(n_actions, start), labels)), None
+        table = Entries.joined(entries, endings).to_table(n_actions, start)
+        return normalised(check_table(table, labels)), None
 
     bounds = Bounds(bounds.lower[kept], bounds.upper[kept])
     between = _between(bounds, entries.pairs, n_actions, labels)
     if entries.probabilities is None:
         entries = entries._replace(probabilities=between)
-    entries = Entries.joined(entries.where(bounds.upper > 0), endings)
+    can_occur = bounds.upper > 0
+    entries = Entries.joined(entries.where(can_occur), endings)
     table = normalised(check_table(entries.to_table(n_actions, start), labels))
-    order, certain = np.argsort(entries.pairs, kind="stable"), np.ones(len(endings.pairs))
-    lower, upper = (np.append(each[bounds.upper > 0], certain)[order] for each in bounds)
+    order = np.argsort(entries.pairs, kind="stable")
+    certain = np.ones(len(endings.pairs))
+    lower = np.append(bounds.lower[can_occur], certain)[order]
+    upper = np.append(bounds.upper[can_occur], certain)[order]
     return table, Bounds(np.minimum(lower, table.probabilities), np.maximum(upper, table.probabilities))

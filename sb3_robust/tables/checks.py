@@ -22,11 +22,11 @@ def _has_more_decimals(probabilities: np.ndarray) -> np.ndarray:
 def checked_start(start_distribution: ArrayLike, n_states: int, name: str = "start_distribution") -> np.ndarray:
     start = finite_array(name, start_distribution, (n_states,))
     slack = _slack(np.count_nonzero(start), not _has_more_decimals(start).any())
-    if (start < 0).any() or abs(start.sum() - 1) > slack:
-        raise ValueError(
-            f"{name} must hold probabilities that sum to 1, but sums to {start.sum():.10g}"
-            f"{' with some negative' if (start < 0).any() else ''}."
-        )
+    fault = f"{name} must hold probabilities that sum to 1, but sums to {start.sum():.10g}"
+    if (start < 0).any():
+        raise ValueError(f"{fault} with some negative.")
+    if abs(start.sum() - 1) > slack:
+        raise ValueError(f"{fault}.")
     return start
 
 
@@ -39,26 +39,30 @@ def _wrong_sums(table: TransitionTable) -> np.ndarray:
 
 
 def _wrong_entries(table: TransitionTable) -> dict[str, np.ndarray]:
+    """For each fault, in the words of its message, the entries that have it."""
+    wrong_states = (table.next_states < 0) | (table.next_states >= table.n_states)
+    wrong_rewards = ~(np.abs(table.rewards) <= np.finfo(np.float32).max)
+    wrong_probabilities = ~(table.probabilities >= 0) | np.isinf(table.probabilities)
     return {
-        f"lead to a state outside 0 to {table.n_states - 1}": (table.next_states < 0)
-        | (table.next_states >= table.n_states),
-        "have a reward that is not finite, also as a float32": ~(np.abs(table.rewards) <= np.finfo(np.float32).max),
-        "have a probability that is negative or not finite": ~(table.probabilities >= 0)
-        | np.isinf(table.probabilities),
+        f"lead to a state outside 0 to {table.n_states - 1}": wrong_states,
+        "have a reward that is not finite, also as a float32": wrong_rewards,
+        "have a probability that is negative or not finite": wrong_probabilities,
     }
 
 
 def faulty_states(table: TransitionTable) -> np.ndarray:
     """``[S]``: whether anything that :func:`check_table` refuses stands in a state's rows."""
     with np.errstate(invalid="ignore"):
-        pairs = (table.sum_by_pair(np.any([*_wrong_entries(table).values()], axis=0)) > 0) | _wrong_sums(table)
-    return pairs.reshape(-1, table.n_actions).any(axis=1) | ~table.legal().any(axis=1)
+        wrong_entries = np.any(list(_wrong_entries(table).values()), axis=0)
+        wrong_pairs = (table.sum_by_pair(wrong_entries) > 0) | _wrong_sums(table)
+    return wrong_pairs.reshape(-1, table.n_actions).any(axis=1) | ~table.legal().any(axis=1)
 
 
 def check_table(table: TransitionTable, labels: Labels) -> TransitionTable:
     for fault, wrong in _wrong_entries(table).items():
         if wrong.any():
-            raise ValueError(f"The {labels.pair(table.pairs()[wrong.argmax()], table.n_actions)} {fault}.")
+            pair = table.pairs()[wrong.argmax()]
+            raise ValueError(f"The {labels.pair(pair, table.n_actions)} {fault}.")
     wrong = _wrong_sums(table)
     if wrong.any():
         pair = int(wrong.argmax())

@@ -47,7 +47,8 @@ class TransitionTable(NamedTuple):
     def has_rows(self) -> np.ndarray:
         """``[S]`` booleans. False for a terminal state, where every action ends the episode and earns nothing."""
         states = self.pairs() // self.n_actions
-        return np.bincount(states, ~self.terminated | (self.next_states != states) | (self.rewards != 0)) > 0
+        is_real_move = ~self.terminated | (self.next_states != states) | (self.rewards != 0)
+        return np.bincount(states, is_real_move) > 0
 
     def entries(self) -> "Entries":
         return Entries(self.pairs(), self.probabilities, self.next_states, self.rewards, self.terminated)
@@ -57,7 +58,7 @@ class TransitionTable(NamedTuple):
 
 
 class Entries(NamedTuple):
-    """A table's outcomes in any order, each with its pair."""
+    """A table's outcomes in any order, each with its pair. A column is an array, a value to broadcast, or None."""
 
     pairs: Any
     probabilities: Any
@@ -66,21 +67,37 @@ class Entries(NamedTuple):
     terminated: Any
 
     def where(self, chosen: np.ndarray) -> "Entries":
-        return Entries(*(None if column is None else column[chosen] for column in self))
+        columns = []
+        for column in self:
+            if column is not None:
+                column = column[chosen]
+            columns.append(column)
+        return Entries._make(columns)
 
     @staticmethod
     def joined(*groups: "Entries") -> "Entries":
         """Within each group, the columns are broadcast."""
-        flat = ([column.ravel() for column in np.broadcast_arrays(*group)] for group in groups)
-        return Entries(*map(np.concatenate, zip(*flat, strict=True)))
+        flat_groups = []
+        for group in groups:
+            flat_groups.append([column.ravel() for column in np.broadcast_arrays(*group)])
+        columns = [np.concatenate(parts) for parts in zip(*flat_groups, strict=True)]
+        return Entries._make(columns)
 
     def to_table(self, n_actions: int, start_distribution: np.ndarray) -> TransitionTable:
         """The outcomes of a pair keep their order."""
-        ordered = self if (np.diff(self.pairs) >= 0).all() else self.where(np.argsort(self.pairs, kind="stable"))
-        offsets = np.searchsorted(ordered.pairs, np.arange(len(start_distribution) * n_actions + 1))
-        kinds = (np.float64, np.int64, np.float64, bool)
-        probabilities, next_states, rewards, terminated = map(np.array, ordered[1:], kinds)
-        return TransitionTable(n_actions, offsets, probabilities, next_states, rewards, terminated, start_distribution)
+        ordered = self
+        if not (np.diff(self.pairs) >= 0).all():
+            ordered = self.where(np.argsort(self.pairs, kind="stable"))
+        n_pairs = len(start_distribution) * n_actions
+        return TransitionTable(
+            n_actions=n_actions,
+            offsets=np.searchsorted(ordered.pairs, np.arange(n_pairs + 1)),
+            probabilities=np.array(ordered.probabilities, np.float64),
+            next_states=np.array(ordered.next_states, np.int64),
+            rewards=np.array(ordered.rewards, np.float64),
+            terminated=np.array(ordered.terminated, bool),
+            start_distribution=start_distribution,
+        )
 
 
 class Labels(NamedTuple):
@@ -90,10 +107,14 @@ class Labels(NamedTuple):
     actions: Sequence[Label] | None = None
 
     def state(self, index: int | np.integer) -> Label:
-        return int(index) if self.states is None else self.states[int(index)]
+        if self.states is None:
+            return int(index)
+        return self.states[int(index)]
 
     def action(self, index: int | np.integer) -> Label:
-        return int(index) if self.actions is None else self.actions[int(index)]
+        if self.actions is None:
+            return int(index)
+        return self.actions[int(index)]
 
     def pair(self, pair: int | np.integer, n_actions: int) -> str:
         return f"state {self.state(pair // n_actions)!r} and action {self.action(pair % n_actions)!r}"
@@ -102,7 +123,9 @@ class Labels(NamedTuple):
         """The states as places on a line, or None if their labels are not whole numbers."""
         if self.states is None:
             return np.arange(n_states, dtype=np.float64)
-        return np.array(self.states, np.float64) if all(isinstance(each, int) for each in self.states) else None
+        if all(isinstance(each, int) for each in self.states):
+            return np.array(self.states, np.float64)
+        return None
 
 
 NO_LABELS = Labels()
@@ -115,10 +138,17 @@ def merged(table: TransitionTable, keep_rewards_apart: bool) -> TransitionTable:
         entries = entries.where(table.probabilities > 0)
     elif ((np.diff(entries.pairs) > 0) | (np.diff(entries.next_states) > 0)).all():
         return table
-    keys = [entries.rewards, entries.terminated, entries.next_states, entries.pairs][0 if keep_rewards_apart else 1 :]
+    keys = [entries.terminated, entries.next_states, entries.pairs]  # lexsort takes the last as the primary one.
+    if keep_rewards_apart:
+        keys.insert(0, entries.rewards)
     order = np.lexsort(keys)
-    is_first = np.append(True, np.any([key[order][1:] != key[order][:-1] for key in keys], axis=0))
-    entries, firsts = entries.where(order), np.flatnonzero(is_first)
+    is_first = np.zeros(len(order), dtype=bool)
+    is_first[:1] = True
+    for key in keys:
+        sorted_key = key[order]
+        is_first[1:] |= sorted_key[1:] != sorted_key[:-1]
+    entries = entries.where(order)
+    firsts = np.flatnonzero(is_first)
     distinct = entries.where(firsts)._replace(probabilities=np.add.reduceat(entries.probabilities, firsts))
     if not keep_rewards_apart:
         excess = entries.probabilities * (entries.rewards - distinct.rewards[np.cumsum(is_first) - 1])
@@ -143,7 +173,8 @@ def cumulative_probabilities(table: TransitionTable) -> np.ndarray:
 @inline
 def pick(cumulative: np.ndarray, first: int, end: int, draw: float) -> int:
     """Gymnasium's ``categorical_sample``: the first entry whose running sum exceeds ``draw``, or else ``first``."""
-    entry, stride = first, 1
+    entry = first
+    stride = 1
     while 4 * stride <= end - first:
         stride *= 4
     # A search in base 4. Counting has no branch to mispredict, and three probes cover a slippery move at once.
@@ -151,5 +182,8 @@ def pick(cumulative: np.ndarray, first: int, end: int, draw: float) -> int:
         n_passed = 0
         for probe in range(1, 4):
             n_passed += cumulative[np.uint64(min(entry + probe * stride, end) - 1)] <= draw
-        entry, stride = entry + n_passed * stride, stride >> 2
-    return entry if entry < end else first
+        entry += n_passed * stride
+        stride = stride >> 2
+    if entry < end:
+        return entry
+    return first

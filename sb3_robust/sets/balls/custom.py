@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numba import njit, types
 
 from sb3_robust.kernels.pointers import VECTOR, CompileError, compile_users
-from sb3_robust.sets.balls.shared import BallKind, Extras
+from sb3_robust.sets.balls.shared import BallFunction, BallKind, Extras
 
 _NO_DISTRIBUTION = (
     "The uncertainty_set function returned no distribution. It must return one probability for each outcome: none "
@@ -17,16 +16,19 @@ _NO_DISTRIBUTION = (
 
 
 @functools.cache
-def _checked(compiled: Any) -> Any:
+def _checked(compiled: Callable[[np.ndarray, np.ndarray, float], np.ndarray]) -> BallFunction:
     @njit
     def worst(p: np.ndarray, z: np.ndarray, radius: float, q: np.ndarray, extras: Extras) -> float:
         # Copies, since the function may well change its arguments.
-        result, total = compiled(p.copy(), z.copy(), radius), 0.0
+        result = compiled(p.copy(), z.copy(), radius)
+        total = 0.0
         if len(result) != len(p):
             raise ValueError(_NO_DISTRIBUTION)
         for outcome in range(len(p)):
+            if not result[outcome] >= -1e-9:  # NaN fails this too.
+                raise ValueError(_NO_DISTRIBUTION)
             q[outcome] = max(result[outcome], 0.0)
-            total += q[outcome] if result[outcome] >= -1e-9 else np.nan
+            total += q[outcome]
         if not abs(total - 1) <= 1e-6:
             raise ValueError(_NO_DISTRIBUTION)
         for outcome in range(len(p)):
@@ -36,7 +38,7 @@ def _checked(compiled: Any) -> Any:
     return worst
 
 
-def custom_ball(function: Callable[..., Any]) -> BallKind:
+def custom_ball(function: Callable[..., object]) -> BallKind:
     try:
         compiled = compile_users(function, types.float64[:](VECTOR, VECTOR, types.float64))
     except CompileError as error:

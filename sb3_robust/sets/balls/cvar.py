@@ -21,4 +21,8 @@ def cvar(p: np.ndarray, z: np.ndarray, radius: float, q: np.ndarray, extras: Ext
     return 0.0
 
 
-BALL = BallKind("cvar", cvar, lambda p, q, _: 1 - 1 / (q / p).max(), radius_below=1.0)
+def _radius_of(p: np.ndarray, q: np.ndarray, extras: Extras) -> float:
+    return 1 - 1 / (q / p).max()
+
+
+BALL = BallKind("cvar", cvar, _radius_of, radius_below=1.0)

@@ -18,23 +18,31 @@ from sb3_robust.sets.balls.shared import FINEST_GAP, SEARCH_STEPS, BallKind, Ext
 @inline
 def _log1p(x: float) -> float:
     """The plain logarithm is twice as quick, and as exact away from 0."""
-    return math.log(1 + x) if x > 0.1 else math.log1p(x)
+    if x > 0.1:
+        return math.log(1 + x)
+    return math.log1p(x)
 
 
 @inline
 def _give_rest_to_unseen(p: np.ndarray, u: np.ndarray, radius: float, q: np.ndarray) -> bool:
     """Try l = min z, which is the answer if the worst outcome has p = 0 and some mass is left over for it."""
-    logarithm, unseen = 0.0, 0
+    unseen = 0
     for outcome in range(len(p)):
         if u[outcome] == 0:
             if p[outcome] > 0:
                 return False
             unseen = outcome
+    logarithm = 0.0
     for outcome in range(len(p)):
-        logarithm += p[outcome] * math.log(u[outcome]) if p[outcome] > 0 else 0.0
-    level, left = math.exp(logarithm - radius), 1.0
+        if p[outcome] > 0:
+            logarithm += p[outcome] * math.log(u[outcome])
+    level = math.exp(logarithm - radius)
+    left = 1.0
     for outcome in range(len(p)):
-        q[outcome] = p[outcome] * level / u[outcome] if p[outcome] > 0 else 0.0
+        if p[outcome] > 0:
+            q[outcome] = p[outcome] * level / u[outcome]
+        else:
+            q[outcome] = 0.0
         left -= q[outcome]
     q[unseen] = left
     return left >= -FINEST_GAP
@@ -52,18 +60,25 @@ def likelihood(p: np.ndarray, z: np.ndarray, radius: float, q: np.ndarray, extra
     if _give_rest_to_unseen(p, u, radius, q):
         total = 1.0
     else:
-        (tilt, nominal), low, high = shared.first_tilt(p, u, radius), 0.0, np.inf
+        tilt, nominal_mean = shared.first_tilt(p, u, radius)
+        low = 0.0
+        high = np.inf
         for _ in range(SEARCH_STEPS):
-            total = logarithm = first = second = 0.0
+            total = 0.0
+            logarithm = 0.0
+            first = 0.0
+            second = 0.0
             for outcome in range(len(p)):
                 weight = 1 / (1 + tilt * u[outcome])
                 q[outcome] = p[outcome] * weight
-                total, logarithm = total + q[outcome], logarithm + p[outcome] * _log1p(tilt * u[outcome])
-                first, second = first + q[outcome] * u[outcome], second + q[outcome] * u[outcome] * weight
+                total += q[outcome]
+                logarithm += p[outcome] * _log1p(tilt * u[outcome])
+                first += q[outcome] * u[outcome]
+                second += q[outcome] * u[outcome] * weight
             mean = first / total
             divergence = logarithm - _log1p(tilt * mean)
             to_dual = -math.expm1(divergence - radius) / (total * tilt)
-            gap = max(min(to_dual, mean), shared.overshoot(divergence, radius, nominal - mean))
+            gap = max(min(to_dual, mean), shared.overshoot(divergence, radius, nominal_mean - mean))
             if gap <= extras.gap * len(p):
                 break
             tilt, low, high = shared.next_tilt(tilt, divergence, first - second / total, radius, low, high)
@@ -72,4 +87,8 @@ def likelihood(p: np.ndarray, z: np.ndarray, radius: float, q: np.ndarray, extra
     return (gap + extras.gap * len(p)) * spread
 
 
-BALL = BallKind("likelihood", likelihood, lambda p, q, _: rel_entr(p, q).sum())
+def _radius_of(p: np.ndarray, q: np.ndarray, extras: Extras) -> float:
+    return rel_entr(p, q).sum()
+
+
+BALL = BallKind("likelihood", likelihood, _radius_of)

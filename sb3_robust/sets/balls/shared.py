@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import typeof, types
@@ -26,27 +26,37 @@ class Extras(NamedTuple):
     gap: float
     """Where a search stops, for each outcome, as a share of the spread of the returns."""
     indices: np.ndarray
+    """Scratch: two rows of integers."""
     numbers: np.ndarray
+    """Scratch: three rows of floats."""
 
     @staticmethod
     def for_up_to(n_outcomes: int) -> "Extras":
-        indices, numbers = np.zeros((3, n_outcomes), dtype=np.int64), np.zeros((5, n_outcomes))
-        no_distance, no_positions = np.zeros((0, 0)), np.zeros(0)
+        indices = np.zeros((3, n_outcomes), dtype=np.int64)
+        numbers = np.zeros((5, n_outcomes))
         return Extras(
-            indices[0], numbers[0], numbers[1], no_distance, no_positions, FINEST_GAP, indices[1:], numbers[2:]
+            next_states=indices[0],
+            lower=numbers[0],
+            upper=numbers[1],
+            distance=np.zeros((0, 0)),
+            positions=np.zeros(0),
+            gap=FINEST_GAP,
+            indices=indices[1:],
+            numbers=numbers[2:],
         )
 
 
 SIGNATURE = types.float64(VECTOR, VECTOR, types.float64, VECTOR, typeof(Extras.for_up_to(1)))
 """``(p, z, radius, q, extras)``. It fills ``q``, and returns a bound on what its search leaves of ``q . z``."""
+BallFunction = Callable[[np.ndarray, np.ndarray, float, np.ndarray, Extras], float]
 call_ball = caller(SIGNATURE)
 
 
 class BallKind(NamedTuple):
     name: str
-    worst: Any
+    worst: BallFunction
     """A kernel with the :data:`SIGNATURE`."""
-    radius_of: Callable[..., float] | None
+    radius_of: Callable[[np.ndarray, np.ndarray, Extras], float] | None
     """From ``(p, q, extras)``, the least radius that holds ``q``."""
     radius_below: float = math.inf
     uses_distance: bool = False
@@ -65,7 +75,8 @@ def worst_first(z: np.ndarray, order: np.ndarray) -> np.ndarray:
         stride = 3 * stride + 1
     while stride > 0:
         for start in range(stride, len(z)):
-            outcome, place = order[start], start
+            outcome = order[start]
+            place = start
             while place >= stride and z[order[place - stride]] > z[outcome]:
                 order[place] = order[place - stride]
                 place -= stride
@@ -83,19 +94,25 @@ def copy_into(q: np.ndarray, p: np.ndarray) -> None:
 @inline
 def rescale(z: np.ndarray, u: np.ndarray) -> float:
     """Write the returns, moved onto [0, 1], into ``u``. Return their spread."""
-    lowest = highest = z[0]
+    lowest = z[0]
+    highest = z[0]
     for outcome in range(1, len(z)):
-        lowest, highest = min(lowest, z[outcome]), max(highest, z[outcome])
+        lowest = min(lowest, z[outcome])
+        highest = max(highest, z[outcome])
     spread = highest - lowest
     for outcome in range(len(z)):
-        u[outcome] = (z[outcome] - lowest) / spread if spread > 0 else 0.0
+        if spread > 0:
+            u[outcome] = (z[outcome] - lowest) / spread
+        else:
+            u[outcome] = 0.0
     return spread
 
 
 @inline
 def first_tilt(p: np.ndarray, u: np.ndarray, radius: float) -> tuple[float, float]:
     """A small tilt has the divergence ``tilt^2 * variance / 2``. Also gives the mean."""
-    mean = variance = 0.0
+    mean = 0.0
+    variance = 0.0
     for outcome in range(len(p)):
         mean += p[outcome] * u[outcome]
     for outcome in range(len(p)):
@@ -108,7 +125,10 @@ def next_tilt(
     tilt: float, divergence: float, slope: float, radius: float, low: float, high: float
 ) -> tuple[float, float, float]:
     """A step of Newton's method between the logarithms, kept inside the bracket. Also gives the new bracket."""
-    low, high = (tilt, high) if divergence < radius else (low, tilt)
+    if divergence < radius:
+        low = tilt
+    else:
+        high = tilt
     if not (divergence > 0 and slope > 0):
         tilt = np.nan
     elif 0.9 * radius < divergence < 1.1 * radius:  # Nearly the same step, with no logarithm.
@@ -116,11 +136,23 @@ def next_tilt(
     else:
         tilt *= math.exp(min(math.log(radius / divergence) * divergence / (tilt * slope), 5.0))
     if not low < tilt < high:
-        tilt = 8 * low if high == np.inf else high / 8 if low == 0 else math.sqrt(low) * math.sqrt(high)
+        tilt = _middle_of_bracket(low, high)
     return tilt, low, high
+
+
+@inline
+def _middle_of_bracket(low: float, high: float) -> float:
+    """The geometric mean, or a long step toward an end that is still open."""
+    if high == np.inf:
+        return 8 * low
+    if low == 0:
+        return high / 8
+    return math.sqrt(low) * math.sqrt(high)
 
 
 @inline
 def overshoot(divergence: float, radius: float, loss: float) -> float:
     """Outside the ball, a mix with ``p`` is inside, as the divergence is convex. This is what that mix gives back."""
-    return (1 - radius / divergence) * loss if divergence > radius else 0.0
+    if divergence > radius:
+        return (1 - radius / divergence) * loss
+    return 0.0

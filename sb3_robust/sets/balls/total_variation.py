@@ -13,7 +13,8 @@ from sb3_robust.sets.balls.shared import BallKind, Extras, copy_into, worst_firs
 @kernel
 def total_variation(p: np.ndarray, z: np.ndarray, radius: float, q: np.ndarray, extras: Extras) -> float:
     """Move mass from the best outcomes to the worst."""
-    order, left = worst_first(z, extras.indices[0, : len(z)]), radius
+    order = worst_first(z, extras.indices[0, : len(z)])
+    left = radius
     copy_into(q, p)
     for place in range(len(p) - 1, 0, -1):
         moved = min(left, q[order[place]])
@@ -23,4 +24,8 @@ def total_variation(p: np.ndarray, z: np.ndarray, radius: float, q: np.ndarray, 
     return 0.0
 
 
-BALL = BallKind("total_variation", total_variation, lambda p, q, _: np.abs(q - p).sum() / 2)
+def _radius_of(p: np.ndarray, q: np.ndarray, extras: Extras) -> float:
+    return np.abs(q - p).sum() / 2
+
+
+BALL = BallKind("total_variation", total_variation, _radius_of)

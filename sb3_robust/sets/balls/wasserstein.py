@@ -14,7 +14,8 @@ from sb3_robust.sets.balls.shared import BallKind, Extras
 
 @inline
 def _distance(extras: Extras, source: int, destination: int) -> float:
-    here, there = extras.next_states[source], extras.next_states[destination]
+    here = extras.next_states[source]
+    there = extras.next_states[destination]
     if len(extras.distance):
         return extras.distance[here, there]
     return abs(extras.positions[here] - extras.positions[there])
@@ -23,63 +24,87 @@ def _distance(extras: Extras, source: int, destination: int) -> float:
 @inline
 def _find_next_move(extras: Extras, n_outcomes: int, source: int) -> None:
     """Where the mass from ``source`` loses the most for each unit of further cost, and how much that is."""
-    worth, rates, at = extras.numbers[0], extras.numbers[2], extras.indices[0, source]
-    rates[source], paid = 0.0, _distance(extras, source, at)
+    mean_returns = extras.numbers[0]
+    rates = extras.numbers[2]
+    location = extras.indices[0, source]
+    rates[source] = 0.0
+    paid = _distance(extras, source, location)
     for other in range(n_outcomes):
-        if worth[other] < worth[at]:
+        if mean_returns[other] < mean_returns[location]:
             cost = _distance(extras, source, other) - paid
-            rate = (worth[at] - worth[other]) / cost if cost > 0 else np.inf
+            rate = np.inf
+            if cost > 0:
+                rate = (mean_returns[location] - mean_returns[other]) / cost
             if rate > rates[source]:
-                rates[source], extras.indices[1, source] = rate, other
+                rates[source] = rate
+                extras.indices[1, source] = other
 
 
 @kernel
 def wasserstein(p: np.ndarray, z: np.ndarray, radius: float, q: np.ndarray, extras: Extras) -> float:
     """A knapsack: keep making the move that loses the most for its cost, and the last one in part."""
-    n, states = len(p), extras.next_states
-    worth, mass, rates, at = extras.numbers[0], extras.numbers[1], extras.numbers[2], extras.indices[0]
+    n = len(p)
+    states = extras.next_states
+    mean_returns = extras.numbers[0]
+    mass = extras.numbers[1]
+    rates = extras.numbers[2]
+    location = extras.indices[0]
     for outcome in range(n):
-        mass[outcome] = total = 0.0
+        mass[outcome] = 0.0
+        total = 0.0
         for other in range(n):
             if states[other] == states[outcome]:
-                mass[outcome], total = mass[outcome] + p[other], total + p[other] * z[other]
-        worth[outcome], at[outcome], q[outcome] = total / mass[outcome], outcome, p[outcome]
+                mass[outcome] += p[other]
+                total += p[other] * z[other]
+        mean_returns[outcome] = total / mass[outcome]
+        location[outcome] = outcome
+        q[outcome] = p[outcome]
     for source in range(n):
         _find_next_move(extras, n, source)
-    left, share = radius, 1.0
+    left = radius
+    share = 1.0
     while share == 1:
         source = 0
         for other in range(1, n):
-            source = other if rates[other] > rates[source] else source
+            if rates[other] > rates[source]:
+                source = other
         if rates[source] == 0:
             break
         onward = extras.indices[1, source]
-        cost = p[source] * (_distance(extras, source, onward) - _distance(extras, source, at[source]))
+        cost = p[source] * (_distance(extras, source, onward) - _distance(extras, source, location[source]))
         share = 1.0 if cost <= left else left / cost
-        q[at[source]] -= share * p[source]
+        q[location[source]] -= share * p[source]
         q[onward] += share * p[source]
-        left, at[source] = left - cost, onward
+        left -= cost
+        location[source] = onward
         _find_next_move(extras, n, source)
     # The outcomes of one next state keep their proportions.
+    moved_mass = rates  # The rates are no longer needed.
     for outcome in range(n):
-        rates[outcome] = 0.0
+        moved_mass[outcome] = 0.0
         for other in range(n):
-            rates[outcome] += q[other] if states[other] == states[outcome] else 0.0
+            if states[other] == states[outcome]:
+                moved_mass[outcome] += q[other]
     for outcome in range(n):
-        q[outcome] = max(rates[outcome], 0.0) * p[outcome] / mass[outcome]
+        q[outcome] = max(moved_mass[outcome], 0.0) * p[outcome] / mass[outcome]
     return 0.0
 
 
 def _transport_cost(p: np.ndarray, q: np.ndarray, extras: Extras) -> float:
-    n, states = len(p), extras.next_states[: len(p)]
+    n = len(p)
+    states = extras.next_states[:n]
     if not len(extras.distance):  # On a line, the mass that must cross each gap is known.
         order = np.argsort(extras.positions[states])
-        return np.abs(np.cumsum((p - q)[order])[:-1]) @ np.diff(extras.positions[states][order])
+        crossing_mass = np.abs(np.cumsum((p - q)[order])[:-1])
+        gaps = np.diff(extras.positions[states][order])
+        return crossing_mass @ gaps
     from scipy.optimize import linprog  # Slow to import, and seldom needed.
 
-    ones, identity = np.ones((1, n)), sparse.eye_array(n)
+    ones = np.ones((1, n))
+    identity = sparse.eye_array(n)
     sums = sparse.vstack([sparse.kron(identity, ones), sparse.kron(ones, identity)])
-    return linprog(extras.distance[np.ix_(states, states)].ravel(), A_eq=sums, b_eq=np.append(p, q)).fun
+    costs = extras.distance[np.ix_(states, states)].ravel()
+    return linprog(costs, A_eq=sums, b_eq=np.append(p, q)).fun
 
 
 BALL = BallKind("wasserstein", wasserstein, _transport_cost, uses_distance=True, keeps_proportions=True)
