@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import gymnasium as gym
 import numpy as np
@@ -16,8 +16,10 @@ from sb3_robust.base.robust_model import keyword_arguments
 from sb3_robust.base.schedules import Rate, step_size
 from sb3_robust.common import validation
 from sb3_robust.common.masks import best_legal
+from sb3_robust.q_learning.arrays import summarise
+from sb3_robust.q_learning.learner import TableLearner, TableSettings
 from sb3_robust.q_learning.policy import TabularPolicy
-from sb3_robust.q_learning.update import TableLearner, summarise
+from sb3_robust.q_learning.step_sizes import GIVEN_STEPS, default_horizon, visit_steps
 from sb3_robust.rollout.online_model import OnlineModel
 from sb3_robust.sets import SETS
 from sb3_robust.sets.action import slip_values
@@ -110,17 +112,25 @@ class RobustQLearning(OnlineModel):
             self.learning_rate = step_size("learning_rate", self.learning_rate, limit=1.0)
 
     def _make_policy(self, observation_space: gym.Space) -> TabularPolicy:
-        policy_class: Any = self.policy_class
+        policy_class = cast(type[TabularPolicy], self.policy_class)
         validation.reject_unknown("policy_kwargs", self.policy_kwargs, validation.keywords_of(policy_class))
         return policy_class(observation_space, self.action_space, **self.policy_kwargs)
 
     def _problem(self) -> Problem:
-        n_states, observations = self.policy.grid.n_states, self.policy.observations
-        is_a_line = observations.finite and observations.n_dimensions == 1
-        return Problem(n_states, self.policy.actions.n, self.labels.positions(n_states) if is_a_line else None)
+        n_states = self.policy.grid.n_states
+        observations = self.policy.observations
+        positions = None
+        if observations.finite and observations.n_dimensions == 1:
+            positions = self.labels.positions(n_states)
+        return Problem(n_states, self.policy.actions.n, positions)
 
     def _make_learner(self, is_masked: bool) -> TableLearner:
-        return TableLearner(self, is_masked)
+        steps = GIVEN_STEPS
+        if self.learning_rate is None:
+            horizon = self.visit_horizon or default_horizon(self.gamma)
+            steps = visit_steps(self.visit_decay, horizon)
+        settings = TableSettings(self.gamma, self.uncertainty, self._problem(), steps)
+        return TableLearner(self.policy, settings, is_masked)
 
     def _step_sizes(self) -> tuple[Rate]:
         return (Rate("learning_rate", self.learning_rate or 0.0, limit=1.0),)
@@ -133,19 +143,24 @@ class RobustQLearning(OnlineModel):
         """
         policy = self.policy
         states = np.flatnonzero(policy.view("visits").any(axis=1))
-        q_values, legal = policy.view("q_table")[states], None
-        if policy.is_masked:  # A bin has no one mask, so there the actions that were tried count.
-            legal = (
-                policy.view("action_masks")[states] if policy.observations.finite else policy.view("visits")[states] > 0
-            )
+        q_values = policy.view("q_table")[states]
+        legal = None
+        if policy.is_masked and policy.observations.finite:
+            legal = policy.view("action_masks")[states]
+        elif policy.is_masked:  # A bin has no one mask, so there the actions that were tried count.
+            legal = policy.view("visits")[states] > 0
         values = slip_values(self.uncertainty.slip, q_values, legal)
         write_rows(path, policy, self.labels, states, best_legal(q_values, legal), values)
 
     def _record_diagnostics(self) -> None:
-        visits, legal = self.policy.view("visits"), self.policy.view("action_masks") if self.policy.is_masked else None
-        worst, n_tried = summarise(self.uncertainty.slip, self.policy.view("q_table"), visits, legal)
+        policy = self.policy
+        visits = policy.view("visits")
+        legal = policy.view("action_masks") if policy.is_masked else None
+        worst_value, n_tried = summarise(self.uncertainty.slip, policy.view("q_table"), visits, legal)
+        if policy.view("any_terminated"):
+            worst_value = min(worst_value, 0.0)
         if n_tried:
-            self.logger.record("robust/worst_value", min(worst, 0.0) if self.policy.view("any_terminated") else worst)
+            self.logger.record("robust/worst_value", worst_value)
         self.logger.record("train/pairs_tried", n_tried / visits.size)
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
 

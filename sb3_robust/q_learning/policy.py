@@ -29,7 +29,7 @@ class TabularPolicy(ArrayPolicy):
     :ivar visits: How often each has been updated.
     """
 
-    growing = (*ArrayPolicy.growing, *(f"{memory}_{part}" for memory in _MEMORIES for part in Outcomes._fields))
+    growing = (*ArrayPolicy.growing, "outcome_keys", "outcome_rewards", "ball_keys", "ball_rewards")
     grid: Grid
 
     def __init__(
@@ -84,7 +84,9 @@ class TabularPolicy(ArrayPolicy):
         """
         outcomes = self.outcomes(memory)
         spare = Outcomes.spare(max(at_least, len(outcomes.keys), 64))
-        self._set_outcomes(memory, Outcomes(*map(np.vstack, zip(outcomes, spare, strict=True))))
+        keys = np.vstack([outcomes.keys, spare.keys])
+        rewards = np.vstack([outcomes.rewards, spare.rewards])
+        self._set_outcomes(memory, Outcomes(keys, rewards))
 
     def _check_indices(self, state: dict[str, np.ndarray]) -> None:
         super()._check_indices(state)
@@ -92,9 +94,11 @@ class TabularPolicy(ArrayPolicy):
             raise ValueError("The parameter visits must not be negative.")
         limits = (self.grid.n_states, self.actions.n, self.grid.n_states, 2)
         for memory in _MEMORIES:
-            keys, rewards = state[f"{memory}_keys"], state[f"{memory}_rewards"]
+            keys = state[f"{memory}_keys"]
+            rewards = state[f"{memory}_rewards"]
             is_valid = (
-                (keys.shape, rewards.shape) == ((len(keys), 4), (len(keys), 2))
+                keys.shape == (len(keys), 4)
+                and rewards.shape == (len(keys), 2)
                 and ((keys >= 0) & (keys < limits)).all()
                 and (rewards[: np.count_nonzero(rewards[:, COUNT]), COUNT] > 0).all()
             )
