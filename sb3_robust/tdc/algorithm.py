@@ -9,7 +9,6 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
-from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_robust.base.policy_csv import write_rows
 from sb3_robust.base.robust_model import keyword_arguments
@@ -23,26 +22,14 @@ from sb3_robust.rollout.online_model import OnlineModel
 from sb3_robust.sets import check_smoothing
 from sb3_robust.sets.action import slip_values
 from sb3_robust.sets.global_ import GlobalSet
+from sb3_robust.tdc.defaults import STEP_SETTINGS, OnAssignment, Task, default_steps
 from sb3_robust.tdc.features import default_features
-from sb3_robust.tdc.fixed_policy import freeze
-from sb3_robust.tdc.learner import LinearLearner
+from sb3_robust.tdc.fixed_policy import Frozen, freeze
+from sb3_robust.tdc.learner import LinearLearner, LinearSettings
 from sb3_robust.tdc.policy import LinearPolicy
 
-_FIRST_STEPS_OF_TILES = {"tiles": 0.6, "partial_tiles": 0.9}
-_SHARING_OF_TILES = {"tiles": 0.9, "partial_tiles": 0.98}
 _OWN_HYPERPARAMETERS = ("secondary_learning_rate", "regularization", "projection_radius", "smoothing", "sharing")
 _SET_BY_THE_ALGORITHM = ("target_policy", "n_anchors")
-_STEP_SETTINGS = ("learning_rate", "secondary_learning_rate", "regularization", "sharing")
-
-
-class _StepSetting:
-    """One of the settings whose defaults depend on each other. The model is told when it is assigned."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __set__(self, model: "RobustTDC", value: object) -> None:
-        model._assign_step_setting(self._name, value)
 
 
 class RobustTDC(OnlineModel):
@@ -96,12 +83,8 @@ class RobustTDC(OnlineModel):
     hyperparameters = (*OnlineModel.hyperparameters, *_OWN_HYPERPARAMETERS)
     _fixed_on_loading = ("n_anchors",)
     policy: LinearPolicy
-    learning_rate = cast(float | Schedule, _StepSetting())
-    secondary_learning_rate = cast(float | Schedule, _StepSetting())
-    regularization = cast(float, _StepSetting())
-    sharing = cast(float, _StepSetting())
     _left_to_default: Sequence[str] = ()
-    """The names of those four that the user has not set. A file without this has all four set."""
+    """The step settings that the user has not set. In a file without this list, all count as set."""
     projection_radius: float | None
     smoothing: float | None
     n_anchors: Any = validation.FixedOnceBuilt("Make a new model.")
@@ -121,8 +104,8 @@ class RobustTDC(OnlineModel):
         uncertainty_set: str = "global",
         smoothing: float | None = None,
         n_anchors: int | None = None,
-        target_policy: Any = None,
-        behavior_policy: Any = None,
+        target_policy: object = None,
+        behavior_policy: object = None,
         exploration_fraction: float = 0.5,
         exploration_initial_eps: float = 1.0,
         exploration_final_eps: float = 0.05,
@@ -177,8 +160,14 @@ class RobustTDC(OnlineModel):
         self._left_to_default = [other for other in self._left_to_default if other != name]
         # Once it has learned, a new learning rate changes the length of the steps and not their kind.
         if name == "learning_rate" and hasattr(self, "policy") and self._n_updates == 0:
-            vars(self).update(dict.fromkeys(self._left_to_default))
+            for other in self._left_to_default:
+                vars(self)[other] = None
             self._fill_in_steps()
+
+    learning_rate: float | Schedule = cast(float, OnAssignment(_assign_step_setting))
+    secondary_learning_rate: float | Schedule = cast(float, OnAssignment(_assign_step_setting))
+    regularization = cast(float, OnAssignment(_assign_step_setting))
+    sharing = cast(float, OnAssignment(_assign_step_setting))
 
     @classmethod
     def _implied_by(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -191,62 +180,56 @@ class RobustTDC(OnlineModel):
 
     def _fill_in_steps(self) -> None:
         """Give each step setting that is None its default."""
-        missing = [name for name in _STEP_SETTINGS if getattr(self, name) is None]
+        missing = [name for name in STEP_SETTINGS if getattr(self, name) is None]
         if not missing:
             return
         self._left_to_default = sorted({*self._left_to_default, *missing})
-        defaults = self._default_steps(has_learning_rate="learning_rate" not in self._left_to_default)
+        defaults = default_steps(self._task())
         for name in missing:
             vars(self)[name] = defaults[name]
 
-    def _default_steps(self, has_learning_rate: bool) -> dict[str, float | Schedule]:
+    def _task(self) -> Task:
         features = self.policy_kwargs.get("features")
         if features is None:
             features = default_features(self._observations, self.policy_kwargs)
         features_name = features if isinstance(features, str) else ""
-        defaults: dict[str, float | Schedule] = {
-            "learning_rate": LinearSchedule(self._first_step(features_name), 0.0, 1.0),
-            "secondary_learning_rate": 0.005,
-            "regularization": 1.0,
-            "sharing": _SHARING_OF_TILES.get(features_name, 0.0),
-        }
-        if has_learning_rate:
-            defaults["sharing"] = 0.0
-        # A critic that is given its step size makes the paper's update, which is slow to reach a distant value.
-        if has_learning_rate and self.target_policy is not None:
-            defaults["secondary_learning_rate"] = 0.05
-            defaults["regularization"] = 0.0
-        return defaults
-
-    def _first_step(self, features: str) -> float:
-        """:param features: The name of built-in ones, or "" for a user's own."""
-        if self.behavior_policy is not None:  # A step is multiplied by a weight, of about the number of actions.
-            return min(0.1, 0.5 / Actions(self.action_space).n)
-        if not features:  # They may be longer than 1.
-            return 0.2 if self.target_policy is None else 0.02
-        return _FIRST_STEPS_OF_TILES.get(features, 0.3) if self.target_policy is None else 0.3
+        return Task(
+            features=features_name,
+            n_actions=Actions(self.action_space).n,
+            is_evaluation=self.target_policy is not None,
+            has_behavior_policy=self.behavior_policy is not None,
+            has_learning_rate="learning_rate" not in self._left_to_default,
+        )
 
     def _make_policy(self, observation_space: gym.Space) -> LinearPolicy:
         if self.n_anchors is not None:
             self.n_anchors = validation.whole_number("n_anchors", self.n_anchors)
-        spaces = Observations(observation_space), Actions(self.action_space)
-        self.target_policy = freeze("target_policy", self.target_policy, *spaces, self)
-        self.behavior_policy = freeze("behavior_policy", self.behavior_policy, *spaces, self)
-        both = (self.target_policy, self.behavior_policy)
-        # With masks or a network, coverage shows only state by state.
-        is_unmasked = self.env is not None and mask_source(self.env, self.use_masking) is None
-        if is_unmasked and spaces[0].finite and all(isinstance(each, str | np.ndarray) for each in both):
-            check_coverage(*(policy_table("behavior_policy", each, *spaces) for each in both))
-        policy_class: Any = self.policy_class
+        observations = Observations(observation_space)
+        actions = Actions(self.action_space)
+        self.target_policy = freeze("target_policy", self.target_policy, observations, actions, self)
+        self.behavior_policy = freeze("behavior_policy", self.behavior_policy, observations, actions, self)
+        self._check_coverage(observations, actions)
+
+        policy_class = cast(type[LinearPolicy], self.policy_class)
         known = [name for name in validation.keywords_of(policy_class) if name not in _SET_BY_THE_ALGORITHM]
         validation.reject_unknown("policy_kwargs", self.policy_kwargs, known)
-        own = {name: getattr(self, name) for name in _SET_BY_THE_ALGORITHM}
         if self._default_features is None:
             self._default_features = {}
             if self.policy_kwargs.get("features") is None:
-                self._default_features["features"] = default_features(spaces[0], self.policy_kwargs)
-        keywords = {**self.policy_kwargs, **self._default_features, **own}
-        return policy_class(observation_space, self.action_space, **keywords)
+                self._default_features["features"] = default_features(observations, self.policy_kwargs)
+        keywords = {**self.policy_kwargs, **self._default_features}
+        return policy_class(
+            observation_space, self.action_space, target_policy=self.target_policy, n_anchors=self.n_anchors, **keywords
+        )
+
+    def _check_coverage(self, observations: Observations, actions: Actions) -> None:
+        """Refuse a behaviour that never takes one of the target's actions. With masks or a network, learning does."""
+        is_unmasked = self.env is not None and mask_source(self.env, self.use_masking) is None
+        are_tables = all(isinstance(each, str | np.ndarray) for each in (self.target_policy, self.behavior_policy))
+        if is_unmasked and observations.finite and are_tables:
+            target = policy_table("behavior_policy", self.target_policy, observations, actions)
+            behavior = policy_table("behavior_policy", self.behavior_policy, observations, actions)
+            check_coverage(target, behavior)
 
     @classmethod
     def _check_overrides(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> None:
@@ -263,7 +246,7 @@ class RobustTDC(OnlineModel):
         is_left_to_us = self.policy.target is not None and self.behavior_policy is None and self._may_stray
         return is_left_to_us and self.uncertainty.jump > 0 and not isinstance(self.target_policy, str)
 
-    def final_behavior(self, legal: np.ndarray) -> Any:
+    def final_behavior(self, legal: np.ndarray) -> Frozen | None:
         """
         What acts in a finite space, once epsilon has fallen.
 
@@ -274,23 +257,37 @@ class RobustTDC(OnlineModel):
             return self.behavior_policy
         assert self.policy.target is not None and self.policy.grid is not None
         target = self.policy.target.probabilities(self.policy.grid.all_points(), legal, is_checked=False)
-        share = self.exploration_final_eps
-        return (1 - share) * target + share * legal / legal.sum(axis=1, keepdims=True)
+        epsilon = self.exploration_final_eps
+        return (1 - epsilon) * target + epsilon * legal / legal.sum(axis=1, keepdims=True)
 
     def _make_learner(self, is_masked: bool) -> LinearLearner:
-        return LinearLearner(self, is_masked)
+        settings = LinearSettings(
+            gamma=self.gamma,
+            uncertainty=self.uncertainty,
+            smoothing=self.smoothing,
+            regularization=self.regularization,
+            sharing=self.sharing,
+            projection_radius=self.projection_radius,
+            behavior_policy=self.behavior_policy,
+            explores_in_evaluation=self.strays,
+        )
+        return LinearLearner(self.policy, settings, self.n_envs, is_masked)
 
     def _step_sizes(self) -> tuple[Rate, Rate]:
         return Rate("learning_rate", self.learning_rate), Rate("secondary_learning_rate", self.secondary_learning_rate)
 
     def _values(self, points: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
-        products = self.policy.products(*self.policy.features.of(points))
-        return slip_values(self.uncertainty.slip, products, None if self.policy.target else legal)
+        indices, features = self.policy.features.of(points)
+        products = self.policy.products(indices, features)
+        if self.policy.target:  # The one column is V, and no action's value.
+            legal = None
+        return slip_values(self.uncertainty.slip, products, legal)
 
     def _explore(self, points: np.ndarray, legal: np.ndarray | None, generator: np.random.Generator) -> np.ndarray:
         if self.policy.target is None:
             return super()._explore(points, legal, generator)
-        return generator.multinomial(1, self.policy.target.probabilities(points, legal)).argmax(axis=1)
+        probabilities = self.policy.target.probabilities(points, legal)
+        return generator.multinomial(1, probabilities).argmax(axis=1)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """
@@ -303,23 +300,31 @@ class RobustTDC(OnlineModel):
         policy = self.policy
         if policy.grid is None:
             raise ValueError(f"to_csv lists every state, and {self.observation_space} is not finite. Use export_onnx.")
-        states, points, legal = np.arange(policy.grid.n_states), policy.grid.all_points(), None
+        states = np.arange(policy.grid.n_states)
+        points = policy.grid.all_points()
+        legal = None
         if policy.is_masked:
             legal = policy.remembered_masks(points)
             known = legal.any(axis=1)
-            states, points, legal = states[known], points[known], legal[known]
+            states = states[known]
+            points = points[known]
+            legal = legal[known]
         actions = None if policy.target else policy.best_actions(points, legal)
         write_rows(path, policy, self.labels, states, actions, self._values(points, legal))
 
     def _record_diagnostics(self) -> None:
-        record, policy = self.logger.record, self.policy
-        values = slip_values(self.uncertainty.slip, policy.products(*policy.anchor_features()), policy.anchor_masks())
+        record = self.logger.record
+        policy = self.policy
+        indices, features = policy.anchor_features()
+        values = slip_values(self.uncertainty.slip, policy.products(indices, features), policy.anchor_masks())
         if len(values):
             any_terminated = bool(policy.view("any_terminated")[0])
-            record("robust/worst_value", soft_minimum(values, any_terminated, self.smoothing)[0])
+            worst_value, _ = soft_minimum(values, any_terminated, self.smoothing)
+            record("robust/worst_value", worst_value)
         record("train/weight_norm", policy.weights.norm().item())
         record("train/secondary_weight_norm", policy.secondary_weights.norm().item())
-        record("train/secondary_learning_rate", self._step_sizes()[1].at(self._current_progress_remaining))
+        _, beta = self._step_sizes()
+        record("train/secondary_learning_rate", beta.at(self._current_progress_remaining))
         if policy.target is None or self.strays:
             record("rollout/exploration_rate", self.exploration_rate)
 

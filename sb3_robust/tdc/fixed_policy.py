@@ -1,14 +1,17 @@
 """The target and the behaviour of policy evaluation."""
 
 import io
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import numpy as np
 import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.utils import ConstantSchedule
 
 from sb3_robust.base.array_policy import ArrayPolicy
+from sb3_robust.base.robust_model import RobustModel
 from sb3_robust.base.wrapping import NORMALIZE, Layer, check_has_statistics, wrapping_of
 from sb3_robust.common.scaling import Grid, Scaling
 from sb3_robust.common.spaces import Actions, Observations
@@ -17,10 +20,12 @@ from sb3_robust.mdp.model_actions import best_actions_of, check_memoryless, chec
 from sb3_robust.mdp.policies import policy_table, states_that_occur
 
 Frozen = str | np.ndarray | dict[str, bytes]
+"""A policy in the form that is saved: "uniform", an ``[S, A]`` table, or a recipe for a network."""
+Agent = BaseAlgorithm | BasePolicy
 _N_PROBES = 256
 
 
-def _recipe(model: Any, network: Any) -> dict[str, bytes]:
+def _recipe(model: Agent, network: BasePolicy) -> dict[str, bytes]:
     # What a policy tells of itself leaves some arguments out, such as share_features_extractor.
     arguments = network._get_constructor_parameters()
     if not isinstance(network, ArrayPolicy):
@@ -34,7 +39,7 @@ def _recipe(model: Any, network: Any) -> dict[str, bytes]:
     return {"recipe": cloudpickle.dumps((type(network), arguments)), "tensors": tensors.getvalue()}
 
 
-def _rebuild(frozen: dict[str, bytes]) -> Any:
+def _rebuild(frozen: dict[str, bytes]) -> BasePolicy:
     policy_class, parameters = cloudpickle.loads(frozen["recipe"])
     with th.random.fork_rng(devices=[]):  # Building a network draws its first weights.
         network = policy_class(**parameters)
@@ -42,17 +47,21 @@ def _rebuild(frozen: dict[str, bytes]) -> Any:
     return network
 
 
-def _copy_of(name: str, model: Any, observations: Observations, actions: Actions) -> dict[str, bytes]:
+def _copy_of(name: str, model: Agent, observations: Observations, actions: Actions) -> dict[str, bytes]:
     """A recipe for the model's policy, once the copy that it makes has been seen to act alike."""
-    network = getattr(model, "policy", model)
+    network = cast(BasePolicy, getattr(model, "policy", model))
     points = np.random.default_rng(0).normal(size=(_N_PROBES, observations.n_dimensions))
     points *= np.geomspace(0.03, 3, _N_PROBES)[:, np.newaxis]
     points = np.where(observations.whole, points.round(), points).clip(observations.low, observations.high)
-    legal = np.ones((_N_PROBES, actions.n), dtype=bool) if getattr(network, "is_masked", False) else None
+    legal = None
+    if getattr(network, "is_masked", False):
+        legal = np.ones((_N_PROBES, actions.n), dtype=bool)
     try:
         frozen = _recipe(model, network)
-        own, copied = (best_actions_of(name, each, observations, points, legal) for each in (network, _rebuild(frozen)))
-        is_alike = np.array_equal(own, copied)
+        copy = _rebuild(frozen)
+        own_actions = best_actions_of(name, network, observations, points, legal)
+        copied_actions = best_actions_of(name, copy, observations, points, legal)
+        is_alike = np.array_equal(own_actions, copied_actions)
     except (TypeError, RuntimeError):
         is_alike = False
     if not is_alike:
@@ -64,11 +73,12 @@ def _copy_of(name: str, model: Any, observations: Observations, actions: Actions
 
 
 def _same_statistics(first: Layer, second: Layer) -> bool:
-    ours, theirs = first.scales(), second.scales()
+    ours = first.scales()
+    theirs = second.scales()
     return ours.keys() == theirs.keys() and all(np.array_equal(ours[key], theirs[key]) for key in ours)
 
 
-def _normalization_to_add(name: str, model: Any, critic: Any) -> list[Layer]:
+def _normalization_to_add(name: str, model: Agent, critic: RobustModel) -> list[Layer]:
     """What must be applied to the critic's observations, for the model to see them as it did in training."""
     wrapping = wrapping_of(model)
     theirs = [layer for layer in wrapping or () if layer.kind == NORMALIZE]
@@ -77,7 +87,8 @@ def _normalization_to_add(name: str, model: Any, critic: Any) -> list[Layer]:
         check_has_statistics(model, theirs)
         return theirs
     is_shared = len(ours) == len(theirs) and all(map(_same_statistics, ours, theirs))
-    if (wrapping is not None and not is_shared) or getattr(critic.get_vec_normalize_env(), "training", False):
+    are_still_changing = getattr(critic.get_vec_normalize_env(), "training", False)
+    if (wrapping is not None and not is_shared) or are_still_changing:
         raise ValueError(
             f"The critic's environment normalises observations otherwise than {name} saw them in training. Give the "
             "critic the environment without that wrapper, or the model's own VecNormalize with training=False."
@@ -85,7 +96,7 @@ def _normalization_to_add(name: str, model: Any, critic: Any) -> list[Layer]:
     return []
 
 
-def freeze(name: str, policy: Any, observations: Observations, actions: Actions, critic: Any) -> Frozen | None:
+def freeze(name: str, policy: Any, observations: Observations, actions: Actions, critic: RobustModel) -> Frozen | None:
     """
     What a user gave, in a form that can be saved and that later training of their model does not change.
 
@@ -95,12 +106,14 @@ def freeze(name: str, policy: Any, observations: Observations, actions: Actions,
     if policy is None or is_recipe or (isinstance(policy, str) and policy == "uniform"):
         return policy
     if observations.finite and not needs_masks(policy):
+        is_array = isinstance(policy, np.ndarray | list)
         envs = local_envs(critic.env) if critic.env else []
-        needed = None if isinstance(policy, np.ndarray | list) else states_that_occur(envs)
+        needed = None if is_array else states_that_occur(envs)
         table = policy_table(name, policy, observations, actions, labels=critic.labels, needed=needed)
         # Normalising a table again could move its last bits, and so change training after a load.
-        is_table = isinstance(policy, np.ndarray | list) and np.shape(policy) == table.shape
-        return np.array(policy, dtype=np.float64) if is_table else table
+        if is_array and np.shape(policy) == table.shape:
+            return np.array(policy, dtype=np.float64)
+        return table
     network = getattr(policy, "policy", policy)
     if not hasattr(network, "_get_constructor_parameters"):
         raise ValueError(f'With observations from {observations.space}, {name} must be "uniform" or an SB3 model.')
@@ -113,30 +126,44 @@ def freeze(name: str, policy: Any, observations: Observations, actions: Actions,
 class FixedPolicy:
     """Gives the action probabilities of what :func:`freeze` made."""
 
-    def __init__(self, frozen: Any, observations: Observations, actions: Actions) -> None:
-        self._frozen, self._actions = frozen, actions
+    def __init__(self, frozen: Frozen, observations: Observations, actions: Actions) -> None:
+        self.is_network = isinstance(frozen, dict)
+        self.is_uniform = isinstance(frozen, str)
+        self._actions = actions
         self._scaling = Scaling(observations)
-        self._grid = Grid(observations) if isinstance(frozen, np.ndarray) else None
-        self.is_network, self.is_uniform = isinstance(frozen, dict), isinstance(frozen, str)
-        self._network = _rebuild(frozen) if self.is_network else None
-        has_layers = self.is_network and "normalization" in frozen
-        self._layers = [Layer(*fields) for fields in cloudpickle.loads(frozen["normalization"])] if has_layers else []
+        if isinstance(frozen, np.ndarray):
+            self._table = frozen
+            self._grid = Grid(observations)
+        elif isinstance(frozen, dict):
+            self._network = _rebuild(frozen)
+            self._layers: list[Layer] = []
+            if "normalization" in frozen:
+                self._layers = [Layer(*fields) for fields in cloudpickle.loads(frozen["normalization"])]
 
     def probabilities(self, points: np.ndarray, legal: np.ndarray | None = None, is_checked: bool = True) -> np.ndarray:
         """
         :param is_checked: Whether an illegal action is an error.
         """
-        self._scaling.to_units(points)
-        if self._grid is not None:
-            weights = self._frozen[self._grid.locate(points)]
-        elif self.is_uniform:
-            weights = np.ones((len(points), self._actions.n)) if legal is None else legal
-        else:
-            observations = self._scaling.observations
-            for layer in self._layers:
-                points = observations.flatten(layer.see(observations.restore(points)))
-            chosen = best_actions_of("The policy", self._network, observations, points, legal)
-            weights = self._actions.to_indices(chosen)[:, np.newaxis] == np.arange(self._actions.n)
+        self._scaling.to_units(points)  # It refuses points outside the space.
+        weights = self._weights(points, legal)
         if is_checked and legal is not None and weights[~legal].any():
             raise ValueError("target_policy takes an illegal action here. It must keep to the masks.")
         return weights / weights.sum(axis=1, keepdims=True)
+
+    def _weights(self, points: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
+        """The probabilities, before they are normalised."""
+        if self.is_network:
+            return self._network_choices(points, legal)
+        if not self.is_uniform:
+            return self._table[self._grid.locate(points)]
+        if legal is None:
+            return np.ones((len(points), self._actions.n))
+        return legal
+
+    def _network_choices(self, points: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
+        """The network's deterministic actions, one-hot."""
+        observations = self._scaling.observations
+        for layer in self._layers:
+            points = observations.flatten(layer.see(observations.restore(points)))
+        chosen = best_actions_of("The policy", self._network, observations, points, legal)
+        return self._actions.to_indices(chosen)[:, np.newaxis] == np.arange(self._actions.n)

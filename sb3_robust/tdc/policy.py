@@ -1,5 +1,6 @@
 """The linear value function. Saved models name this module."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,8 +14,9 @@ from sb3_robust.common import validation
 from sb3_robust.common.scaling import Grid
 from sb3_robust.kernels.encoders import Locator
 from sb3_robust.rollout.playing import Greedy
+from sb3_robust.tdc.arrays import N_ANCHORS
 from sb3_robust.tdc.features import CompiledFeatures, make_features
-from sb3_robust.tdc.fixed_policy import FixedPolicy
+from sb3_robust.tdc.fixed_policy import FixedPolicy, Frozen
 from sb3_robust.tdc.weights import OMEGA, THETA, fill_products
 
 DEFAULT_ANCHORS = 64
@@ -43,42 +45,75 @@ class LinearPolicy(ArrayPolicy):
         features_kwargs: dict[str, Any] | None = None,
         initial_weights: ArrayLike = 0.0,
         *,
-        target_policy: Any = None,
+        target_policy: Frozen | None = None,
         n_anchors: int | None = None,
     ) -> None:
-        options = {"features": features, "features_kwargs": features_kwargs, "initial_weights": initial_weights}
-        super().__init__(observation_space, action_space, **options, target_policy=target_policy, n_anchors=n_anchors)
+        super().__init__(
+            observation_space,
+            action_space,
+            features=features,
+            features_kwargs=features_kwargs,
+            initial_weights=initial_weights,
+            target_policy=target_policy,
+            n_anchors=n_anchors,
+        )
         self.features = make_features(self.observations, features, features_kwargs)
-        self._scale_by(self.features.scaling if isinstance(self.features, CompiledFeatures) else None)
-        self.target = None if target_policy is None else FixedPolicy(target_policy, self.observations, self.actions)
+        scaling = self.features.scaling if isinstance(self.features, CompiledFeatures) else None
+        self._scale_by(scaling)
+        self.target: FixedPolicy | None = None
+        if target_policy is not None:
+            self.target = FixedPolicy(target_policy, self.observations, self.actions)
         self.grid = Grid(self.observations) if self.observations.finite else None
         self.anchors_are_all_live_states = self.grid is not None and n_anchors is None
 
-        size, n_rows = self.features.size, 1 if self.target else self.actions.n
-        n_kept = n_anchors or (self.grid.n_states if self.grid else DEFAULT_ANCHORS)
-        n_described = self.grid.n_states if self.grid else n_kept
-        validation.check_size("The array of weights", n_rows * size, "Use fewer features, or a smaller max_size.")
+        if not n_anchors:
+            n_anchors = self.grid.n_states if self.grid else DEFAULT_ANCHORS
+        self._check_sizes(n_anchors)
+        self._add_weights(initial_weights)
+        self._add_anchors(n_anchors)
+
+    @property
+    def _weights_shape(self) -> tuple[int, ...]:
+        if self.target:
+            return (self.features.size,)
+        return (self.actions.n, self.features.size)
+
+    def _check_sizes(self, n_anchors: int) -> None:
+        n_weights = math.prod(self._weights_shape)
+        validation.check_size("The array of weights", n_weights, "Use fewer features, or a smaller max_size.")
+        n_rows = self.grid.n_states if self.grid else n_anchors
+        n_entries = max(n_anchors, n_rows * self.features.width)
         hint = "Use fewer anchors, features or actions, or describe the observations as a Box."
-        n_entries = max(n_kept, n_described * self.features.width)
         validation.check_size("The table of the states' or anchors' features", n_entries, hint)
         if self.target:
-            validation.check_size("The table of the target's probabilities", n_described * self.actions.n, hint)
-        shape = (size,) if self.target else (n_rows, size)
+            validation.check_size("The table of the target's probabilities", n_rows * self.actions.n, hint)
+
+    def _add_weights(self, initial_weights: ArrayLike) -> None:
+        shape = self._weights_shape
         initial = validation.finite_array("initial_weights", initial_weights)
-        if initial.shape not in ((), (size,), shape):
+        if initial.shape not in ((), (self.features.size,), shape):
             raise ValueError(f"initial_weights must be a number or have shape {shape}, not {initial.shape}.")
         self._add_values("weights", np.broadcast_to(initial, shape).copy())
         self._add_values("secondary_weights", np.zeros(shape))
         self._add_record("weight_scales", np.ones(2))
+
+    def _add_anchors(self, n_anchors: int) -> None:
+        """In a finite space an anchor is the number of a state. Otherwise it has a row of features of its own."""
+        if self.grid:
+            states = np.zeros(n_anchors, dtype=np.int64)
+            indices, values = self.features.blank(0)
+        else:
+            states = np.arange(n_anchors)
+            indices, values = self.features.blank(n_anchors)
         self._add_record("any_terminated", np.zeros(1, dtype=bool))
         self._add_record("anchor_counts", np.zeros(2, dtype=np.int64))
-        self._add_record("anchor_states", np.zeros(n_kept, dtype=np.int64) if self.grid else np.arange(n_kept))
-        indices, values = self.features.blank(0 if self.grid else n_kept)
+        self._add_record("anchor_states", states)
         self._add_record("anchor_indices", indices)
         self._add_record("anchor_values", values)
 
     def _scaled(self, name: str, which: int) -> th.Tensor:
-        stored: Any = self._parameters[name]
+        stored = self._parameters[name]
+        assert stored is not None
         scale = self.view("weight_scales")[which]
         return stored if scale == 1 else stored * scale
 
@@ -127,28 +162,34 @@ class LinearPolicy(ArrayPolicy):
 
     @property
     def n_mask_rows(self) -> int:
-        return self.grid.n_states if self.grid else len(self.view("anchor_states"))
+        if self.grid:
+            return self.grid.n_states
+        return len(self.view("anchor_states"))
 
     def anchor_masks(self) -> np.ndarray | None:
         """:return: The anchors' legal actions, or None if they do not matter."""
-        anchors = self.view("anchor_states")[: self.view("anchor_counts")[0]]
-        return self.view("action_masks")[anchors] if self.is_masked and not self.target else None
+        if self.target or not self.is_masked:
+            return None
+        n_anchors = self.view("anchor_counts")[N_ANCHORS]
+        anchors = self.view("anchor_states")[:n_anchors]
+        return self.view("action_masks")[anchors]
 
     def greedy(self) -> Greedy | None:
         if self.target is not None:
             return None
         if self.grid:
-            rows, locator = self.features.of(self.grid.all_points()), Locator.of_cells(self.grid.encoder())
+            indices, values = self.features.of(self.grid.all_points())
+            locator = Locator.of_cells(self.grid.encoder())
         elif isinstance(self.features, CompiledFeatures):
-            rows = self.features.blank(1)
-            locator = Locator(self.features.encoder(), *rows, 0, 0)
+            indices, values = self.features.blank(1)
+            locator = Locator(self.features.encoder(), indices, values, first_row=0, stride=0)
         else:
             return None
-        return Greedy(self.rows_of("weights"), self.view("weight_scales")[THETA], *rows, locator)
+        return Greedy(self.rows_of("weights"), self.view("weight_scales")[THETA], indices, values, locator)
 
     def anchor_features(self) -> tuple[np.ndarray, np.ndarray]:
         """:return: The anchors' features, as :meth:`products` takes them."""
-        n_anchors = self.view("anchor_counts")[0]
+        n_anchors = self.view("anchor_counts")[N_ANCHORS]
         if self.grid:
             return self.features.of(self.grid.points_of(self.view("anchor_states")[:n_anchors]))
         self.check_state()
@@ -157,7 +198,8 @@ class LinearPolicy(ArrayPolicy):
     def q_values(self, points: np.ndarray) -> np.ndarray:
         if self.target:
             raise ValueError("With a target_policy, RobustTDC learns only V and has no Q-values. Use predict_values.")
-        return self.products(*self.features.of(points))
+        indices, values = self.features.of(points)
+        return self.products(indices, values)
 
     def best_actions(self, points: np.ndarray, legal: np.ndarray | None = None) -> np.ndarray:
         if self.target:
@@ -174,12 +216,16 @@ class LinearPolicy(ArrayPolicy):
 
     def _check_indices(self, state: dict[str, np.ndarray]) -> None:
         super()._check_indices(state)
-        states, indices, (n_anchors, n_seen) = state["anchor_states"], state["anchor_indices"], state["anchor_counts"]
-        valid = (
+        states = state["anchor_states"]
+        indices = state["anchor_indices"]
+        n_anchors, n_seen = state["anchor_counts"]
+        n_rows = self.grid.n_states if self.grid else len(states)
+        is_valid = (
             0 <= n_anchors <= min(n_seen, len(states))
-            and ((states >= 0) & (states < (self.grid.n_states if self.grid else len(states)))).all()
+            and ((states >= 0) & (states < n_rows)).all()
             and ((indices >= 0) & (indices < self.features.size)).all()
             and not (self.anchors_are_all_live_states and len(np.unique(states[:n_anchors])) < n_anchors)
+            and (state["weight_scales"] > 0).all()
         )
-        if not valid or not (state["weight_scales"] > 0).all():
+        if not is_valid:
             raise ValueError("The anchors or weight_scales among the parameters do not belong to a model like this.")

@@ -2,7 +2,7 @@
 Sparse arithmetic on theta and omega.
 
 Each is stored as an array times a scale, with its squared norm kept up to date. So the projection changes one number,
-and a step never passes over all the weights.
+and a step never passes over all the weights. Indices are made unsigned, which skips numba's test for negative ones.
 """
 
 import math
@@ -38,13 +38,19 @@ def two_dots(
     features: np.ndarray,
     row: int,
 ) -> tuple[float, float]:
-    """A sum waits for each of its additions, so two in one pass take no longer than one."""
-    one = other = 0.0
+    """
+    A row of ``first`` and a row of ``second``, each times the same row of features.
+
+    A sum waits for each of its additions, so two in one pass take no longer than one.
+    """
+    first_sum = 0.0
+    second_sum = 0.0
     for entry in range(indices.shape[1]):
-        index, feature = np.uint64(indices[np.uint64(row), entry]), features[np.uint64(row), entry]
-        one += first[np.uint64(first_action), index] * feature
-        other += second[np.uint64(second_action), index] * feature
-    return one, other
+        index = np.uint64(indices[np.uint64(row), entry])
+        feature = features[np.uint64(row), entry]
+        first_sum += first[np.uint64(first_action), index] * feature
+        second_sum += second[np.uint64(second_action), index] * feature
+    return first_sum, second_sum
 
 
 @inline
@@ -59,7 +65,8 @@ def fill_scores(theta: np.ndarray, indices: np.ndarray, features: np.ndarray, ro
 def add(stored: np.ndarray, action: int, indices: np.ndarray, features: np.ndarray, row: int, amount: float) -> None:
     """Add ``amount * phi``."""
     for entry in range(indices.shape[1]):
-        stored[np.uint64(action), np.uint64(indices[np.uint64(row), entry])] += amount * features[np.uint64(row), entry]
+        index = np.uint64(indices[np.uint64(row), entry])
+        stored[np.uint64(action), index] += amount * features[np.uint64(row), entry]
 
 
 @inline
@@ -69,9 +76,11 @@ def add_measured(
     """Add ``amount * phi``, and shrink the active weights by ``decay``. Return the growth of the squared norm."""
     growth = 0.0
     for entry in range(indices.shape[1]):
-        index, value = np.uint64(indices[np.uint64(row), entry]), features[np.uint64(row), entry]
+        index = np.uint64(indices[np.uint64(row), entry])
+        value = features[np.uint64(row), entry]
         old = stored[np.uint64(action), index]
-        new = old + amount * value - (decay * old if value != 0 else 0.0)
+        shrinkage = decay * old if value != 0 else 0.0
+        new = old + amount * value - shrinkage
         stored[np.uint64(action), index] = new
         growth += new * new - old * old
     return growth
@@ -85,7 +94,8 @@ def absorb_scale(stored: np.ndarray, scales: np.ndarray, squared_norms: np.ndarr
         for index in range(stored.shape[1]):
             stored[action, index] *= scales[which]
             squared_norm += stored[action, index] ** 2
-    scales[which], squared_norms[which] = 1.0, squared_norm
+    scales[which] = 1.0
+    squared_norms[which] = squared_norm
 
 
 @inline
@@ -102,6 +112,7 @@ def project(weights: Weights, which: int) -> bool:
 
 @kernel
 def fill_products(stored: np.ndarray, scale: float, indices: np.ndarray, features: np.ndarray, out: np.ndarray) -> None:
+    """Each action's value, for each row of features."""
     for row in range(len(out)):
         for action in range(len(stored)):
             out[row, action] = scale * dot(stored, action, indices, features, row)

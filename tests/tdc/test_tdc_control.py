@@ -153,7 +153,7 @@ def test_passing_over_anchors_that_cannot_be_the_worst_changes_nothing(env_id, m
     quick = linear(env_id, contamination=0.2).learn(30_000)
     make_anchors = LinearLearner._make_anchors
     monkeypatch.setattr(
-        LinearLearner, "_make_anchors", lambda *given: make_anchors(*given)._replace(floors=np.zeros(0))
+        LinearLearner, "_make_anchors", lambda *given: make_anchors(*given)._replace(lower_bounds=np.zeros(0))
     )
     assert_same_model(linear(env_id, contamination=0.2).learn(30_000), quick)
 
