@@ -1,6 +1,7 @@
 """Robust SAC."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,11 +35,11 @@ class _RobustBatches:
     A subclass of the replay buffer would not do: the user chooses that class, and saved buffers name it.
     """
 
-    def __init__(self, model: "RobustSAC", buffer: ReplayBuffer) -> None:
-        self._model, self._buffer = model, buffer
+    def __init__(self, draw_batch: Callable[[int], ReplayBufferSamples]) -> None:
+        self._draw_batch = draw_batch
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
-        return self._model._robust_batch(self._buffer, batch_size)
+        return self._draw_batch(batch_size)
 
 
 class RobustSAC(OffPolicyModel, SAC):
@@ -169,7 +170,8 @@ class RobustSAC(OffPolicyModel, SAC):
     @classmethod
     def _check_overrides(cls, saved: dict[str, Any], overrides: dict[str, Any]) -> None:
         super()._check_overrides(saved, overrides)
-        if _is_learned(overrides.get("ent_coef", saved["ent_coef"])) != _is_learned(saved["ent_coef"]):
+        ent_coef = overrides.get("ent_coef", saved["ent_coef"])
+        if _is_learned(ent_coef) != _is_learned(saved["ent_coef"]):
             raise ValueError("ent_coef cannot switch between learned and fixed on loading. Make a new model.")
 
     def _finish_loading(self, overrides: dict[str, Any]) -> None:
@@ -182,7 +184,8 @@ class RobustSAC(OffPolicyModel, SAC):
 
         :param given: The ``policy_kwargs`` asked for, to which SAC adds ``use_sde``. None always passes.
         """
-        super().check_same_policy_kwargs(None if given is None else {"use_sde": self.use_sde, **given})
+        if given is not None:
+            super().check_same_policy_kwargs({"use_sde": self.use_sde, **given})
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_last_samples"]
@@ -191,7 +194,9 @@ class RobustSAC(OffPolicyModel, SAC):
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         actions, stored = super()._sample_action(learning_starts, action_noise, n_envs)
-        slip = self.uncertainty.slip if self.adversary_plays else 0.0
+        if not self.adversary_plays:
+            return actions, stored
+        slip = self.uncertainty.slip
         if not slip:
             return actions, stored
         taken_over = np.random.random(n_envs) < slip
@@ -205,7 +210,8 @@ class RobustSAC(OffPolicyModel, SAC):
         return actions, stored
 
     def _robust_batch(self, buffer: ReplayBuffer, batch_size: int) -> ReplayBufferSamples:
-        samples = self._last_samples = self._draw_batch(buffer, batch_size)
+        samples = self._draw_batch(buffer, batch_size)
+        self._last_samples = samples
         if not self.contamination:
             return samples
         ent_coef = self.ent_coef_tensor if self.log_ent_coef is None else self.log_ent_coef.exp()
@@ -221,7 +227,7 @@ class RobustSAC(OffPolicyModel, SAC):
         self._check_one_step()
         buffer = self.replay_buffer
         assert buffer is not None
-        self.replay_buffer = _RobustBatches(self, buffer)  # type: ignore[assignment]
+        self.replay_buffer = _RobustBatches(partial(self._robust_batch, buffer))  # type: ignore[assignment]
         try:
             super().train(gradient_steps, batch_size)
         finally:
@@ -231,12 +237,14 @@ class RobustSAC(OffPolicyModel, SAC):
     def _values(self, observations: PyTorchObs) -> th.Tensor:
         """V, as ``[n, 1]``. It draws from no stream that training uses."""
         self.policy.set_training_mode(False)
-        chosen = th.cat(self.critic(observations, self.actor(observations, deterministic=True)), dim=1)
-        chosen = chosen.amin(dim=1, keepdim=True)
+        actions = self.actor(observations, deterministic=True)
+        q_values = th.cat(self.critic(observations, actions), dim=1)
+        chosen = q_values.amin(dim=1, keepdim=True)
         slip = self.uncertainty.slip
         if not slip:
             return chosen
-        _, worst = worst_action(self.critic, observations, th.Generator(self.device).manual_seed(0))
+        generator = th.Generator(self.device).manual_seed(0)
+        _, worst = worst_action(self.critic, observations, generator)
         return slip_value(slip, chosen, worst)
 
     def predict_values(self, observation: Observation) -> np.ndarray:
@@ -251,7 +259,9 @@ class RobustSAC(OffPolicyModel, SAC):
         """
         observations, batched = self._as_tensor(observation)
         values = self._reward_scale * self._values(observations).cpu().numpy()[:, 0]
-        return values if batched else values[0]
+        if batched:
+            return values
+        return values[0]
 
     def dump_logs(self) -> None:
         """Write SAC's keys to the logger, and those under ``robust/``."""

@@ -38,12 +38,21 @@ def with_adversary(
     any_terminated: bool,
 ) -> ReplayBufferSamples:
     """The samples, with the rewards and discounts for which SAC's target is the robust one."""
-    reached, slip, jump = samples.next_observations, uncertainty.slip, uncertainty.jump
-    worst_action_values = worst_state_value = th.zeros_like(samples.rewards)
-    if slip:
-        worst_action_values = (1 - samples.dones) * worst_action(policy.critic_target, reached)[1]
-    if jump:
-        next_values, values = (_soft_values(policy, each, ent_coef) for each in (reached, samples.observations))
+    # Q(s', worst action), or 0 after termination
+    worst_action_values = th.zeros_like(samples.rewards)
+    if uncertainty.slip:
+        _, q_values = worst_action(policy.critic_target, samples.next_observations)
+        worst_action_values = (1 - samples.dones) * q_values
+
+    # W = the lowest V in the batch
+    worst_state_value = th.zeros_like(samples.rewards)
+    if uncertainty.jump:
+        next_values = _soft_values(policy, samples.next_observations, ent_coef)
+        values = _soft_values(policy, samples.observations, ent_coef)
         worst_state_value = lowest_value(next_values, samples.dones, any_terminated, values)
-    rewards = jump_target(gamma, jump, samples.rewards, slip_value(slip, 0.0, worst_action_values), worst_state_value)
-    return samples._replace(rewards=rewards, discounts=th.full_like(rewards, gamma * (1 - uncertainty.size)))
+
+    # The set's target with 0 in place of the agent's V(s'), which SAC adds itself.
+    adversarys_share = slip_value(uncertainty.slip, 0.0, worst_action_values)
+    rewards = jump_target(gamma, uncertainty.jump, samples.rewards, adversarys_share, worst_state_value)
+    discounts = th.full_like(rewards, gamma * (1 - uncertainty.size))
+    return samples._replace(rewards=rewards, discounts=discounts)

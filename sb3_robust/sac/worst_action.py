@@ -48,6 +48,12 @@ def _downhill_corner(q_values: QFunction, center: th.Tensor) -> th.Tensor:
     return th.where(gradient > 0, -1.0, 1.0)
 
 
+def _first_tensor(observations: PyTorchObs) -> th.Tensor:
+    if isinstance(observations, dict):
+        return next(iter(observations.values()))
+    return observations
+
+
 def worst_action(
     critic: ContinuousCritic, observations: PyTorchObs, generator: th.Generator | None = None
 ) -> tuple[th.Tensor, th.Tensor]:
@@ -60,16 +66,21 @@ def worst_action(
     :param generator: If given, it draws the same random corners for every observation.
     :return: ``[n, n_dimensions]`` actions, and their ``[n, 1]`` values by the lower of the critics.
     """
-    first = next(iter(observations.values())) if isinstance(observations, dict) else observations
-    n_rows, n_dimensions, device = len(first), get_action_dim(critic.action_space), first.device
+    first = _first_tensor(observations)
+    n_rows = len(first)
+    n_dimensions = get_action_dim(critic.action_space)
+    device = first.device
     q_functions = _q_functions(critic, observations)
     if n_dimensions <= MAX_DIMENSIONS_TO_TRY_ALL:
         corners = th.tensor(list(itertools.product((-1.0, 1.0), repeat=n_dimensions)), device=device)
         candidates = corners.unsqueeze(1).expand(-1, n_rows, -1)
     else:
-        shape = (N_RANDOM_CORNERS, n_rows if generator is None else 1, n_dimensions)
-        corners = th.randint(2, shape, generator=generator, device=device).expand(-1, n_rows, -1) * 2.0 - 1.0
-        candidates = th.cat([_downhill_corner(q_functions[0], th.zeros_like(corners[:1])), corners])
+        n_draws = n_rows if generator is None else 1
+        bits = th.randint(2, (N_RANDOM_CORNERS, n_draws, n_dimensions), generator=generator, device=device)
+        corners = bits.expand(-1, n_rows, -1) * 2.0 - 1.0
+        center = th.zeros_like(corners[:1])
+        candidates = th.cat([_downhill_corner(q_functions[0], center), corners])
     values = th.stack([q_values(candidates) for q_values in q_functions], dim=2)
-    worst, rows = values.mean(dim=2).argmin(dim=0), th.arange(n_rows, device=device)
+    worst = values.mean(dim=2).argmin(dim=0)
+    rows = th.arange(n_rows, device=device)
     return candidates[worst, rows], values[worst, rows].amin(dim=1, keepdim=True)
