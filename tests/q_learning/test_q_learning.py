@@ -87,7 +87,7 @@ def test_it_reaches_the_exact_table(uncertainty_set, seed, options):
     model = tabular(mdp.to_env(), gamma=0.8, contamination=0.3, uncertainty_set=uncertainty_set, seed=seed, **UNIFORM)
     exact, ordinary = (solve(mdp, 0.8, level, uncertainty_set) for level in (0.3, 0.0))
     tolerance = np.abs(ordinary.q_values - exact.q_values)[mdp.live].max() / 5
-    model.learn(2_000_000, log_interval=None)
+    model.learn(1_000_000, log_interval=None)
     assert np.abs(table_of(model) - exact.q_values)[mdp.live].max() < min(tolerance, 0.06)
     assert np.abs(model.predict_values(np.arange(mdp.n_states)) - exact.values)[mdp.live].max() < 0.06
 
@@ -95,7 +95,8 @@ def test_it_reaches_the_exact_table(uncertainty_set, seed, options):
 @pytest.mark.parametrize(("env_id", "n_steps", "least"), [("FrozenLake-v1", 200_000, 0.72), ("Taxi-v4", 300_000, 7.8)])
 def test_the_defaults_solve_the_toy_problems(env_id, n_steps, least):
     mdp = FiniteMDP.from_env(env_id)
-    assert np.median([episode_return(mdp, tabular(env_id, seed=seed).learn(n_steps)) for seed in range(5)]) >= least
+    models = [tabular(env_id, seed=seed).learn(n_steps, log_interval=None) for seed in range(5)]
+    assert np.median([episode_return(mdp, model) for model in models]) >= least
 
 
 @pytest.mark.parametrize(
@@ -105,7 +106,8 @@ def test_the_defaults_solve_the_toy_problems(env_id, n_steps, least):
 def test_which_sets_keep_away_from_the_cliff(uncertainty_set, contamination, keeps_away):
     slipping = ActionSlip.on_mdp(FiniteMDP.from_env(cliff()), 0.2)
     settings = {"uncertainty_set": uncertainty_set, "contamination": contamination}
-    scores = [episode_return(slipping, tabular(cliff(), seed=seed, **settings).learn(200_000)) for seed in range(5)]
+    models = [tabular(cliff(), seed=seed, **settings).learn(200_000, log_interval=None) for seed in range(5)]
+    scores = [episode_return(slipping, model) for model in models]
     assert np.median(scores) >= -30 if keeps_away else np.median(scores) < -80
 
 
@@ -124,9 +126,10 @@ def test_a_zero_table_with_epsilon_zero_tries_every_action():
 
 
 def test_subprocesses_give_what_a_dummy_vec_env_gives():
-    dummy, subprocesses = (
-        tabular(make_vec_env("FrozenLake-v1", 2, vec_env_cls=kind)).learn(3000) for kind in (None, SubprocVecEnv)
-    )
+    # A forked worker need not import torch again.
+    workers = make_vec_env("FrozenLake-v1", 2, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"})
+    subprocesses = tabular(workers).learn(3000)
+    dummy = tabular(make_vec_env("FrozenLake-v1", 2)).learn(3000)
     for model in (dummy, subprocesses):
         model.get_env().reset()
         model.learn(1000, reset_num_timesteps=False).get_env().close()

@@ -112,7 +112,8 @@ def test_the_learner_reaches_the_planners_values(name):
     radii = np.random.default_rng(0).uniform(0.05, 0.3, (6, 3))
     for mdp, radius, n_steps, slack in ((masked, radii, 200_000, 0.03), (slippery, 0.1, 1_500_000, 0.05)):
         options = {"gamma": 0.7, "uncertainty_set": name, "radius": radius}
-        model, exact = tabular(mdp.to_env(), **options, **UNIFORM).learn(n_steps), solve(mdp, **options)
+        model = tabular(mdp.to_env(), **options, **UNIFORM).learn(n_steps, log_interval=None)
+        exact = solve(mdp, **options)
         often = (model.policy.visits.numpy() > 4000) & mdp.action_mask
         assert often.sum() >= 8
         learned = model.predict_q_values(np.arange(mdp.n_states))

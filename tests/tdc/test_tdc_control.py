@@ -89,7 +89,7 @@ def test_the_kernel_follows_the_equations(seed, set_and_smoothing, radius, one_h
 def test_one_hot_features_reach_the_exact_table(uncertainty_set, seed):
     mdp = random_mdp(seed, 20)
     settings = {"gamma": 0.8, "contamination": 0.3, "uncertainty_set": uncertainty_set, "learning_rate": "lin_0.01"}
-    model = linear(mdp.to_env(), seed=seed, **settings, **UNIFORM).learn(2_000_000, log_interval=None)
+    model = linear(mdp.to_env(), seed=seed, **settings, **UNIFORM).learn(1_000_000, log_interval=None)
     robust, ordinary = (
         np.abs(model.predict_q_values(np.arange(6)) - solve(mdp, 0.8, level, uncertainty_set).q_values)[mdp.live].max()
         for level in (0.3, 0.0)
@@ -98,7 +98,7 @@ def test_one_hot_features_reach_the_exact_table(uncertainty_set, seed):
 
 
 def test_the_defaults_balance_the_pole():
-    models = [linear("CartPole-v1", seed=seed).learn(300_000) for seed in range(3)]
+    models = [linear("CartPole-v1", seed=seed).learn(300_000, log_interval=None) for seed in range(3)]
     assert np.median([robustness_curve(model, "CartPole-v1", ActionSlip, [0], 40).means[0] for model in models]) >= 475
 
 
@@ -122,7 +122,7 @@ def compare_two(state, action, parameters, rng):
 def test_the_default_features_find_two_dimensions_among_many(n_dimensions):
     model = linear(Simulator(scatter, compare_two, spaces.Box(-1, 1, (n_dimensions,)), spaces.Discrete(2)))
     points = np.random.default_rng(0).uniform(-1, 1, (1000, n_dimensions))
-    actions, _ = model.learn(100_000).predict(points, deterministic=True)
+    actions, _ = model.learn(100_000, log_interval=None).predict(points, deterministic=True)
     assert np.mean(actions == (points[:, 1] * points[:, -2] > 0)) > 0.9
 
 
@@ -138,12 +138,12 @@ def steer(state, action, parameters, rng):
     return 1 - distance, False
 
 
-@pytest.mark.parametrize("n_dimensions", [6, 10])
-def test_the_defaults_steer_in_many_dimensions_and_their_values_stay_possible(n_dimensions):
+@pytest.mark.parametrize(("n_dimensions", "n_steps"), [(6, 250_000), (10, 500_000)])
+def test_the_defaults_steer_in_many_dimensions_and_their_values_stay_possible(n_dimensions, n_steps):
     def puck():
         return Simulator(scatter, steer, spaces.Box(-1, 1, (n_dimensions,)), spaces.Discrete(n_dimensions), None, 100)
 
-    model = linear(puck()).learn(500_000, log_interval=None)
+    model = linear(puck()).learn(n_steps, log_interval=None)
     assert robustness_curve(model, puck, ActionSlip, [0], 20).means[0] > 80  # Random actions give about 33.
     assert 0 < model.predict_values(np.zeros(n_dimensions)) < 1 / (1 - model.gamma)
 
