@@ -13,8 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from commands import Command
 from sb3_robust import RobustDQN, RobustPPO, RobustQLearning, RobustSAC, RobustTDC, sets
+from sb3_robust.base.online.handover import CompiledRollout
 from sb3_robust.planning import FiniteMDP
-from sb3_robust.rollout.handover import CompiledRollout
 
 ROOT = Path(__file__).parent.parent
 SETS = tuple(sets.CONTAMINATION_SETS)

@@ -113,7 +113,6 @@ FOLDERS = (
     "perturbations",
     "compiled",
     "base",
-    "rollout",
     "q_learning tdc dqn sac ppo",
     "export",
     "robustness",

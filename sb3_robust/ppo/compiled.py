@@ -7,6 +7,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_robust.compiled.interface import CompiledEnvs
+from sb3_robust.compiled.monitors import update_monitors
 from sb3_robust.kernels.interrupts import interrupt_deferred
 from sb3_robust.kernels.jit import for_types_of
 from sb3_robust.kernels.pointers import generator_address
@@ -15,7 +16,6 @@ from sb3_robust.ppo.network import Actor, Network
 from sb3_robust.ppo.policy import HistoryPolicy
 from sb3_robust.ppo.quick_update import on_one_thread
 from sb3_robust.ppo.rows import Layout, Scale
-from sb3_robust.rollout.monitors import update_monitors
 
 # It bounds the memory of a run, and how long Ctrl-C waits.
 _MOST_TRANSITIONS = 1 << 14

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from sb3_robust.compiled.interface import ELAPSED, CompiledEnvs
+from sb3_robust.compiled.playing import Player
 from sb3_robust.compiled.simulators import Simulators
 from sb3_robust.kernels.jit import kernel
 from sb3_robust.ppo.network import Actor, evaluate, take_most_likely
 from sb3_robust.ppo.rows import Layout, Scale, carry_past, play, start_past, write_observation
-from sb3_robust.rollout.playing import Player
 
 
 @kernel

@@ -11,13 +11,13 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_robust.base.vec_env_step import UNCLIPPED_REWARDS, SteppedEnv
 from sb3_robust.common.classes import has_own_methods
+from sb3_robust.compiled.callback_timing import quiet_span, skip_steps, why_unpredictable
 from sb3_robust.compiled.stacks import StepwiseOnlyError
+from sb3_robust.compiled.why_stepwise import RolloutNotice, compiled_form
 from sb3_robust.perturbations.draws import Draws
 from sb3_robust.ppo.compiled import CompiledRollout
 from sb3_robust.ppo.policy import HistoryPolicy, clipped
 from sb3_robust.ppo.quick_update import rows_of, why_no_plain_mlp
-from sb3_robust.rollout.callback_timing import quiet_span, skip_steps, why_unpredictable
-from sb3_robust.rollout.why_stepwise import RolloutNotice, compiled_form
 
 # Handing the environments over and back costs about as much as this many real steps.
 _HANDOVER_STEPS = 8

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from sb3_robust.base.online import update_interface
 from sb3_robust.kernels.greedy import epsilon_greedy
 from sb3_robust.kernels.jit import implements
 from sb3_robust.q_learning.arrays import TableArrays, refresh_state
-from sb3_robust.rollout import update_interface
 
 
 @implements(update_interface.act, TableArrays)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
+from sb3_robust.base.online.online_model import OnlineModel
 from sb3_robust.base.policy_csv import write_rows
 from sb3_robust.base.robust_model import keyword_arguments
 from sb3_robust.base.schedules import Rate, step_size
@@ -20,7 +21,6 @@ from sb3_robust.q_learning.arrays import summarise
 from sb3_robust.q_learning.learner import TableLearner, TableSettings
 from sb3_robust.q_learning.policy import TabularPolicy
 from sb3_robust.q_learning.step_sizes import GIVEN_STEPS, default_horizon, visit_steps
-from sb3_robust.rollout.online_model import OnlineModel
 from sb3_robust.sets import SETS
 from sb3_robust.sets.action import slip_values
 from sb3_robust.sets.interface import Problem

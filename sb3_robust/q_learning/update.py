@@ -6,10 +6,10 @@ The equations here are those of the paper's uncertainty set, "global". Each modu
 
 import numpy as np
 
+from sb3_robust.base.online import update_interface
 from sb3_robust.kernels.jit import implements
 from sb3_robust.q_learning.arrays import TableArrays, record_transition, refresh_live_state
 from sb3_robust.q_learning.step_sizes import step_size
-from sb3_robust.rollout import update_interface
 from sb3_robust.sets import interface as sets
 
 

@@ -11,11 +11,13 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_robust.base.layers import NORMALIZE
+from sb3_robust.base.online.online_model import OnlineModel
 from sb3_robust.common.classes import has_own_methods
 from sb3_robust.common.scaling import Grid
 from sb3_robust.common.spaces import Observations
 from sb3_robust.compiled import compile_envs
 from sb3_robust.compiled.interface import CompiledEnvs
+from sb3_robust.compiled.playing import Greedy, Player, greedy_player
 from sb3_robust.compiled.stacks import StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource, mask_source
 from sb3_robust.envs.program import DivergedError
@@ -27,8 +29,6 @@ from sb3_robust.ppo.rows import Scale
 from sb3_robust.robustness.exact import masking_of
 from sb3_robust.robustness.scoring import Episode, Scoring
 from sb3_robust.robustness.viewing import View
-from sb3_robust.rollout.online_model import OnlineModel
-from sb3_robust.rollout.playing import Greedy, Player, greedy_player
 
 
 def _greedy(model: Any, env: gym.Env, source: MaskSource | None) -> Greedy | None:

@@ -7,11 +7,11 @@ import numpy as np
 from scipy import sparse
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_robust.base.online.online_model import OnlineModel
 from sb3_robust.common import validation
 from sb3_robust.dqn import RobustDQN
 from sb3_robust.planning import FiniteMDP, TDCObjective, evaluate, solve
 from sb3_robust.robustness.exact import policy_to_score
-from sb3_robust.rollout.online_model import OnlineModel
 
 
 class ExactErrorCallback(BaseCallback):

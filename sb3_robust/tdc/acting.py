@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from sb3_robust.base.online import update_interface
 from sb3_robust.kernels.greedy import count_legal, epsilon_greedy, is_legal, rank
 from sb3_robust.kernels.jit import implements, inline
 from sb3_robust.kernels.streams import next_uniform
-from sb3_robust.rollout import update_interface
 from sb3_robust.tdc.anchors import refresh_leaf
 from sb3_robust.tdc.arrays import BEHAVIOR, TARGET, LinearArrays, is_control
 from sb3_robust.tdc.weights import fill_scores

@@ -10,6 +10,7 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
+from sb3_robust.base.online.online_model import OnlineModel
 from sb3_robust.base.policy_csv import write_rows
 from sb3_robust.base.robust_model import keyword_arguments
 from sb3_robust.base.schedules import Rate, step_size
@@ -18,7 +19,6 @@ from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.envs.legal_actions import mask_source
 from sb3_robust.kernels.soft_minimum import soft_minimum
 from sb3_robust.mdp.policies import check_coverage, policy_table
-from sb3_robust.rollout.online_model import OnlineModel
 from sb3_robust.sets import check_smoothing
 from sb3_robust.sets.action import slip_values
 from sb3_robust.sets.global_ import GlobalSet

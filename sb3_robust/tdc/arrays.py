@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sb3_robust.base.online.update_interface import MaskMemory
 from sb3_robust.kernels.jit import inline
-from sb3_robust.rollout.update_interface import MaskMemory
 from sb3_robust.tdc.weights import Weights
 
 # The entries of Anchors.counts.

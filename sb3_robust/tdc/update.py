@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from sb3_robust.base.online import update_interface
 from sb3_robust.kernels.jit import implements
-from sb3_robust.rollout import update_interface
 from sb3_robust.tdc.acting import importance_weight, step_damping
 from sb3_robust.tdc.anchors import record_visit, worst_value
 from sb3_robust.tdc.arrays import LinearArrays

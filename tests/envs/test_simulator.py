@@ -13,9 +13,9 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from helpers import ALGORITHMS, UNIFORM, assert_same_model, counting_compiled_steps, make, tabular, tiny
 from sb3_robust import RobustSAC
+from sb3_robust.base.online.step_kernel import run_steps
 from sb3_robust.envs import Simulator
 from sb3_robust.robustness import ParameterShift, robustness_curve
-from sb3_robust.rollout.step_kernel import run_steps
 
 EXAMPLES = ["sb3_robust/Inventory-v0", "sb3_robust/Reservoir-v0"]
 

@@ -13,6 +13,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from helpers import Scripted, assert_same_model, cliff, make, read_tensorboard, tabular
 from sb3_robust import RobustQLearning, RobustTDC
+from sb3_robust.compiled.playing import Player
 from sb3_robust.planning import FiniteMDP, episode_return, solve
 from sb3_robust.robustness import (
     ActionSlip,
@@ -26,7 +27,6 @@ from sb3_robust.robustness import (
     robustness_curve,
     robustness_grid,
 )
-from sb3_robust.rollout.playing import Player
 
 
 def lake():
@@ -160,7 +160,7 @@ def test_compiled_evaluation_gives_the_returns_of_playing_stepwise(
         model = make(algorithm, env_id, uncertainty_set="action", **options).learn(30_000)
     n_played, play = [], Player.play
     monkeypatch.setattr(Player, "play", lambda *arguments: n_played.append(1) or play(*arguments))
-    monkeypatch.setattr("sb3_robust.rollout.playing._BATCH_STEPS", 37)
+    monkeypatch.setattr("sb3_robust.compiled.playing._BATCH_STEPS", 37)
     compiled, stepwise = (
         robustness_curve(each, env_id, perturbation, [0.1, 0.4], 23, max_episode_steps=120)
         for each in (model, Wrapped(model))

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sb3_robust.base.online.update_interface import act, add_to_tally, has_room, see_mask, update
 from sb3_robust.compiled import interface as compiled_envs
 from sb3_robust.compiled.interface import ELAPSED, TIME_LIMIT
 from sb3_robust.kernels.encoders import Locator
 from sb3_robust.kernels.jit import inline, kernel
-from sb3_robust.rollout.update_interface import act, add_to_tally, has_room, see_mask, update
 
 # Entries of Record.counts.
 N_STEPS, N_EPISODES, HAS_DIVERGED = range(3)

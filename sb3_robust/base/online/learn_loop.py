@@ -12,15 +12,22 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_robust.base.online.env_watch import EnvWatch
+from sb3_robust.base.online.handover import Handover
+from sb3_robust.base.online.update_interface import (
+    BAD_REWARD,
+    DIVERGED,
+    SKIPPED,
+    TERMINATED,
+    act_in_all,
+    update_from_all,
+)
 from sb3_robust.base.schedules import Exploration
 from sb3_robust.base.vec_env_step import RAW_REWARDS, Stepper, last_observation, refuse_rewards
 from sb3_robust.common.masks import parse_masks
+from sb3_robust.compiled.callback_timing import why_unpredictable
 from sb3_robust.envs.legal_actions import MaskSource, mask_source, tabled_masks
 from sb3_robust.kernels.jit import for_types_of
-from sb3_robust.rollout.callback_timing import why_unpredictable
-from sb3_robust.rollout.env_watch import EnvWatch
-from sb3_robust.rollout.handover import Handover
-from sb3_robust.rollout.update_interface import BAD_REWARD, DIVERGED, SKIPPED, TERMINATED, act_in_all, update_from_all
 
 N_ROLLOUTS = 100
 # The scale of unbounded observations is fitted to readings from a model's first steps, at gaps that grow by a share.

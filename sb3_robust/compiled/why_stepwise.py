@@ -6,12 +6,12 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_robust.common.classes import has_own_methods
 from sb3_robust.compiled import compile_envs
+from sb3_robust.compiled.callback_timing import why_unpredictable
 from sb3_robust.compiled.interface import CompiledEnvs
 from sb3_robust.compiled.stacks import StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource
 from sb3_robust.envs.table_env import TABLE_ENVS, TableEnv
 from sb3_robust.envs.vec_envs import local_envs
-from sb3_robust.rollout.callback_timing import why_unpredictable
 
 # Handing the environments over and back costs about as much as this many real steps.
 _HANDOVER_STEPS = 12

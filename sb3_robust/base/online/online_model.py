@@ -15,6 +15,9 @@ from stable_baselines3.common.utils import safe_mean
 
 from sb3_robust.base.array_policy import ArrayPolicy
 from sb3_robust.base.layers import Layer, keys_normalized_by, normalized_keys, seen_space
+from sb3_robust.base.online.env_watch import EnvWatch
+from sb3_robust.base.online.learn_loop import LearnLoop
+from sb3_robust.base.online.update_interface import ABSOLUTE_ERROR, N_UPDATES, SQUARED_ERROR, STEP_SIZE, TALLY, Learner
 from sb3_robust.base.robust_model import RobustModel
 from sb3_robust.base.schedules import EXPLORATION_SETTINGS, Rate, check_exploration
 from sb3_robust.common import validation
@@ -22,9 +25,6 @@ from sb3_robust.common.masks import draw_legal, without_illegal
 from sb3_robust.common.spaces import Actions, Observation, Observations
 from sb3_robust.envs.vec_envs import is_unseeded
 from sb3_robust.kernels.streams import read_stream, spawn_generator
-from sb3_robust.rollout.env_watch import EnvWatch
-from sb3_robust.rollout.learn_loop import LearnLoop
-from sb3_robust.rollout.update_interface import ABSOLUTE_ERROR, N_UPDATES, SQUARED_ERROR, STEP_SIZE, TALLY, Learner
 from sb3_robust.sets.action import slip_values
 
 _TRAINING_STREAM, _PREDICT_STREAM = range(2)

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_robust.base.online.step_kernel import Record, Schedule, run_steps
+from sb3_robust.base.online.update_interface import Learner
 from sb3_robust.base.schedules import Rate
+from sb3_robust.compiled.callback_timing import quiet_span, skip_steps
 from sb3_robust.compiled.interface import CompiledEnvs
+from sb3_robust.compiled.monitors import update_monitors
 from sb3_robust.compiled.stacks import StepwiseOnlyError
+from sb3_robust.compiled.why_stepwise import RolloutNotice, compiled_form, shortest_worthwhile_run
 from sb3_robust.envs.legal_actions import MaskSource
 from sb3_robust.kernels.interrupts import interrupt_deferred
 from sb3_robust.kernels.jit import for_types_of
-from sb3_robust.rollout.callback_timing import quiet_span, skip_steps
-from sb3_robust.rollout.monitors import update_monitors
-from sb3_robust.rollout.step_kernel import Record, Schedule, run_steps
-from sb3_robust.rollout.update_interface import Learner
-from sb3_robust.rollout.why_stepwise import RolloutNotice, compiled_form, shortest_worthwhile_run
 
 # A batch's buffers are all the memory that the rollout needs, and its duration is how long Ctrl-C waits.
 _MAX_BATCH_TRANSITIONS = 1 << 18
