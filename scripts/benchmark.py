@@ -31,9 +31,9 @@ from bench.scenarios import print_scenarios
 from bench.timing import Work, compare, textbook
 from bench.workloads import curve, episodes, lake_solvers, learning, once, python_process, random_mdp, stepping, watched
 from sb3_robust import RobustDQN, RobustQLearning, RobustTDC
+from sb3_robust.kernels.sets import BALLS
 from sb3_robust.planning import plan_from_log
 from sb3_robust.robustness import DomainRandomization
-from sb3_robust.sets import BALLS
 
 Comparison = tuple[str, Work, str, Work, float | None]
 """A name and its work, the baseline's name and work, and the target."""

@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 
 import problems
+from sb3_robust.kernels.sets import sized
 from sb3_robust.planning import episode_return, solve
-from sb3_robust.sets import sized
 
 SIZES = {
     "global": (0.1,),

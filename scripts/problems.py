@@ -6,8 +6,8 @@ import gymnasium as gym
 import numpy as np
 from scipy import stats
 
-from sb3_robust.mdp.finite_mdp import table_of
 from sb3_robust.planning import FiniteMDP
+from sb3_robust.planning.mdp.finite_mdp import table_of
 
 
 def inventory(demand: float = 5.0, capacity: int = 20) -> FiniteMDP:

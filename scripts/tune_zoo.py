@@ -15,8 +15,8 @@ import numpy as np
 import yaml
 
 from sb3_robust import RobustQLearning, RobustTDC
+from sb3_robust.kernels.sets import overridden, sized
 from sb3_robust.robustness import ActionSlip, ParameterShift, robustness_curve
-from sb3_robust.sets import overridden, sized
 
 STOCK, DAM = "sb3_robust/Inventory-v0", "sb3_robust/Reservoir-v0"
 SHIFTS: dict[str, Any] = {

@@ -12,8 +12,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from commands import Command
-from sb3_robust import RobustDQN, RobustPPO, RobustQLearning, RobustSAC, RobustTDC, sets
+from sb3_robust import RobustDQN, RobustPPO, RobustQLearning, RobustSAC, RobustTDC
 from sb3_robust.base.online.handover import CompiledRollout
+from sb3_robust.kernels import sets
 from sb3_robust.planning import FiniteMDP
 
 ROOT = Path(__file__).parent.parent

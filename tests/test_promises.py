@@ -16,7 +16,7 @@ import pytest
 
 from helpers import ROOT, run
 from sb3_robust.kernels.cache import digest_of_sources, files_with_kernels
-from sb3_robust.sets import SETS
+from sb3_robust.kernels.sets import SETS
 
 PACKAGE = ROOT / "sb3_robust"
 RELEASED = json.loads((ROOT / "tests/released_interface.json").read_text())
@@ -103,12 +103,9 @@ def test_no_files_import_each_other():
 
 # A folder imports only from those before its own line.
 FOLDERS = (
-    "kernels",
     "common",
-    "tables",
-    "sets",
+    "kernels",
     "envs",
-    "mdp",
     "planning",
     "perturbations",
     "compiled",

@@ -21,9 +21,9 @@ from sb3_robust.common.masks import (
     parse_masks,
     refuse_without_masks,
 )
-from sb3_robust.common.scaling import Grid, Scaling
 from sb3_robust.common.spaces import Actions, Observation, Observations
 from sb3_robust.common.validation import finite_array
+from sb3_robust.kernels.scaling import Grid, Scaling
 
 Self = TypeVar("Self", bound="ArrayPolicy")
 

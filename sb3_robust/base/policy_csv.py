@@ -8,12 +8,12 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_robust.base.array_policy import ArrayPolicy
-from sb3_robust.common.scaling import Grid
 from sb3_robust.common.spaces import Observations
-from sb3_robust.mdp.model_actions import sorted_key_order
-from sb3_robust.mdp.policy_files import write_policy
-from sb3_robust.mdp.readers.headers import plain_name, usual_name
-from sb3_robust.tables.layout import Labels
+from sb3_robust.kernels.scaling import Grid
+from sb3_robust.kernels.tables.layout import Labels
+from sb3_robust.planning.mdp.model_actions import sorted_key_order
+from sb3_robust.planning.mdp.policy_files import write_policy
+from sb3_robust.planning.mdp.readers.headers import plain_name, usual_name
 
 Columns = dict[str, Sequence[object]]
 

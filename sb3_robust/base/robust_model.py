@@ -32,10 +32,10 @@ from sb3_robust.common import validation
 from sb3_robust.common.spaces import Observation, Observations
 from sb3_robust.envs.table_env import labels_of
 from sb3_robust.envs.vec_envs import local_envs
-from sb3_robust.sets import check_is_taken, make_set, overridden
-from sb3_robust.sets.action import ActionSet
-from sb3_robust.sets.interface import UncertaintySet
-from sb3_robust.tables.layout import Labels
+from sb3_robust.kernels.sets import check_is_taken, make_set, overridden
+from sb3_robust.kernels.sets.action import ActionSet
+from sb3_robust.kernels.sets.interface import UncertaintySet
+from sb3_robust.kernels.tables.layout import Labels
 
 Self = TypeVar("Self", bound="RobustModel")
 DEFAULT_CONTAMINATION = 0.1

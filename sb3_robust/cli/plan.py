@@ -7,11 +7,12 @@ from typing import Any
 
 from sb3_robust.cli.plan_table import Report, plan_table
 from sb3_robust.common.files import check_writable
-from sb3_robust.mdp.policy_files import PolicyColumns, write_policy
-from sb3_robust.mdp.readers.rows import has_scenarios
-from sb3_robust.mdp.readers.sheet import Sheet, read_sheet
-from sb3_robust.mdp.readers.table_or_log import has_probabilities, is_table
+from sb3_robust.kernels.sets import SETS, GlobalSet
 from sb3_robust.planning import plan_from_log, read_scenarios, solve_scenarios
+from sb3_robust.planning.mdp.policy_files import PolicyColumns, write_policy
+from sb3_robust.planning.mdp.readers.rows import has_scenarios
+from sb3_robust.planning.mdp.readers.sheet import Sheet, read_sheet
+from sb3_robust.planning.mdp.readers.table_or_log import has_probabilities, is_table
 from sb3_robust.planning.offline.results import describe_plan, plan_columns
 from sb3_robust.planning.scenarios.criteria import CRITERIA
 from sb3_robust.planning.scenarios.reading import with_scenario_columns
@@ -19,7 +20,6 @@ from sb3_robust.planning.scenarios.results import describe_scenarios
 from sb3_robust.planning.solvers.settings import DEFAULT_GAMMA
 from sb3_robust.planning.solvers.solution import policy_columns
 from sb3_robust.planning.wording import COSTS, REWARDS, Terms
-from sb3_robust.sets import SETS, GlobalSet
 
 _FOR_TABLES = ("set", "contamination", "radius", "distance", "average", "plot", "horizon", "progress")
 _FOR_SCENARIOS = ("criterion", "weights", "max_nodes", "horizon", "progress")

@@ -11,15 +11,15 @@ import numpy as np
 import pandas as pd
 
 from sb3_robust.common.files import replacing
-from sb3_robust.mdp.policy_files import PolicyColumns
-from sb3_robust.mdp.readers.cells import as_label
-from sb3_robust.mdp.readers.sheet import Sheet
+from sb3_robust.kernels.tables.layout import Label
 from sb3_robust.planning import AverageSolution, FiniteMDP, Solution, evaluate, evaluate_average, solve, solve_average
+from sb3_robust.planning.mdp.policy_files import PolicyColumns
+from sb3_robust.planning.mdp.readers.cells import as_label
+from sb3_robust.planning.mdp.readers.sheet import Sheet
 from sb3_robust.planning.solvers.settings import NO_ADVERSARY, SetSettings, Settings, notes_on, settings_of
 from sb3_robust.planning.solvers.solution import policy_columns
 from sb3_robust.planning.solvers.traps import UnsettledError
 from sb3_robust.planning.wording import N_SHOWN, Terms, listed
-from sb3_robust.tables.layout import Label
 
 
 class Report(NamedTuple):

@@ -13,8 +13,9 @@ from tqdm.auto import tqdm
 from sb3_robust.base.robust_model import RobustModel
 from sb3_robust.cli.shift_flags import add_shift_flags, scoring_of, shifts_of
 from sb3_robust.common.files import check_writable, csv_of_frame, png_of, write_keeping_earlier
-from sb3_robust.mdp.model_actions import is_recurrent
+from sb3_robust.kernels.sets import SETS, GlobalSet, make_set, overridden
 from sb3_robust.planning import FiniteMDP, evaluate, solve
+from sb3_robust.planning.mdp.model_actions import is_recurrent
 from sb3_robust.robustness import plot_maps
 from sb3_robust.robustness.comparison import compare_under
 from sb3_robust.robustness.curves import curve_of
@@ -23,7 +24,6 @@ from sb3_robust.robustness.grids import grid_of
 from sb3_robust.robustness.maps import GRID_ENVS
 from sb3_robust.robustness.scorer import Scorer
 from sb3_robust.robustness.worst_case import most_episodes
-from sb3_robust.sets import SETS, GlobalSet, make_set, overridden
 from sb3_robust.zoo.runs import Run, by_method, load_run
 
 # For a model that has none of its own, as ARS has no discount.

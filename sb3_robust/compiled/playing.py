@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_robust.common.scaling import Grid
 from sb3_robust.compiled import interface as compiled_envs
 from sb3_robust.compiled.interface import TIME_LIMIT, CompiledEnvs
 from sb3_robust.kernels.encoders import Locator, dot, locate
 from sb3_robust.kernels.greedy import is_legal
 from sb3_robust.kernels.jit import for_types_of, kernel
+from sb3_robust.kernels.scaling import Grid
 
 # Ctrl-C is heard between calls of so many steps.
 _BATCH_STEPS = 1 << 18

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.envs.toy_text import TaxiEnv
 
 from sb3_robust.envs.table_env import TableEnv, TableView, read_table
-from sb3_robust.tables.layout import TransitionTable
+from sb3_robust.kernels.tables.layout import TransitionTable
 
 _SNAPSHOTS: WeakKeyDictionary[Any, "Snapshot"] = WeakKeyDictionary()
 

@@ -14,7 +14,7 @@ from sb3_robust.envs.table_env import why_no_table
 from sb3_robust.kernels.encoders import Locator
 from sb3_robust.kernels.jit import implements
 from sb3_robust.kernels.streams import next_uniform, read_stream, write_stream
-from sb3_robust.tables.layout import TransitionTable, cumulative_probabilities, pick
+from sb3_robust.kernels.tables.layout import TransitionTable, cumulative_probabilities, pick
 
 # Columns of Tables.status. The last action is -1 after a reset, and the last start is -1 before one.
 STATE, FIRST_STATE, FIRST_START, END_START, LAST_ACTION, LAST_START = range(6)

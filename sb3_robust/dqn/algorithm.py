@@ -30,7 +30,7 @@ from sb3_robust.dqn.legal_actions import LegalActions
 from sb3_robust.dqn.replay_masks import has_room_for_masks, make_room_for_masks, packed, unpacked
 from sb3_robust.dqn.target import Batch, robust_targets
 from sb3_robust.envs.legal_actions import MaskSource, mask_source, tabled_masks
-from sb3_robust.sets.action import slip_values
+from sb3_robust.kernels.sets.action import slip_values
 
 
 class RobustDQN(OffPolicyModel, DQN):

@@ -14,8 +14,8 @@ from sb3_robust.common.masks import (
     refuse_without_masks,
     warn_of_changed_mask,
 )
-from sb3_robust.common.scaling import Grid
 from sb3_robust.common.spaces import Actions, Observation, Observations
+from sb3_robust.kernels.scaling import Grid
 
 # A space with more states, such as a board game's, would fill the memory and every saved file with states seen once.
 MAX_STATES_TO_REMEMBER_ALL = 100_000

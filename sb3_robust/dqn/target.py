@@ -7,9 +7,9 @@ import torch as th
 from stable_baselines3.common.type_aliases import PyTorchObs
 
 from sb3_robust.base.worst_value import lowest_value
-from sb3_robust.sets.action import slip_value
-from sb3_robust.sets.global_ import jump_target
-from sb3_robust.sets.interface import UncertaintySet
+from sb3_robust.kernels.sets.action import slip_value
+from sb3_robust.kernels.sets.global_ import jump_target
+from sb3_robust.kernels.sets.interface import UncertaintySet
 
 Network = Callable[[PyTorchObs], th.Tensor]
 

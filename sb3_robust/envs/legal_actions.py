@@ -12,12 +12,12 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_robust.common.classes import replaced
 from sb3_robust.common.masks import MASK_KEY, has_mask_part, parse_masks
-from sb3_robust.common.scaling import Grid
 from sb3_robust.envs.perturbation import ActionPerturbation
 from sb3_robust.envs.simulator import Simulator
 from sb3_robust.envs.table_env import TableEnv
 from sb3_robust.envs.vec_envs import has_method, local_envs
 from sb3_robust.envs.wrappers import layers_of, reset_env
+from sb3_robust.kernels.scaling import Grid
 
 _MOST_TABLED_PAIRS = 200_000
 _FOLLOW = ActionPerturbation.follow_info_masks.__name__

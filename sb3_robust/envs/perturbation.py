@@ -13,7 +13,7 @@ from sb3_robust.common.masks import MASK_KEY, has_mask_part, parse_masks
 from sb3_robust.common.spaces import Actions
 from sb3_robust.envs.wrappers import layers_of, reset_env
 from sb3_robust.kernels.streams import spawn_generator
-from sb3_robust.tables.layout import TransitionTable
+from sb3_robust.kernels.tables.layout import TransitionTable
 
 ResetResult = tuple[Any, dict[str, Any]]
 StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]

@@ -11,8 +11,8 @@ from gymnasium import spaces
 from gymnasium.envs.toy_text import CliffWalkingEnv, FrozenLakeEnv, TaxiEnv
 from gymnasium.envs.toy_text.utils import categorical_sample
 
-from sb3_robust.tables.layout import Labels, TransitionTable
-from sb3_robust.tables.toy_text import parse_toy_text
+from sb3_robust.kernels.tables.layout import Labels, TransitionTable
+from sb3_robust.kernels.tables.toy_text import parse_toy_text
 
 
 class TableView(Mapping[int, Any]):

@@ -11,7 +11,7 @@ import numpy as np
 import torch as th
 
 from sb3_robust.base.array_policy import ArrayPolicy
-from sb3_robust.common.scaling import Grid
+from sb3_robust.kernels.scaling import Grid
 from sb3_robust.tdc.features import HASH_FACTOR, HASH_SHIFT, Fourier, Function, OneHot, PartialTiles, RadialBasis, Tiles
 from sb3_robust.tdc.policy import LinearPolicy
 

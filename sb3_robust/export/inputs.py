@@ -14,7 +14,7 @@ from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.envs.vec_envs import local_envs
 from sb3_robust.export.labels import labels_of_model, numbers_of
 from sb3_robust.export.memory import EPISODE_START, NEXT_STATE, STATE, state_size
-from sb3_robust.mdp.model_actions import needs_masks
+from sb3_robust.planning.mdp.model_actions import needs_masks
 
 OUTPUT = "action"
 Key = str | int | None

@@ -9,7 +9,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_robust.envs.table_env import labels_of
 from sb3_robust.envs.vec_envs import local_envs
-from sb3_robust.tables.layout import Label, Labels
+from sb3_robust.kernels.tables.layout import Label, Labels
 
 
 def labels_of_model(model: BaseAlgorithm) -> Labels:

@@ -22,7 +22,7 @@ from sb3_robust.common.files import check_writable, write_bytes
 from sb3_robust.common.spaces import Observations
 from sb3_robust.export.inputs import Inputs
 from sb3_robust.export.policy_module import PolicyModule
-from sb3_robust.mdp.model_actions import is_recurrent
+from sb3_robust.planning.mdp.model_actions import is_recurrent
 
 OPSET = 18
 _LOGGER_OF_MISSING_TORCHVISION = "torch.onnx._internal.exporter._registration"

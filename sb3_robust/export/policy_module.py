@@ -16,7 +16,7 @@ from sb3_robust.export.array_scores import scores_of
 from sb3_robust.export.inputs import Inputs, Key, parts_of
 from sb3_robust.export.labels import Positions
 from sb3_robust.export.memory import act_with_lstm
-from sb3_robust.mdp.model_actions import needs_masks
+from sb3_robust.planning.mdp.model_actions import needs_masks
 from sb3_robust.ppo.policy import HistoryPolicy
 
 Parts = dict[Key, th.Tensor]

@@ -10,8 +10,8 @@ from gymnasium import spaces
 
 from sb3_robust.common import validation
 from sb3_robust.envs.perturbation import ActionPerturbation, ResetResult, StepResult
-from sb3_robust.mdp.finite_mdp import FiniteMDP, table_of, with_table
-from sb3_robust.tables.layout import TransitionTable
+from sb3_robust.kernels.tables.layout import TransitionTable
+from sb3_robust.planning.mdp.finite_mdp import FiniteMDP, table_of, with_table
 
 
 def check_table_size(n_outcomes: int) -> None:

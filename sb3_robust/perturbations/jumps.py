@@ -8,10 +8,10 @@ import numpy as np
 
 from sb3_robust.common import validation
 from sb3_robust.envs.perturbation import Perturbation, StepResult
-from sb3_robust.mdp.finite_mdp import can_end, table_of, with_table
+from sb3_robust.kernels.tables.layout import Entries, TransitionTable
 from sb3_robust.perturbations.actions import check_table_size
 from sb3_robust.planning import FiniteMDP, evaluate, solve
-from sb3_robust.tables.layout import Entries, TransitionTable
+from sb3_robust.planning.mdp.finite_mdp import can_end, table_of, with_table
 
 
 def _step_redirected(env: gym.Env, action: Any, state: int, ends: bool, also_endings: bool) -> StepResult:

@@ -11,11 +11,11 @@ from sb3_robust.common import validation
 from sb3_robust.envs.perturbation import Perturbation, ResetResult, StepResult
 from sb3_robust.envs.wrappers import layers_of
 from sb3_robust.kernels.pointers import generator_address
+from sb3_robust.kernels.tables.layout import TransitionTable
 from sb3_robust.perturbations.draws import Draws, count_step, draw_once, standard_position
 from sb3_robust.perturbations.parameters.base import Parameter
 from sb3_robust.perturbations.ranges import Range, RangesByName, read_ranges
 from sb3_robust.perturbations.setting import Setting, Target
-from sb3_robust.tables.layout import TransitionTable
 
 
 class DomainRandomization(Setting):

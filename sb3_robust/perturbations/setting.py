@@ -9,6 +9,7 @@ import gymnasium as gym
 from sb3_robust.envs.perturbation import Perturbation, ResetResult
 from sb3_robust.envs.wrappers import layers_of, reset_env
 from sb3_robust.kernels.streams import spawn_generator
+from sb3_robust.kernels.tables.layout import TransitionTable
 from sb3_robust.perturbations.hardware import with_fault
 from sb3_robust.perturbations.parameters import find_parameter
 from sb3_robust.perturbations.parameters.base import Parameter
@@ -17,7 +18,6 @@ from sb3_robust.perturbations.parameters.keywords import Keyword
 from sb3_robust.perturbations.parameters.recipes import constructor_recipe, factory_recipe
 from sb3_robust.perturbations.ranges import Range
 from sb3_robust.perturbations.remaking import remake
-from sb3_robust.tables.layout import TransitionTable
 
 _REMAKING_STREAM = 4
 

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from sb3_robust.common import validation
-from sb3_robust.common.scaling import per_dimension
+from sb3_robust.kernels.scaling import per_dimension
 
 
 def is_float_box(space: spaces.Space) -> bool:

@@ -1,7 +1,7 @@
 """Exact answers for finite MDPs, one policy for several scenarios, and policies from logs."""
 
-from sb3_robust.mdp.finite_mdp import FiniteMDP
 from sb3_robust.planning.covering import smallest_contamination, smallest_radius
+from sb3_robust.planning.mdp.finite_mdp import FiniteMDP
 from sb3_robust.planning.offline.plans import evaluate_on_log, plan_from_log
 from sb3_robust.planning.offline.results import LogEvaluation, LogPlan
 from sb3_robust.planning.returns import episode_return

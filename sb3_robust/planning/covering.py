@@ -7,9 +7,17 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from sb3_robust.common import validation
-from sb3_robust.mdp.finite_mdp import FiniteMDP, can_end, checked_mdp, labels_of, problem_of, sweep_model_of, table_of
-from sb3_robust.sets import BALLS, Ball
-from sb3_robust.tables.layout import merged
+from sb3_robust.kernels.sets import BALLS, Ball
+from sb3_robust.kernels.tables.layout import merged
+from sb3_robust.planning.mdp.finite_mdp import (
+    FiniteMDP,
+    can_end,
+    checked_mdp,
+    labels_of,
+    problem_of,
+    sweep_model_of,
+    table_of,
+)
 
 _OUTCOME = ["pairs", "next_states", "terminated"]
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from sb3_robust.common import validation
-from sb3_robust.mdp.chains import chain_of, expected_visits
-from sb3_robust.mdp.finite_mdp import FiniteMDP, checked_mdp, state_columns_of, table_of
-from sb3_robust.mdp.policies import probabilities_of, steps_of
-from sb3_robust.mdp.policy_files import loaded
+from sb3_robust.planning.mdp.chains import chain_of, expected_visits
+from sb3_robust.planning.mdp.finite_mdp import FiniteMDP, checked_mdp, state_columns_of, table_of
+from sb3_robust.planning.mdp.policies import probabilities_of, steps_of
+from sb3_robust.planning.mdp.policy_files import loaded
 from sb3_robust.planning.solvers.solution import past_the_horizon
 
 

@@ -7,11 +7,11 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from sb3_robust.common import validation
+from sb3_robust.kernels.sets.global_ import GlobalSet, jump_target
 from sb3_robust.kernels.soft_minimum import soft_minimum
-from sb3_robust.mdp.chains import chain_of, reachable, stationary_distribution
-from sb3_robust.mdp.finite_mdp import FiniteMDP, table_of
-from sb3_robust.mdp.policies import check_coverage, probabilities_of
-from sb3_robust.sets.global_ import GlobalSet, jump_target
+from sb3_robust.planning.mdp.chains import chain_of, reachable, stationary_distribution
+from sb3_robust.planning.mdp.finite_mdp import FiniteMDP, table_of
+from sb3_robust.planning.mdp.policies import check_coverage, probabilities_of
 
 _MAX_FEATURES = 5000
 

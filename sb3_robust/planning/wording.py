@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_robust.tables.layout import Label, Labels
+from sb3_robust.kernels.tables.layout import Label, Labels
 
 N_SHOWN = 20
 

@@ -24,12 +24,12 @@ from sb3_robust.base.shared_adversary import STEPS_BETWEEN_AIMS, SharedAdversary
 from sb3_robust.common import validation
 from sb3_robust.common.spaces import Observation, refuse_old_gym
 from sb3_robust.envs.vec_envs import has_method
+from sb3_robust.kernels.sets.action import ActionSet
 from sb3_robust.kernels.streams import spawn_generator
 from sb3_robust.ppo.policy import HistoryPolicy
 from sb3_robust.ppo.quick_update import QuickLearner, has_plain_adam, on_one_thread, why_no_plain_mlp
 from sb3_robust.ppo.rollout import Rollouts
 from sb3_robust.ppo.update import AutogradLearner, update
-from sb3_robust.sets.action import ActionSet
 
 LONGEST_HISTORY = 100
 _TRAINING_STREAM = 0

@@ -17,13 +17,13 @@ from sb3_robust.base.robust_model import keyword_arguments
 from sb3_robust.base.schedules import Rate, step_size
 from sb3_robust.common import validation
 from sb3_robust.common.masks import best_legal
+from sb3_robust.kernels.sets import SETS
+from sb3_robust.kernels.sets.action import slip_values
+from sb3_robust.kernels.sets.interface import Problem
 from sb3_robust.q_learning.arrays import summarise
 from sb3_robust.q_learning.learner import TableLearner, TableSettings
 from sb3_robust.q_learning.policy import TabularPolicy
 from sb3_robust.q_learning.step_sizes import GIVEN_STEPS, default_horizon, visit_steps
-from sb3_robust.sets import SETS
-from sb3_robust.sets.action import slip_values
-from sb3_robust.sets.interface import Problem
 
 
 class RobustQLearning(OnlineModel):

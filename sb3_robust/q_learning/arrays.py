@@ -8,9 +8,9 @@ from sb3_robust.base.online import update_interface
 from sb3_robust.base.online.update_interface import MaskMemory
 from sb3_robust.kernels.greedy import rank
 from sb3_robust.kernels.jit import implements, inline, kernel
+from sb3_robust.kernels.sets import interface as sets
+from sb3_robust.kernels.sets.action import slip_value
 from sb3_robust.q_learning.step_sizes import VisitSteps
-from sb3_robust.sets import interface as sets
-from sb3_robust.sets.action import slip_value
 
 
 class TableArrays(NamedTuple):

@@ -7,12 +7,12 @@ import numpy as np
 from sb3_robust.base.online.update_interface import Learner
 from sb3_robust.kernels.encoders import Locator
 from sb3_robust.kernels.interrupts import interrupt_deferred
+from sb3_robust.kernels.sets.interface import Problem, UncertaintySet
+from sb3_robust.kernels.sets.outcomes import COUNT, Outcomes
 from sb3_robust.q_learning import acting, update  # noqa: F401  They give the learn loop its act and its update.
 from sb3_robust.q_learning.arrays import TableArrays, refresh_all_states
 from sb3_robust.q_learning.policy import TabularPolicy
 from sb3_robust.q_learning.step_sizes import VisitSteps
-from sb3_robust.sets.interface import Problem, UncertaintySet
-from sb3_robust.sets.outcomes import COUNT, Outcomes
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from sb3_robust.base.array_policy import ArrayPolicy
-from sb3_robust.common.scaling import Grid
 from sb3_robust.common.validation import check_size, number
 from sb3_robust.compiled.playing import Greedy
-from sb3_robust.sets.outcomes import COUNT, Outcomes
+from sb3_robust.kernels.scaling import Grid
+from sb3_robust.kernels.sets.outcomes import COUNT, Outcomes
 
 # The sets of outcomes: by their mean rewards, and with their rewards kept apart.
 _MEMORIES = ("outcome", "ball")

@@ -8,9 +8,9 @@ import numpy as np
 
 from sb3_robust.base.online import update_interface
 from sb3_robust.kernels.jit import implements
+from sb3_robust.kernels.sets import interface as sets
 from sb3_robust.q_learning.arrays import TableArrays, record_transition, refresh_live_state
 from sb3_robust.q_learning.step_sizes import step_size
-from sb3_robust.sets import interface as sets
 
 
 @implements(update_interface.update, TableArrays)

@@ -13,7 +13,6 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_robust.base.layers import NORMALIZE
 from sb3_robust.base.online.online_model import OnlineModel
 from sb3_robust.common.classes import has_own_methods
-from sb3_robust.common.scaling import Grid
 from sb3_robust.common.spaces import Observations
 from sb3_robust.compiled import compile_envs
 from sb3_robust.compiled.interface import CompiledEnvs
@@ -22,6 +21,7 @@ from sb3_robust.compiled.stacks import StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource, mask_source
 from sb3_robust.envs.program import DivergedError
 from sb3_robust.envs.wrappers import time_limit_of
+from sb3_robust.kernels.scaling import Grid
 from sb3_robust.planning import Solution
 from sb3_robust.ppo import RobustPPO
 from sb3_robust.ppo.playing import network_player

@@ -10,8 +10,8 @@ from sb3_robust.common.masks import takes_masks
 from sb3_robust.envs.perturbation import ActionPerturbation
 from sb3_robust.envs.table_env import TableEnv
 from sb3_robust.envs.wrappers import layers_of
-from sb3_robust.mdp.model_actions import is_recurrent, needs_masks
 from sb3_robust.planning import FiniteMDP, episode_return
+from sb3_robust.planning.mdp.model_actions import is_recurrent, needs_masks
 
 
 def masking_of(model: PolicyPredictor) -> bool | None:

@@ -10,9 +10,9 @@ from matplotlib import patheffects
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from sb3_robust.mdp.model_actions import needs_masks
-from sb3_robust.mdp.policies import probabilities_of
 from sb3_robust.planning import FiniteMDP, Solution, evaluate
+from sb3_robust.planning.mdp.model_actions import needs_masks
+from sb3_robust.planning.mdp.policies import probabilities_of
 from sb3_robust.robustness.exact import masking_of
 
 GRID_ENVS = (FrozenLakeEnv, CliffWalkingEnv, TaxiEnv)

@@ -14,9 +14,9 @@ from gymnasium import spaces
 from sb3_robust.envs.global_streams import keeping_global_streams
 from sb3_robust.envs.table_env import labels_of, why_no_table
 from sb3_robust.export.onnx_policy import OnnxPolicy
-from sb3_robust.mdp.policies import probabilities_of, speaks_otherwise, steps_of
-from sb3_robust.mdp.policy_files import loaded
 from sb3_robust.planning import FiniteMDP, Solution
+from sb3_robust.planning.mdp.policies import probabilities_of, speaks_otherwise, steps_of
+from sb3_robust.planning.mdp.policy_files import loaded
 from sb3_robust.robustness.fresh_copies import FreshCopies, state_of
 
 

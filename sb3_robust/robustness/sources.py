@@ -9,13 +9,13 @@ import numpy as np
 
 from sb3_robust.common import validation
 from sb3_robust.envs.independence import close_for_good
-from sb3_robust.mdp.finite_mdp import FiniteMDP
 from sb3_robust.perturbations.hardware import with_fault
 from sb3_robust.perturbations.names import PERTURBATIONS
 from sb3_robust.perturbations.parameters import settable_values
 from sb3_robust.perturbations.parameters.attributes import Attribute
 from sb3_robust.perturbations.parameters.recipes import make_with_recipe
 from sb3_robust.perturbations.setting import free_from_draws
+from sb3_robust.planning.mdp.finite_mdp import FiniteMDP
 
 EnvSource = str | FiniteMDP | Callable[[], gym.Env]
 Perturb = Callable[[gym.Env, Any], gym.Env]

@@ -19,9 +19,9 @@ from sb3_robust.base.robust_model import DEFAULT_CONTAMINATION, RobustModel, key
 from sb3_robust.base.worst_value import lowest_value
 from sb3_robust.common import validation
 from sb3_robust.common.spaces import Observation, refuse_old_gym
+from sb3_robust.kernels.sets.action import slip_value
 from sb3_robust.sac.target import with_adversary
 from sb3_robust.sac.worst_action import worst_action
-from sb3_robust.sets.action import slip_value
 
 
 def _is_learned(ent_coef: object) -> bool:

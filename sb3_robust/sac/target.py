@@ -14,10 +14,10 @@ from stable_baselines3.common.type_aliases import PyTorchObs, ReplayBufferSample
 from stable_baselines3.sac.policies import SACPolicy
 
 from sb3_robust.base.worst_value import lowest_value
+from sb3_robust.kernels.sets.action import slip_value
+from sb3_robust.kernels.sets.global_ import jump_target
+from sb3_robust.kernels.sets.interface import UncertaintySet
 from sb3_robust.sac.worst_action import worst_action
-from sb3_robust.sets.action import slip_value
-from sb3_robust.sets.global_ import jump_target
-from sb3_robust.sets.interface import UncertaintySet
 
 
 def _soft_values(policy: SACPolicy, observations: PyTorchObs, ent_coef: th.Tensor) -> th.Tensor:

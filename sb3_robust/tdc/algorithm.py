@@ -17,11 +17,11 @@ from sb3_robust.base.schedules import Rate, step_size
 from sb3_robust.common import validation
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.envs.legal_actions import mask_source
+from sb3_robust.kernels.sets import check_smoothing
+from sb3_robust.kernels.sets.action import slip_values
+from sb3_robust.kernels.sets.global_ import GlobalSet
 from sb3_robust.kernels.soft_minimum import soft_minimum
-from sb3_robust.mdp.policies import check_coverage, policy_table
-from sb3_robust.sets import check_smoothing
-from sb3_robust.sets.action import slip_values
-from sb3_robust.sets.global_ import GlobalSet
+from sb3_robust.planning.mdp.policies import check_coverage, policy_table
 from sb3_robust.tdc.defaults import STEP_SETTINGS, OnAssignment, Task, default_steps
 from sb3_robust.tdc.features import default_features
 from sb3_robust.tdc.fixed_policy import Frozen, freeze

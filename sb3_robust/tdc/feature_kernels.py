@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sb3_robust.common.scaling import scale_point
 from sb3_robust.kernels.encoders import EXAMPLE, Encoder, encode_all
 from sb3_robust.kernels.jit import for_types_of, kernel
+from sb3_robust.kernels.scaling import scale_point
 
 HASH_FACTOR = 0x9E3779B97F4A7C15
 HASH_SHIFT = 29

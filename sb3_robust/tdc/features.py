@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sb3_robust.common import validation
-from sb3_robust.common.scaling import Grid, Scaling, per_dimension
 from sb3_robust.common.spaces import Observations
 from sb3_robust.kernels.encoders import EXAMPLE, Encoder
+from sb3_robust.kernels.scaling import Grid, Scaling, per_dimension
 from sb3_robust.tdc.feature_kernels import HASH_FACTOR as HASH_FACTOR
 from sb3_robust.tdc.feature_kernels import HASH_SHIFT as HASH_SHIFT
 from sb3_robust.tdc.feature_kernels import (

@@ -13,11 +13,11 @@ from stable_baselines3.common.utils import ConstantSchedule
 from sb3_robust.base.array_policy import ArrayPolicy
 from sb3_robust.base.robust_model import RobustModel
 from sb3_robust.base.wrapping import NORMALIZE, Layer, check_has_statistics, wrapping_of
-from sb3_robust.common.scaling import Grid, Scaling
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.envs.vec_envs import local_envs
-from sb3_robust.mdp.model_actions import best_actions_of, check_memoryless, check_same_spaces, needs_masks
-from sb3_robust.mdp.policies import policy_table, states_that_occur
+from sb3_robust.kernels.scaling import Grid, Scaling
+from sb3_robust.planning.mdp.model_actions import best_actions_of, check_memoryless, check_same_spaces, needs_masks
+from sb3_robust.planning.mdp.policies import policy_table, states_that_occur
 
 Frozen = str | np.ndarray | dict[str, bytes]
 """A policy in the form that is saved: "uniform", an ``[S, A]`` table, or a recipe for a network."""

@@ -10,8 +10,8 @@ import numpy as np
 from sb3_robust.base.online.update_interface import Learner
 from sb3_robust.kernels.encoders import Locator
 from sb3_robust.kernels.min_tree import empty_tree
-from sb3_robust.mdp.policies import check_coverage
-from sb3_robust.sets.interface import UncertaintySet
+from sb3_robust.kernels.sets.interface import UncertaintySet
+from sb3_robust.planning.mdp.policies import check_coverage
 from sb3_robust.tdc import acting, update  # noqa: F401  Importing them gives the learn loop its act and its update.
 from sb3_robust.tdc.anchors import refresh_tree
 from sb3_robust.tdc.arrays import BEHAVIOR, N_ANCHORS, TARGET, Anchors, LinearArrays

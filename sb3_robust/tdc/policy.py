@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 
 from sb3_robust.base.array_policy import ArrayPolicy
 from sb3_robust.common import validation
-from sb3_robust.common.scaling import Grid
 from sb3_robust.compiled.playing import Greedy
 from sb3_robust.kernels.encoders import Locator
+from sb3_robust.kernels.scaling import Grid
 from sb3_robust.tdc.arrays import N_ANCHORS
 from sb3_robust.tdc.features import CompiledFeatures, make_features
 from sb3_robust.tdc.fixed_policy import FixedPolicy, Frozen

@@ -6,7 +6,7 @@ import numpy as np
 
 from sb3_robust.kernels.greedy import is_legal
 from sb3_robust.kernels.jit import inline
-from sb3_robust.sets.action import slip_value
+from sb3_robust.kernels.sets.action import slip_value
 from sb3_robust.tdc.arrays import NO_ROW, LinearArrays, is_control
 from sb3_robust.tdc.weights import OMEGA, THETA, fill_scores, two_dots
 

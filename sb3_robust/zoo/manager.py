@@ -33,10 +33,10 @@ from sb3_robust.base.wrapping import with_wrapping_recorded, wrapping_of
 from sb3_robust.common.classes import replaced
 from sb3_robust.dqn import RobustDQN
 from sb3_robust.envs.legal_actions import InfoMasks, MaskSource, mask_source
+from sb3_robust.kernels.sets import overridden
 from sb3_robust.ppo import RobustPPO
 from sb3_robust.q_learning import RobustQLearning
 from sb3_robust.sac import RobustSAC
-from sb3_robust.sets import overridden
 from sb3_robust.tdc import RobustTDC
 from sb3_robust.zoo.config import clean_entry
 from sb3_robust.zoo.environments import share_any_adversary

@@ -9,8 +9,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from helpers import ALGORITHMS, UNIFORM, assert_same_model, linear, make, tabular
-from sb3_robust.common.scaling import Grid
 from sb3_robust.common.spaces import Observations
+from sb3_robust.kernels.scaling import Grid
 
 starts, sizes = st.integers(-5, 5), st.integers(1, 3)
 discretes = st.builds(spaces.Discrete, sizes, start=starts)

@@ -36,6 +36,7 @@ from helpers import (
 )
 from sb3_robust import RobustQLearning, RobustTDC
 from sb3_robust.compiled.physics import PHYSICS
+from sb3_robust.kernels.tables.layout import pick
 from sb3_robust.planning import FiniteMDP
 from sb3_robust.robustness import (
     ActionSlip,
@@ -49,7 +50,6 @@ from sb3_robust.robustness import (
     StuckAction,
     list_parameters,
 )
-from sb3_robust.tables.layout import pick
 
 LEARNERS = [
     *((RobustQLearning, {"uncertainty_set": name}) for name in SETS),

@@ -19,9 +19,9 @@ from sb3_robust import RobustDQN
 from sb3_robust.base.migrations import FORMAT_VERSION
 from sb3_robust.dqn import legal_actions
 from sb3_robust.dqn.target import Batch, robust_targets
+from sb3_robust.kernels.sets import make_set
 from sb3_robust.planning import FiniteMDP, solve
 from sb3_robust.robustness import ActionSlip, robustness_curve
-from sb3_robust.sets import make_set
 
 SMALL = {"buffer_size": 2000, "learning_starts": 40, "target_update_interval": 50, "policy_kwargs": {"net_arch": [16]}}
 MDP = FiniteMDP.from_arrays(**masked_arrays(0, n_actions=4), max_episode_steps=4)

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from helpers import SETS, cliff, random_arrays, random_mdp
+from sb3_robust.kernels.sets import make_set
 from sb3_robust.planning import FiniteMDP, episode_return, evaluate, smallest_contamination, solve
 from sb3_robust.planning.solvers.objectives import make_game
 from sb3_robust.robustness import ActionSlip, ParameterShift, RandomJump, WorstJump
-from sb3_robust.sets import make_set
 
 seeds = st.integers(0, 10_000)
 levels = st.floats(0, 1)

@@ -12,8 +12,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from helpers import Scripted, assert_same_model, linear, random_arrays, random_mdp
 from sb3_robust import RobustTDC
 from sb3_robust.base.online.update_interface import update_from_all
-from sb3_robust.mdp.chains import chain_of, stationary_distribution
 from sb3_robust.planning import FiniteMDP, TDCObjective, evaluate
+from sb3_robust.planning.mdp.chains import chain_of, stationary_distribution
 from sb3_robust.robustness import ExactErrorCallback
 
 seeds = st.integers(0, 10_000)

@@ -24,8 +24,8 @@ from sb3_robust.common import validation
 from sb3_robust.common.masks import draw_legal, without_illegal
 from sb3_robust.common.spaces import Actions, Observation, Observations
 from sb3_robust.envs.vec_envs import is_unseeded
+from sb3_robust.kernels.sets.action import slip_values
 from sb3_robust.kernels.streams import read_stream, spawn_generator
-from sb3_robust.sets.action import slip_values
 
 _TRAINING_STREAM, _PREDICT_STREAM = range(2)
 Self = TypeVar("Self", bound="OnlineModel")

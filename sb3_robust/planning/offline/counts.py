@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from sb3_robust.common import validation
-from sb3_robust.mdp.readers.rows import Start, start_by_label
-from sb3_robust.mdp.readers.sheet import Sheet
+from sb3_robust.kernels.tables.layout import Entries, Labels
+from sb3_robust.planning.mdp.readers.rows import Start, start_by_label
+from sb3_robust.planning.mdp.readers.sheet import Sheet
 from sb3_robust.planning.offline.episodes import check_endings_are_marked, find_episodes
 from sb3_robust.planning.offline.reset_rows import without_reset_rows
 from sb3_robust.planning.offline.steps import read_steps
-from sb3_robust.tables.layout import Entries, Labels
 
 
 class Counts(NamedTuple):

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from sb3_robust.mdp.readers.sheet import Sheet
+from sb3_robust.kernels.tables.layout import Labels
+from sb3_robust.planning.mdp.readers.sheet import Sheet
 from sb3_robust.planning.offline.steps import Steps
-from sb3_robust.tables.layout import Labels
 
 _OFTEN = 3
 # Rows with gaps between them break at most this share as often as shuffled rows would.

@@ -12,15 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_robust.common import validation
+from sb3_robust.kernels.sets import Ball
+from sb3_robust.kernels.sets.balls import likelihood
+from sb3_robust.kernels.sets.interface import Problem, model_of
+from sb3_robust.kernels.tables.layout import Entries, Label
 from sb3_robust.planning.offline.counts import Counts
 from sb3_robust.planning.offline.results import LogEvaluation, ThinState
 from sb3_robust.planning.solvers.discounted import best_actions, discounted_values
 from sb3_robust.planning.solvers.game import Game
 from sb3_robust.planning.solvers.linear_systems import LinearSolver
-from sb3_robust.sets import Ball
-from sb3_robust.sets.balls import likelihood
-from sb3_robust.sets.interface import Problem, model_of
-from sb3_robust.tables.layout import Entries, Label
 
 _N_THIN_STATES = 20
 

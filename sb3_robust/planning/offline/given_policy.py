@@ -3,10 +3,10 @@
 import numpy as np
 
 from sb3_robust.common import validation
-from sb3_robust.mdp.policies import Domain, read_policy
-from sb3_robust.mdp.readers.spelling import IF_MEANT, find_slips
+from sb3_robust.kernels.tables.layout import Label
+from sb3_robust.planning.mdp.policies import Domain, read_policy
+from sb3_robust.planning.mdp.readers.spelling import IF_MEANT, find_slips
 from sb3_robust.planning.offline.counts import Counts
-from sb3_robust.tables.layout import Label
 
 
 def policy_on_log(policy: object, counts: Counts, check_spelling: bool) -> tuple[np.ndarray, list[Label]]:

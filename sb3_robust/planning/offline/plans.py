@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from sb3_robust.common import validation
-from sb3_robust.mdp.readers.rows import Start
+from sb3_robust.kernels.tables.layout import Label, Labels
+from sb3_robust.planning.mdp.readers.rows import Start
 from sb3_robust.planning.offline.counts import Counts, count_log
 from sb3_robust.planning.offline.gain import CAUTIONS, DEFAULT_CAUTION, KEEPS_TO_LOG, find_candidate
 from sb3_robust.planning.offline.games import LogGames
@@ -13,7 +14,6 @@ from sb3_robust.planning.offline.given_policy import policy_on_log
 from sb3_robust.planning.offline.results import Choice, LogEvaluation, LogPlan
 from sb3_robust.planning.offline.steps import Log, read_log
 from sb3_robust.planning.solvers.settings import required_gamma
-from sb3_robust.tables.layout import Label, Labels
 
 
 def _checked_confidence(confidence: float) -> float:

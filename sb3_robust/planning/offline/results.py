@@ -14,11 +14,11 @@ from numpy.typing import ArrayLike
 
 from sb3_robust.common.masks import parse_masks
 from sb3_robust.common.spaces import Actions
-from sb3_robust.mdp.policy_files import PolicyColumns, write_policy
-from sb3_robust.mdp.readers.cells import as_label
-from sb3_robust.mdp.readers.sheet import flattened
+from sb3_robust.kernels.tables.layout import Label, Labels
+from sb3_robust.planning.mdp.policy_files import PolicyColumns, write_policy
+from sb3_robust.planning.mdp.readers.cells import as_label
+from sb3_robust.planning.mdp.readers.sheet import flattened
 from sb3_robust.planning.wording import REWARDS, Terms, starting_from
-from sb3_robust.tables.layout import Label, Labels
 
 Choice: TypeAlias = Label | dict[Label, float]
 """An action, or ``{action: probability}``."""

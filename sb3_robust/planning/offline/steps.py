@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sb3_robust.common import validation
-from sb3_robust.mdp.readers.cells import read_labels, read_numbers
-from sb3_robust.mdp.readers.csv_file import is_blank
-from sb3_robust.mdp.readers.endings import log_endings
-from sb3_robust.mdp.readers.rows import check_rewards
-from sb3_robust.mdp.readers.sheet import Sheet, Source, flattened, read_sheet
-from sb3_robust.mdp.readers.spelling import check_labels
-from sb3_robust.mdp.readers.table_or_log import is_table
-from sb3_robust.tables.layout import Label, Labels
+from sb3_robust.kernels.tables.layout import Label, Labels
+from sb3_robust.planning.mdp.readers.cells import read_labels, read_numbers
+from sb3_robust.planning.mdp.readers.csv_file import is_blank
+from sb3_robust.planning.mdp.readers.endings import log_endings
+from sb3_robust.planning.mdp.readers.rows import check_rewards
+from sb3_robust.planning.mdp.readers.sheet import Sheet, Source, flattened, read_sheet
+from sb3_robust.planning.mdp.readers.spelling import check_labels
+from sb3_robust.planning.mdp.readers.table_or_log import is_table
 
 
 class Steps(NamedTuple):

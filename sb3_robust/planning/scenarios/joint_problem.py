@@ -10,13 +10,13 @@ import numpy as np
 from scipy import sparse
 
 from sb3_robust.common import validation
+from sb3_robust.kernels.sets import GlobalSet
+from sb3_robust.kernels.sets.interface import Problem, model_of
 from sb3_robust.planning.scenarios.matching import Matched
 from sb3_robust.planning.solvers.discounted import discounted_values
 from sb3_robust.planning.solvers.game import Game
 from sb3_robust.planning.solvers.horizon import step_back
 from sb3_robust.planning.solvers.linear_systems import LinearSolver
-from sb3_robust.sets import GlobalSet
-from sb3_robust.sets.interface import Problem, model_of
 
 
 class Values(NamedTuple):

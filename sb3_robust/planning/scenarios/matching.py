@@ -9,7 +9,9 @@ import pandas as pd
 from scipy import sparse
 
 from sb3_robust.common import validation
-from sb3_robust.mdp.finite_mdp import (
+from sb3_robust.kernels.tables.checks import terminal_rows
+from sb3_robust.kernels.tables.layout import Entries, Label, Labels, TransitionTable
+from sb3_robust.planning.mdp.finite_mdp import (
     FiniteMDP,
     bounds_of,
     checked_mdp,
@@ -18,8 +20,6 @@ from sb3_robust.mdp.finite_mdp import (
     state_columns_of,
     table_of,
 )
-from sb3_robust.tables.checks import terminal_rows
-from sb3_robust.tables.layout import Entries, Label, Labels, TransitionTable
 
 Scenarios = Mapping[Label, FiniteMDP] | Sequence[FiniteMDP]
 

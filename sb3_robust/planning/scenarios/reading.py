@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from sb3_robust.mdp.finite_mdp import FiniteMDP, mdp_of_rows, set_weight
-from sb3_robust.mdp.readers.cells import read_labels, read_optional_numbers
-from sb3_robust.mdp.readers.csv_file import is_blank
-from sb3_robust.mdp.readers.rows import SCENARIO_COLUMNS, Rows, Start, read_rows
-from sb3_robust.mdp.readers.sheet import Sheet, Source, read_sheet
-from sb3_robust.mdp.readers.spelling import IF_MEANT, check_look_alikes, find_slips
+from sb3_robust.kernels.tables.layout import Label
+from sb3_robust.planning.mdp.finite_mdp import FiniteMDP, mdp_of_rows, set_weight
+from sb3_robust.planning.mdp.readers.cells import read_labels, read_optional_numbers
+from sb3_robust.planning.mdp.readers.csv_file import is_blank
+from sb3_robust.planning.mdp.readers.rows import SCENARIO_COLUMNS, Rows, Start, read_rows
+from sb3_robust.planning.mdp.readers.sheet import Sheet, Source, read_sheet
+from sb3_robust.planning.mdp.readers.spelling import IF_MEANT, check_look_alikes, find_slips
 from sb3_robust.planning.scenarios.matching import check_no_state_is_left_out
-from sb3_robust.tables.layout import Label
 
 _WEIGHT_COLUMNS = ("weight", "weights", "scenarioweight", "scenarioprobability", "prior")
 

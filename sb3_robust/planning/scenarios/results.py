@@ -7,10 +7,10 @@ from typing import NoReturn
 import numpy as np
 import pandas as pd
 
+from sb3_robust.kernels.tables.layout import Label
 from sb3_robust.planning.solvers.settings import Settings, notes_on
 from sb3_robust.planning.solvers.solution import Solution
 from sb3_robust.planning.wording import N_SHOWN, REWARDS, Terms, listed
-from sb3_robust.tables.layout import Label
 
 
 def scenario_table(names: list[Label], values: np.ndarray, best_values: np.ndarray, settings: Settings) -> pd.DataFrame:

@@ -9,10 +9,12 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from sb3_robust.common import validation
-from sb3_robust.mdp.finite_mdp import FiniteMDP, implied_endings_of, state_columns_of, weight_of
-from sb3_robust.mdp.policies import goes_by_label
-from sb3_robust.mdp.policy_files import loaded
-from sb3_robust.mdp.readers.cells import as_label
+from sb3_robust.kernels.sets import GlobalSet
+from sb3_robust.kernels.tables.layout import Label
+from sb3_robust.planning.mdp.finite_mdp import FiniteMDP, implied_endings_of, state_columns_of, weight_of
+from sb3_robust.planning.mdp.policies import goes_by_label
+from sb3_robust.planning.mdp.policy_files import loaded
+from sb3_robust.planning.mdp.readers.cells import as_label
 from sb3_robust.planning.scenarios.branch_and_bound import Search
 from sb3_robust.planning.scenarios.criteria import CRITERIA, Criterion
 from sb3_robust.planning.scenarios.joint_problem import JointProblem
@@ -21,8 +23,6 @@ from sb3_robust.planning.scenarios.results import ScenarioSolution, scenario_tab
 from sb3_robust.planning.solvers.horizon import checked_horizon
 from sb3_robust.planning.solvers.objectives import evaluate, solve
 from sb3_robust.planning.solvers.settings import NO_ADVERSARY, Settings, required_gamma, settings_of
-from sb3_robust.sets import GlobalSet
-from sb3_robust.tables.layout import Label
 
 Weights: TypeAlias = Mapping[Label, float] | pd.Series | Sequence[float] | np.ndarray
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_robust.kernels.jit import inline, kernel
-from sb3_robust.sets import interface as sets
-from sb3_robust.sets.interface import TO_WORST_STATE, Model, Response
+from sb3_robust.kernels.sets import interface as sets
+from sb3_robust.kernels.sets.interface import TO_WORST_STATE, Model, Response
 
 FORWARD, BACKWARD = range(2)
 

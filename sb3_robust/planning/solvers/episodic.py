@@ -4,6 +4,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import breadth_first_order
 
+from sb3_robust.kernels.tables.layout import Labels
 from sb3_robust.planning.solvers.game import Game
 from sb3_robust.planning.solvers.newton import newton
 from sb3_robust.planning.solvers.traps import (
@@ -13,7 +14,6 @@ from sb3_robust.planning.solvers.traps import (
     pairs_in_play,
     pairs_leading_to,
 )
-from sb3_robust.tables.layout import Labels
 
 _FIRST_SWEEPS = 64
 _NEWTON_STEPS = 30

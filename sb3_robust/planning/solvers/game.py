@@ -5,8 +5,8 @@ from scipy import sparse
 from tqdm import tqdm
 
 from sb3_robust.kernels.jit import for_types_of
+from sb3_robust.kernels.sets.interface import TO_WORST_STATE, Model, Plan
 from sb3_robust.planning.solvers.bellman import BACKWARD, FORWARD, Choices, WorstStates, fill_system, sweep
-from sb3_robust.sets.interface import TO_WORST_STATE, Model, Plan
 
 _EPSILON = float(np.finfo(np.float64).eps)
 # Where all numbers lie within this factor of each other, one bound on the rounding serves every state.

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sb3_robust.common import validation
-from sb3_robust.mdp.chains import MAX_HORIZON
+from sb3_robust.planning.mdp.chains import MAX_HORIZON
 from sb3_robust.planning.solvers.game import Game
 
 

@@ -9,7 +9,9 @@ from numpy.typing import ArrayLike
 from tqdm.auto import tqdm
 
 from sb3_robust.common import validation
-from sb3_robust.mdp.finite_mdp import (
+from sb3_robust.kernels.sets import SetLike, check_smoothing
+from sb3_robust.kernels.sets.interface import UncertaintySet, model_of
+from sb3_robust.planning.mdp.finite_mdp import (
     FiniteMDP,
     can_end,
     labels_of,
@@ -18,8 +20,8 @@ from sb3_robust.mdp.finite_mdp import (
     sweep_model_of,
     table_of,
 )
-from sb3_robust.mdp.policies import probabilities_of, steps_of
-from sb3_robust.mdp.policy_files import loaded
+from sb3_robust.planning.mdp.policies import probabilities_of, steps_of
+from sb3_robust.planning.mdp.policy_files import loaded
 from sb3_robust.planning.solvers.average import average_gain
 from sb3_robust.planning.solvers.discounted import best_actions, discounted_values
 from sb3_robust.planning.solvers.episodic import episodic_values
@@ -29,8 +31,6 @@ from sb3_robust.planning.solvers.settings import SetSettings, Settings, chosen_o
 from sb3_robust.planning.solvers.solution import AverageSolution, Solution
 from sb3_robust.planning.solvers.traps import TrapError, UnsettledError, keep_out_of, pairs_leading_to, reachable_states
 from sb3_robust.planning.solvers.worst_case import Adversary
-from sb3_robust.sets import SetLike, check_smoothing
-from sb3_robust.sets.interface import UncertaintySet, model_of
 
 Result = TypeVar("Result")
 

@@ -9,7 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sb3_robust.common import validation
-from sb3_robust.mdp.finite_mdp import (
+from sb3_robust.kernels.sets import Ball, GlobalSet, SetLike, class_of, make_set, name_of, overridden
+from sb3_robust.kernels.sets.balls import interval
+from sb3_robust.kernels.sets.interface import UncertaintySet
+from sb3_robust.planning.mdp.finite_mdp import (
     FiniteMDP,
     bounds_of,
     checked_mdp,
@@ -20,9 +23,6 @@ from sb3_robust.mdp.finite_mdp import (
 )
 from sb3_robust.planning.solvers.horizon import checked_horizon
 from sb3_robust.planning.wording import listed, starting_from
-from sb3_robust.sets import Ball, GlobalSet, SetLike, class_of, make_set, name_of, overridden
-from sb3_robust.sets.balls import interval
-from sb3_robust.sets.interface import UncertaintySet
 
 DEFAULT_GAMMA = 0.99
 SetSettings: TypeAlias = dict[str, Any]

@@ -9,13 +9,13 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from sb3_robust.common.masks import parse_masks
-from sb3_robust.common.scaling import Grid
 from sb3_robust.common.spaces import Actions, Observations
-from sb3_robust.mdp.finite_mdp import FiniteMDP, labels_of, state_columns_of, table_of, with_table
-from sb3_robust.mdp.policy_files import PolicyColumns, write_policy
+from sb3_robust.kernels.scaling import Grid
+from sb3_robust.kernels.tables.layout import Label, Labels
+from sb3_robust.planning.mdp.finite_mdp import FiniteMDP, labels_of, state_columns_of, table_of, with_table
+from sb3_robust.planning.mdp.policy_files import PolicyColumns, write_policy
 from sb3_robust.planning.solvers.settings import Solved, notes_on
 from sb3_robust.planning.solvers.worst_case import Adversary
-from sb3_robust.tables.layout import Label, Labels
 
 
 @dataclass(frozen=True, repr=False)

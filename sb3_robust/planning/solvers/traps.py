@@ -7,7 +7,7 @@ A *trap* is a set of states that the agent cannot leave, and in which it loses w
 import numpy as np
 from scipy import sparse
 
-from sb3_robust.mdp.chains import chain_of, reachable
+from sb3_robust.planning.mdp.chains import chain_of, reachable
 from sb3_robust.planning.solvers.game import Game
 from sb3_robust.planning.solvers.worst_case import Adversary
 

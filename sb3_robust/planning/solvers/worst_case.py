@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_robust.common.validation import check_size
+from sb3_robust.kernels.sets.interface import TO_WORST_STATE, Response
+from sb3_robust.kernels.tables.layout import Entries, TransitionTable
 from sb3_robust.planning.solvers.game import Game
-from sb3_robust.sets.interface import TO_WORST_STATE, Response
-from sb3_robust.tables.layout import Entries, TransitionTable
 
 
 class Adversary(NamedTuple):

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from sb3_robust.kernels.sets import GlobalSet, name_of, sized
 from sb3_robust.robustness.shifts import NOMINAL_POINT, Point
-from sb3_robust.sets import GlobalSet, name_of, sized
 
 TRAININGS = NOMINAL, RANDOMIZED, ADVERSARY, WORST_POINT = ("nominal", "randomized", "adversary", "worst_point")
 UNDER_SHIFT = "under_shift"

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from sb3_robust.kernels.sets import name_of
 from sb3_robust.robustness.intervals import Estimate, half_width, welch_half_width
 from sb3_robust.robustness.selection.study import ADVERSARY_SHARE, Study
 from sb3_robust.robustness.selection.variants import (
@@ -20,7 +21,6 @@ from sb3_robust.robustness.selection.variants import (
     Variant,
 )
 from sb3_robust.robustness.summaries import with_interval
-from sb3_robust.sets import name_of
 
 BASELINE = "baseline"
 """The label of the user's own policy."""
