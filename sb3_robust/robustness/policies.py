@@ -10,13 +10,16 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.type_aliases import PolicyPredictor
 
 from sb3_robust.envs.global_streams import keeping_global_streams
 from sb3_robust.envs.table_env import labels_of, why_no_table
 from sb3_robust.export.onnx_policy import OnnxPolicy
 from sb3_robust.planning import FiniteMDP, Solution
+from sb3_robust.planning.mdp.finite_mdp import state_columns_of
 from sb3_robust.planning.mdp.policies import probabilities_of, speaks_otherwise, steps_of
 from sb3_robust.planning.mdp.policy_files import loaded
+from sb3_robust.planning.mdp.policy_forms import Form, form_of
 from sb3_robust.robustness.fresh_copies import FreshCopies, state_of
 
 
@@ -65,7 +68,10 @@ class _Mixed:
         return (below > np.random.random((len(below), 1)) * below[:, -1:]).argmax(axis=1), None
 
 
-def _tabulated(policy: Any, mdp: FiniteMDP) -> Any:
+Player = Rule | _Mixed | Solution | PolicyPredictor
+
+
+def _tabulated(policy: object, mdp: FiniteMDP) -> Player:
     steps = steps_of(policy, mdp)
     chosen = probabilities_of(policy if steps is None else steps[0], mdp, "model")
     if (chosen[mdp.live].max(axis=1) < 1).any():
@@ -105,41 +111,83 @@ def _is_repeatable(function: Callable[[Any], Any], mdp: FiniteMDP) -> bool:
         return streams() == before and again == [answers[::-1]] * 3
 
 
-def as_player(policy: Any, env: gym.Env) -> Any:
-    """A model as it is, a function as a :class:`Rule`, and any form that ``evaluate`` takes looked up by its labels."""
-    if isinstance(policy, str | os.PathLike) and os.fspath(policy).endswith(".zip"):
-        raise TypeError(f"model is the path {os.fspath(policy)!r}. Load a saved model first.")
-    if isinstance(policy, str | os.PathLike) and os.fspath(policy).lower().endswith(".onnx"):
-        return OnnxPolicy(policy, env)
-    if isinstance(policy, type):
-        raise TypeError(f"The policy is the class {policy.__name__}. Pass an object of it, or a trained model.")
-    is_plan = isinstance(getattr(policy, "policy", None), Mapping)
-    is_model = hasattr(policy, "predict")
-    is_function = callable(policy) and not is_model
+def _table_of(env: gym.Env) -> FiniteMDP | None:
+    """That of the environment, if the wrappers leave its states and actions as they are."""
     core = env.unwrapped
-    if is_model and not is_plan and labels_of(core).states is None:
-        return policy
-    has_own_spaces = (env.observation_space, env.action_space) != (core.observation_space, core.action_space)
-    if why_no_table(core) is None and not has_own_spaces:
-        mdp = FiniteMDP.from_env(core)
-        if is_model and not speaks_otherwise(policy, mdp):
-            return policy
-        if not is_function or _is_repeatable(policy, mdp):
-            return _tabulated(loaded(policy, mdp._state_columns), mdp)
-        if mdp.state_labels != list(range(mdp.n_states)) or mdp.action_labels != list(range(mdp.n_actions)):
-            raise ValueError(
-                "The function gives different actions in the same state, so it has no table by labels. Return "
-                "{action: probability} for a random choice, and put what it remembers into the state."
-            )
-    if is_function:
-        return Rule(policy, env.action_space)
-    if is_model and (not is_plan or policy.labels.states is None):
-        return policy
-    if getattr(policy, "actions_by_step", None) is None:
-        choices = policy.policy if is_plan else loaded(policy)
-        if isinstance(choices, Mapping) and not isinstance(env.observation_space, spaces.Box):
-            return _looked_up(choices, env)
-    raise TypeError(
+    has_same_spaces = env.observation_space == core.observation_space and env.action_space == core.action_space
+    if has_same_spaces and why_no_table(core) is None:
+        return FiniteMDP.from_env(core)
+    return None
+
+
+def _refuse_without_table(policy: object) -> TypeError:
+    return TypeError(
         f"The environment has no transition table to look up the labels or positions of {policy!r:.60} in. Pass a "
         "model, or a function from an observation to an action."
     )
+
+
+def _for_model(model: PolicyPredictor, env: gym.Env) -> Player:
+    """It is looked up by its labels only if it numbers the states otherwise than the environment does."""
+    if labels_of(env.unwrapped).states is None:
+        return model
+    mdp = _table_of(env)
+    if mdp is not None and speaks_otherwise(model, mdp):
+        return _tabulated(model, mdp)
+    return model
+
+
+def _for_plan(plan: Any, env: gym.Env) -> Player:
+    mdp = _table_of(env)
+    can_predict = hasattr(plan, "predict")
+    if mdp is not None:
+        return plan if can_predict and not speaks_otherwise(plan, mdp) else _tabulated(plan, mdp)
+    if can_predict and plan.labels.states is None:
+        return plan
+    if getattr(plan, "actions_by_step", None) is not None or isinstance(env.observation_space, spaces.Box):
+        raise _refuse_without_table(plan)
+    return _looked_up(plan.policy, env)
+
+
+def _for_function(function: Callable[[Any], Any], env: gym.Env) -> Player:
+    mdp = _table_of(env)
+    if mdp is None:
+        return Rule(function, env.action_space)
+    if _is_repeatable(function, mdp):
+        return _tabulated(function, mdp)
+    if mdp.state_labels != list(range(mdp.n_states)) or mdp.action_labels != list(range(mdp.n_actions)):
+        raise ValueError(
+            "The function gives different actions in the same state, so it has no table by labels. Return "
+            "{action: probability} for a random choice, and put what it remembers into the state."
+        )
+    return Rule(function, env.action_space)
+
+
+def _for_table(policy: object, env: gym.Env) -> Player:
+    """A dict, a DataFrame, an array, "uniform", or a CSV file."""
+    mdp = _table_of(env)
+    if mdp is not None:
+        return _tabulated(loaded(policy, state_columns_of(mdp)), mdp)
+    choices = loaded(policy)
+    if not isinstance(choices, Mapping) or isinstance(env.observation_space, spaces.Box):
+        raise _refuse_without_table(policy)
+    return _looked_up(choices, env)
+
+
+def as_player(policy: Any, env: gym.Env) -> Any:
+    """A :class:`Rule`, or something with SB3's ``predict``."""
+    path = os.fspath(policy) if isinstance(policy, str | os.PathLike) else ""
+    if path.endswith(".zip"):
+        raise TypeError(f"model is the path {path!r}. Load a saved model first.")
+    if path.lower().endswith(".onnx"):
+        return OnnxPolicy(path, env)
+    if isinstance(policy, type):
+        raise TypeError(f"The policy is the class {policy.__name__}. Pass an object of it, or a trained model.")
+    form = form_of(policy)
+    if form is Form.MODEL:
+        return _for_model(policy, env)
+    if form is Form.PLAN:
+        return _for_plan(policy, env)
+    if form is Form.FUNCTION:
+        return _for_function(policy, env)
+    return _for_table(policy, env)

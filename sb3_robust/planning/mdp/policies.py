@@ -18,7 +18,7 @@ from sb3_robust.envs.table_env import read_table, why_no_table
 from sb3_robust.kernels.scaling import Grid
 from sb3_robust.kernels.tables.layout import NO_LABELS, Label, Labels
 from sb3_robust.planning.mdp.chains import live_states
-from sb3_robust.planning.mdp.finite_mdp import FiniteMDP, checked_mdp
+from sb3_robust.planning.mdp.finite_mdp import FiniteMDP, checked_mdp, labels_of, may_lack_masks, state_columns_of
 from sb3_robust.planning.mdp.model_actions import (
     best_actions_of,
     check_memoryless,
@@ -27,7 +27,11 @@ from sb3_robust.planning.mdp.model_actions import (
     sorted_key_order,
 )
 from sb3_robust.planning.mdp.policy_files import PolicyByStep, loaded
+from sb3_robust.planning.mdp.policy_forms import Form, form_of
 from sb3_robust.planning.mdp.readers.cells import as_label
+
+Choices = Mapping[Label, object]
+"""For each state, an action or ``{action: probability}``."""
 
 
 class Domain(NamedTuple):
@@ -52,8 +56,7 @@ class Domain(NamedTuple):
 
 
 def goes_by_label(policy: object) -> bool:
-    is_function = callable(policy) and not hasattr(policy, "predict")
-    return is_function or isinstance(policy, Mapping | pd.Series | pd.DataFrame | PolicyByStep)
+    return form_of(policy) in (Form.FUNCTION, Form.LOOKUP)
 
 
 def _has_other_labels(policy: object, labels: Labels) -> bool:
@@ -79,14 +82,13 @@ def read_policy(name: str, policy: Any, domain: Domain) -> tuple[np.ndarray, lis
     if isinstance(policy, str):
         validation.one_of(f"As text, {name}", policy, ("uniform",))
         return domain.legal / np.maximum(domain.legal.sum(axis=1, keepdims=True), 1), []
-    is_solved = isinstance(getattr(policy, "policy", None), Mapping)
-    can_look_up = is_solved or domain.labels.states is not None
+    can_look_up = form_of(policy) is Form.PLAN or domain.labels.states is not None
     if goes_by_label(policy) or domain.spaces is None or (can_look_up and _has_other_labels(policy, domain.labels)):
         return _by_label(name, policy, domain)
     return _by_position(name, policy, domain.legal, *domain.spaces), []
 
 
-def _masks_for(model: Any, legal: np.ndarray) -> np.ndarray | None:
+def _masks_for(model: object, legal: np.ndarray) -> np.ndarray | None:
     """A model that is given no masks when it plays gets none here."""
     return None if legal.all() or getattr(model, "use_masking", None) is False else legal
 
@@ -127,29 +129,48 @@ def _ask_by_label(name: str, model: Any, states: list[Label], masks: np.ndarray 
     return [*map(own.action, chosen)] if own.actions else list(chosen)
 
 
-def _choices(name: str, policy: Any, states: list[Label], domain: Domain) -> Mapping[Label, Any]:
-    """For at least these states, an action or ``{action: probability}``."""
-    if isinstance(getattr(policy, "policy", None), Mapping) and not goes_by_label(policy):
-        return policy.policy
-    if isinstance(policy, pd.Series | pd.DataFrame):
-        if not policy.index.is_unique:
-            raise ValueError(f"{name} has the state {policy.index[policy.index.duplicated()][0]!r} twice. Keep one.")
-        return policy.dropna().to_dict() if isinstance(policy, pd.Series) else policy.fillna(0).to_dict("index")
+def _choices_in_lookup(name: str, policy: Choices | pd.Series | pd.DataFrame) -> Choices:
     if isinstance(policy, Mapping):
         return policy
-    if hasattr(policy, "predict"):
-        # In a log, an untried action is not illegal.
-        masks = _masks_for(policy, domain.legal[domain.needed]) if domain.spaces else None
-        return dict(zip(states, _ask_by_label(name, policy, states, masks, domain), strict=True))
-    if callable(policy):
-        return {state: policy(state) for state in states}
+    if not policy.index.is_unique:
+        raise ValueError(f"{name} has the state {policy.index[policy.index.duplicated()][0]!r} twice. Keep one.")
+    if isinstance(policy, pd.Series):
+        return policy.dropna().to_dict()
+    return policy.fillna(0).to_dict("index")
+
+
+def _choices_of_model(name: str, model: object, states: list[Label], domain: Domain) -> Choices:
+    masks = None
+    if domain.spaces is not None:  # In a log, an untried action is not illegal.
+        masks = _masks_for(model, domain.legal[domain.needed])
+    return dict(zip(states, _ask_by_label(name, model, states, masks, domain), strict=True))
+
+
+def _choices_in_array(name: str, policy: object, states: list[Label]) -> Choices:
     array = validation.float_array(name, policy)
-    if array.ndim not in (1, 2) or not all(isinstance(each, int) and 0 <= each < len(array) for each in states):
+    rows = [state for state in states if isinstance(state, int) and array.ndim and 0 <= state < len(array)]
+    if array.ndim not in (1, 2) or len(rows) < len(states):
         raise ValueError(f"As an array, {name} needs a row for each state, by its number. Otherwise pass a dict.")
-    return {state: dict(enumerate(array[state])) if array.ndim == 2 else array[state] for state in states}
+    if array.ndim == 1:
+        return {state: array[state] for state in rows}
+    return {state: dict(enumerate(array[state])) for state in rows}
 
 
-def _shares_in(choice: Any) -> list[tuple[Label, float]]:
+def _choices(name: str, policy: Any, states: list[Label], domain: Domain) -> Choices:
+    """For at least these states."""
+    form = form_of(policy)
+    if form is Form.PLAN:
+        return policy.policy
+    if form is Form.LOOKUP:
+        return _choices_in_lookup(name, policy)
+    if form is Form.MODEL:
+        return _choices_of_model(name, policy, states, domain)
+    if form is Form.FUNCTION:
+        return {state: policy(state) for state in states}
+    return _choices_in_array(name, policy, states)
+
+
+def _shares_in(choice: object) -> list[tuple[Label, float]]:
     shares = choice.items() if isinstance(choice, Mapping | pd.Series) else [(choice, 1.0)]
     return [(as_label(action), share) for action, share in shares if share]
 
@@ -224,14 +245,14 @@ def policy_table(
 
 def probabilities_of(policy: Any, mdp: FiniteMDP, name: str = "policy") -> np.ndarray:
     """:func:`policy_table` for a FiniteMDP."""
-    if checked_mdp(mdp)._may_lack_masks and needs_masks(policy):
+    if may_lack_masks(checked_mdp(mdp)) and needs_masks(policy):
         raise ValueError(
             f"{name} expects action masks, and this MDP was read from an environment without them. Read it from the "
             "masked environment, or with use_masking=True. To score the model without masks, pass use_masking=False."
         )
     numbers = Observations(spaces.Discrete(mdp.n_states)), Actions(spaces.Discrete(mdp.n_actions))
-    labels, policy = Labels(mdp.state_labels, mdp.action_labels), loaded(policy, mdp._state_columns)
-    table = policy_table(name, policy, *numbers, mdp.action_mask, labels=labels, needed=mdp._live)
+    labels, policy = Labels(mdp.state_labels, mdp.action_labels), loaded(policy, state_columns_of(mdp))
+    table = policy_table(name, policy, *numbers, mdp.action_mask, labels=labels, needed=mdp.live)
     _check_legal(name, table, mdp)
     return table
 
@@ -259,7 +280,7 @@ def steps_of(policy: Any, mdp: FiniteMDP) -> np.ndarray | None:
 def _check_legal(name: str, probabilities: np.ndarray, mdp: FiniteMDP) -> None:
     is_illegal = (probabilities > 0) & ~mdp.action_mask
     if is_illegal.any():
-        pair = mdp._labels.pair(int(is_illegal.argmax()), mdp.n_actions)
+        pair = labels_of(mdp).pair(int(is_illegal.argmax()), mdp.n_actions)
         raise ValueError(f"{name} takes an illegal action: {pair}. It must keep to mdp.action_mask.")
 
 
