@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from commands import Command
 from sb3_robust import RobustDQN, RobustPPO, RobustQLearning, RobustSAC, RobustTDC
-from sb3_robust.base.online.handover import CompiledRollout
+from sb3_robust.base.online.compiled_steps import CompiledSteps
 from sb3_robust.kernels import sets
 from sb3_robust.planning import FiniteMDP
 
@@ -112,13 +112,13 @@ def set_name(settings):
 @contextlib.contextmanager
 def counting_compiled_steps():
     """Yields a list that gets the number of vector steps of each call of the compiled loop."""
-    counts, original = [], CompiledRollout.run
+    counts, original = [], CompiledSteps.run
 
-    def run(*arguments):
-        counts.append(original(*arguments))
-        return counts[-1]
+    def run(steps, *arguments):
+        original(steps, *arguments)
+        counts.append(steps.n_steps)
 
-    with mock.patch.object(CompiledRollout, "run", run):
+    with mock.patch.object(CompiledSteps, "run", run):
         yield counts
 
 

@@ -122,6 +122,12 @@ class ArrayPolicy(BasePolicy):
             return False
         return not isinstance(space[MASK_KEY], spaces.Box) or space[MASK_KEY].is_bounded("below")  # Not z-scores.
 
+    @property
+    def knows_all_masks(self) -> bool:
+        """:return: Whether it has a mask for every state of a finite space."""
+        known = self.view("masks_known")
+        return known.size > 0 and bool(known.all())
+
     def expect_masks(self) -> None:
         """Make room for masks of legal actions, unless there is some."""
         if not self.is_masked:

@@ -1,9 +1,9 @@
 """Step sizes and exploration as functions of the progress remaining, for one step or for many at once."""
 
 import math
-from typing import Any
 
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 
@@ -73,20 +73,20 @@ class Rate:
         return len(values) if good.all() else int(good.argmin())
 
 
-def check_exploration(model: Any) -> None:
+def check_exploration(model: BaseAlgorithm) -> None:
     for name in EXPLORATION_SETTINGS:
         setattr(model, name, fraction(name, getattr(model, name)))
 
 
 class Exploration(Rate):
     """
-    Epsilon, the probability of a random action, which falls in a straight line as the model's settings say.
+    Epsilon, the probability of a random action, which falls in a straight line from ``initial`` to ``final``.
 
+    :param span: The share of the run over which it falls.
     :param reached: Where earlier training left it. It does not rise above that again, unless it ends higher.
     """
 
-    def __init__(self, model: Any, reached: float) -> None:
-        initial, final, span = (getattr(model, name) for name in EXPLORATION_SETTINGS)
+    def __init__(self, initial: float, final: float, span: float, reached: float) -> None:
         super().__init__("exploration", LinearSchedule(initial, final, span) if span else final)
         self._highest = max(reached, final)
 

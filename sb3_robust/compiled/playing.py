@@ -1,11 +1,13 @@
 """Compiled evaluation: a greedy policy plays an episode."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from sb3_robust.compiled import interface as compiled_envs
-from sb3_robust.compiled.interface import TIME_LIMIT, CompiledEnvs
+from sb3_robust.compiled.handover import Handover
+from sb3_robust.compiled.interface import TIME_LIMIT
 from sb3_robust.kernels.encoders import Locator, dot, locate
 from sb3_robust.kernels.greedy import is_legal
 from sb3_robust.kernels.jit import for_types_of, kernel
@@ -62,27 +64,25 @@ class Player:
     :param operands: Its arguments before ``point``.
     """
 
-    def __init__(self, envs: CompiledEnvs, steps: Any, operands: tuple[Any, ...]) -> None:
-        self._compiled_envs, self._operands = envs, operands
+    def __init__(self, handover: Handover, steps: Callable[..., object], operands: tuple[object, ...]) -> None:
+        self._handover = handover
+        self._operands = operands
         self._play = for_types_of(steps, *operands, np.zeros(1), 0, 0.0)
 
     def play(self, point: np.ndarray, cap: float) -> tuple[float, bool]:
         """From an environment that has just been reset to ``point``: the return, and whether the cap cut it short."""
-        envs, total = self._compiled_envs, 0.0
-        envs.load()
+        envs = self._handover.envs
+        self._handover.load()
         limit = int(envs.clocks[0, TIME_LIMIT])
-        left = int(min(limit, cap))
-        while left > 0:
-            try:
-                total, terminated = self._play(*self._operands, point, min(left, _BATCH_STEPS), total)
-            except Exception as error:
-                envs.store()
-                raise envs.explain(error) from None
-            if terminated:
-                return total, False
-            left, point = left - _BATCH_STEPS, envs.points()[0]
+        total = 0.0
+        with self._handover.explaining_errors():
+            for steps_left in range(int(min(limit, cap)), 0, -_BATCH_STEPS):
+                total, terminated = self._play(*self._operands, point, min(steps_left, _BATCH_STEPS), total)
+                if terminated:
+                    return total, False
+                point = envs.points()[0]
         return total, cap < limit
 
 
-def greedy_player(greedy: Greedy, envs: CompiledEnvs) -> Player:
-    return Player(envs, _play, (greedy, envs.arrays, envs.masks))
+def greedy_player(greedy: Greedy, handover: Handover) -> Player:
+    return Player(handover, _play, (greedy, handover.envs.arrays, handover.envs.masks))

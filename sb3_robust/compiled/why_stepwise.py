@@ -1,70 +1,64 @@
-"""The one place that decides whether the rollout is compiled or stepwise."""
+"""The one place that decides whether a rollout is compiled or stepwise."""
 
-from typing import Any
-
+from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_robust.common.classes import has_own_methods
-from sb3_robust.compiled import compile_envs
 from sb3_robust.compiled.callback_timing import why_unpredictable
-from sb3_robust.compiled.interface import CompiledEnvs
+from sb3_robust.compiled.handover import Handover
 from sb3_robust.compiled.stacks import StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource
-from sb3_robust.envs.table_env import TABLE_ENVS, TableEnv
-from sb3_robust.envs.vec_envs import local_envs
-
-# Handing the environments over and back costs about as much as this many real steps.
-_HANDOVER_STEPS = 12
-# And checking that so many pairs of a toy-text table are unchanged costs one more.
-_PAIRS_A_STEP = 300
 
 
-def shortest_worthwhile_run(rollout: str, env: VecEnv) -> int:
-    """The number of vector steps from which the compiled loop is quicker than real ones."""
-    if rollout == "compiled":
-        return 1
-    core: Any = next((each.unwrapped for each in local_envs(env)), None)
-    if type(core) in TABLE_ENVS and type(core) is not TableEnv:
-        return _HANDOVER_STEPS + int(getattr(core.observation_space, "n", 0) * core.action_space.n) // _PAIRS_A_STEP
-    return _HANDOVER_STEPS
-
-
-def compiled_form(
-    model: Any, env: VecEnv, masks: MaskSource | None, obstacle: str | None, callback: Any, known: CompiledEnvs | None
-) -> CompiledEnvs:
+class RolloutChoice:
     """
-    The environments to run compiled, or a ``StepwiseOnlyError`` that says why there are none.
+    Tells a verbose model's user which rollout runs, whenever that changes.
 
-    :param obstacle: The learner's own reason to go stepwise, if it has one.
-    :param known: Their compiled form so far.
+    :ivar rollout: The model's setting: "auto", "compiled" or "stepwise".
     """
-    if model.rollout == "stepwise":
-        raise StepwiseOnlyError('rollout="stepwise" asks for it')
-    if type(env) is not DummyVecEnv or has_own_methods(env):
-        raise StepwiseOnlyError(f"the environments are in a {type(env).__name__}, not in a plain DummyVecEnv")
-    reason = why_unpredictable(callback) or obstacle
-    if reason:
-        raise StepwiseOnlyError(reason)
-    if (env.envs[0].observation_space, env.envs[0].action_space) != (env.observation_space, env.action_space):
-        raise StepwiseOnlyError("the environments differ in their spaces")
-    return compile_envs(env.envs, masks, known)
 
+    def __init__(self, rollout: str, verbose: int) -> None:
+        self.rollout = rollout
+        self._verbose = verbose
+        self._last_said = ""
+        self._handover: Handover | None = None
 
-class RolloutNotice:
-    """Tells a verbose model's user which rollout runs, whenever that changes."""
+    def allows(self, callback: MaybeCallback, obstacle: str | None) -> bool:
+        """:param obstacle: The algorithm's own reason to go stepwise, if it has one."""
+        reason = 'rollout="stepwise" asks for it' if self.rollout == "stepwise" else None
+        reason = reason or why_unpredictable(callback) or obstacle
+        if reason is not None:
+            self.go_stepwise(reason)
+        return reason is None
 
-    def __init__(self, model: Any) -> None:
-        self._model, self._last = model, ""
+    def hand_over(self, env: VecEnv, masks: MaskSource | None = None) -> Handover | None:
+        """None if the environments have no compiled form."""
+        try:
+            self._handover = handover_of(env, masks, self._handover)
+        except StepwiseOnlyError as reason:
+            self._handover = None
+            self.go_stepwise(reason)
+        return self._handover
 
-    def compiled(self, envs: CompiledEnvs) -> None:
-        self._say(f"Using the compiled rollout: the environment is {envs.kind}.")
+    def go_compiled(self, kind_of_envs: str) -> None:
+        self._say(f"Using the compiled rollout: the environment is {kind_of_envs}.")
 
-    def stepwise(self, reason: StepwiseOnlyError) -> None:
-        if self._model.rollout == "compiled":
+    def go_stepwise(self, reason: StepwiseOnlyError | str) -> None:
+        if self.rollout == "compiled":
             raise ValueError(f'rollout="compiled" is not possible: {reason}. Use rollout="auto".') from None
         self._say(f"Using the stepwise rollout: {reason}.")
 
     def _say(self, sentence: str) -> None:
-        if self._model.verbose >= 1 and sentence != self._last:
+        if self._verbose >= 1 and sentence != self._last_said:
             print(sentence)
-        self._last = sentence
+        self._last_said = sentence
+
+
+def handover_of(env: VecEnv, masks: MaskSource | None = None, earlier: Handover | None = None) -> Handover:
+    """Or a ``StepwiseOnlyError`` that says why there is none."""
+    if type(env) is not DummyVecEnv or has_own_methods(env):
+        raise StepwiseOnlyError(f"the environments are in a {type(env).__name__}, not in a plain DummyVecEnv")
+    first = env.envs[0]
+    if first.observation_space != env.observation_space or first.action_space != env.action_space:
+        raise StepwiseOnlyError("the environments differ in their spaces")
+    return Handover(env.envs, masks, env.reset_infos, earlier)

@@ -6,8 +6,7 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_robust.compiled.interface import CompiledEnvs
-from sb3_robust.compiled.monitors import update_monitors
+from sb3_robust.compiled.handover import Handover
 from sb3_robust.kernels.interrupts import interrupt_deferred
 from sb3_robust.kernels.jit import for_types_of
 from sb3_robust.kernels.pointers import generator_address
@@ -69,8 +68,11 @@ class CompiledRollout:
     :ivar max_steps: The most vector steps of one run.
     """
 
-    def __init__(self, model: Any, envs: CompiledEnvs) -> None:
-        self.envs, self._model = envs, model
+    def __init__(self, model: Any, handover: Handover) -> None:
+        envs = handover.envs
+        self.envs = envs
+        self.handover = handover
+        self._model = model
         self._layout, self._observations = Layout.of(model.policy, envs), model._observations
         n_envs, n_dimensions = envs.points().shape
         n_transitions = min(_MOST_TRANSITIONS, _MOST_ENTRIES // self._layout.width)
@@ -93,13 +95,8 @@ class CompiledRollout:
 
     def load(self, rows: np.ndarray) -> None:
         """:param rows: What the networks see now."""
-        self.envs.load()
+        self.handover.load()
         self._record.rows[0], self._record.points[0] = rows, self._observations.flatten(self._model._last_obs)
-
-    def release(self) -> None:
-        """Leave the environments as real steps would have."""
-        with interrupt_deferred():
-            self.envs.store(self._model.env.unwrapped.reset_infos)
 
     def _values_of(self, rows: np.ndarray) -> np.ndarray:
         values = np.empty(len(rows), np.float32)
@@ -124,23 +121,22 @@ class CompiledRollout:
         with interrupt_deferred():
             record.n_steps[0] = 0
             try:
-                run(*arguments)
+                with self.handover.explaining_errors():
+                    run(*arguments)
             except Exception as raised:  # From a user's function.
                 error = raised
             n_steps = int(record.n_steps[0])
             endings = np.argwhere(record.endings[:n_steps])
-            monitors = [stack.monitor for stack in self.envs.stacks]
             assert model.ep_info_buffer is not None
             model.ep_info_buffer.extend(
-                update_monitors(monitors, record.raw_rewards[:n_steps], endings, model._stats_window_size)
+                self.handover.report(record.raw_rewards[:n_steps], endings, model._stats_window_size)
             )
             model.num_timesteps += n_steps * model.n_envs
             model._episode_num += len(endings)
             if wrapper is not None:
                 _write_normalizer(wrapper, normalizer)
             if error is not None:
-                self.envs.store()
-                raise self.envs.explain(error) from None
+                raise error
             self._fill_buffer(n_steps)
             self._move_on(n_steps, wrapper)
         return len(endings)

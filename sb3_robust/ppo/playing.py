@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from sb3_robust.compiled.interface import ELAPSED, CompiledEnvs
+from sb3_robust.compiled.handover import Handover
+from sb3_robust.compiled.interface import ELAPSED
 from sb3_robust.compiled.playing import Player
 from sb3_robust.compiled.simulators import Simulators
 from sb3_robust.kernels.jit import kernel
@@ -41,10 +42,11 @@ def _play(
     return total, False
 
 
-def network_player(policy: Any, scale: Scale, envs: CompiledEnvs) -> Player:
+def network_player(policy: Any, scale: Scale, handover: Handover) -> Player:
     """Or a ``StepwiseOnlyError``."""
+    envs = handover.envs
     layout = Layout.of(policy, envs)._replace(n_ranges=0)
     actor = Actor.of(policy)
     row = np.zeros(layout.width, np.float32)
     action = np.zeros(len(actor.head.log_std) + len(actor.head.n_choices), np.float32)
-    return Player(envs, _play, (actor, layout, scale, envs.arrays, envs.clocks, row, action))
+    return Player(handover, _play, (actor, layout, scale, envs.arrays, envs.clocks, row, action))

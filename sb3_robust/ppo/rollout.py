@@ -13,7 +13,7 @@ from sb3_robust.base.vec_env_step import UNCLIPPED_REWARDS, SteppedEnv
 from sb3_robust.common.classes import has_own_methods
 from sb3_robust.compiled.callback_timing import quiet_span, skip_steps, why_unpredictable
 from sb3_robust.compiled.stacks import StepwiseOnlyError
-from sb3_robust.compiled.why_stepwise import RolloutNotice, compiled_form
+from sb3_robust.compiled.why_stepwise import RolloutChoice
 from sb3_robust.perturbations.draws import Draws
 from sb3_robust.ppo.compiled import CompiledRollout
 from sb3_robust.ppo.policy import HistoryPolicy, clipped
@@ -31,7 +31,7 @@ class Rollouts:
         self._stepped = SteppedEnv(env, None, UNCLIPPED_REWARDS)
         self._stepped.stepper.is_watched = why_unpredictable(callback) is not None
         self._compiled: CompiledRollout | None = None
-        self._can_compile, self._notice = True, RolloutNotice(model)
+        self._can_compile, self._choice = True, RolloutChoice(model.rollout, model.verbose)
         self._draws: np.ndarray | None = None
 
     @property
@@ -42,7 +42,7 @@ class Rollouts:
         """Give the environments back, if compiled code holds them."""
         compiled, self._compiled = self._compiled, None
         if compiled is not None:
-            compiled.release()
+            compiled.handover.release()
             self._draws = None
 
     def fill(self, buffer: RolloutBuffer, contamination: float) -> th.Tensor | None:
@@ -84,13 +84,16 @@ class Rollouts:
         obstacle = why_no_plain_mlp(model.policy) or why_no_plain_mlp(model.adversary)
         if type(model.rollout_buffer) is not RolloutBuffer:
             obstacle = obstacle or f"the rollout buffer is a {type(model.rollout_buffer).__name__}"
+        handover = self._choice.hand_over(inner) if self._choice.allows(self.callback, obstacle) else None
+        if handover is None:
+            return None
         try:
-            compiled = CompiledRollout(model, compiled_form(model, inner, None, obstacle, self.callback, None))
+            compiled = CompiledRollout(model, handover)
             compiled.load(rows_of(model.policy, self._inputs()))
         except StepwiseOnlyError as reason:
-            self._notice.stepwise(reason)
+            self._choice.go_stepwise(reason)
             return None
-        self._notice.compiled(compiled.envs)
+        self._choice.go_compiled(compiled.envs.kind)
         return compiled
 
     def _read_draws(self, indices: list[int] | None = None) -> np.ndarray:

@@ -14,8 +14,7 @@ from sb3_robust.base.layers import NORMALIZE
 from sb3_robust.base.online.online_model import OnlineModel
 from sb3_robust.common.classes import has_own_methods
 from sb3_robust.common.spaces import Observations
-from sb3_robust.compiled import compile_envs
-from sb3_robust.compiled.interface import CompiledEnvs
+from sb3_robust.compiled.handover import Handover
 from sb3_robust.compiled.playing import Greedy, Player, greedy_player
 from sb3_robust.compiled.stacks import StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource, mask_source
@@ -49,7 +48,7 @@ def _greedy(model: Any, env: gym.Env, source: MaskSource | None) -> Greedy | Non
 
 def _compiled_form(
     model: Any, view: View, env: gym.Env, source: MaskSource | None
-) -> Callable[[CompiledEnvs], Player] | None:
+) -> Callable[[Handover], Player] | None:
     greedy = None if view.seeing else _greedy(model, env, source)
     if greedy is not None:
         return partial(greedy_player, greedy)
@@ -72,11 +71,12 @@ def play_compiled(model: object, view: View, env: gym.Env, seeds: list[int], sco
     make_player = _compiled_form(model, view, env, source)
     if make_player is None:
         raise StepwiseOnlyError("the policy has no compiled form")
-    envs = compile_envs([env], source)
+    handover = Handover([env], source)
+    envs = handover.envs
     monitor = envs.stacks[0].monitor
     if monitor and (monitor.results_writer or not monitor.allow_early_resets):
         raise StepwiseOnlyError("a Monitor wants to see the episodes")
-    player = make_player(envs)
+    player = make_player(handover)
     observations = Observations(env.observation_space)
     cap = scoring.cap(time_limit_of(env))
     episodes = []

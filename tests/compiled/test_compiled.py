@@ -293,7 +293,7 @@ def test_auto_learns_what_stepwise_learns_from_any_table_that_gymnasium_can_step
     ids=["wide", "short", "watched"],
 )
 def test_auto_does_not_even_read_the_table_where_compiling_cannot_pay(n_envs, n_steps, period, monkeypatch):
-    monkeypatch.setattr("sb3_robust.compiled.why_stepwise.compile_envs", lambda *_: pytest.fail("The table was read."))
+    monkeypatch.setattr("sb3_robust.compiled.why_stepwise.Handover", lambda *_: pytest.fail("The table was read."))
     callback = sb3.EveryNTimesteps(period, sb3.ConvertCallback(None))
     assert tabular(make_vec_env("FrozenLake-v1", n_envs)).learn(n_steps, callback).num_timesteps == n_steps
 

@@ -5,21 +5,21 @@ import time
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import safe_mean
 
 from sb3_robust.base.array_policy import ArrayPolicy
-from sb3_robust.base.layers import Layer, keys_normalized_by, normalized_keys, seen_space
+from sb3_robust.base.layers import Layer, keys_normalized_by, seen_space
 from sb3_robust.base.online.env_watch import EnvWatch
 from sb3_robust.base.online.learn_loop import LearnLoop
-from sb3_robust.base.online.update_interface import ABSOLUTE_ERROR, N_UPDATES, SQUARED_ERROR, STEP_SIZE, TALLY, Learner
+from sb3_robust.base.online.update_interface import ABSOLUTE_ERROR, N_UPDATES, SQUARED_ERROR, STEP_SIZE, TALLY
 from sb3_robust.base.robust_model import RobustModel
-from sb3_robust.base.schedules import EXPLORATION_SETTINGS, Rate, check_exploration
+from sb3_robust.base.schedules import EXPLORATION_SETTINGS, check_exploration
 from sb3_robust.common import validation
 from sb3_robust.common.masks import draw_legal, without_illegal
 from sb3_robust.common.spaces import Actions, Observation, Observations
@@ -28,10 +28,9 @@ from sb3_robust.kernels.sets.action import slip_values
 from sb3_robust.kernels.streams import read_stream, spawn_generator
 
 _TRAINING_STREAM, _PREDICT_STREAM = range(2)
-Self = TypeVar("Self", bound="OnlineModel")
 
 
-class OnlineModel(RobustModel):
+class OnlineModel(LearnLoop):
     """
     Learns from each transition as it happens, on the CPU.
 
@@ -42,12 +41,9 @@ class OnlineModel(RobustModel):
     hyperparameters: tuple[str, ...] = (*RobustModel.hyperparameters, *EXPLORATION_SETTINGS)
     _default_contamination = None  # The set decides.
     _fixed_device = "cpu"
-    policy: ArrayPolicy
     learning_rate: float | Schedule | None  # type: ignore[assignment]
     policy_kwargs: Any = validation.FixedOnceBuilt("Make a new model.")
     exploration_final_eps: float
-    rollout: str
-    use_masking: bool | None
     _predict_state: Any
 
     def __init__(self, policy: Any, env: Any, settings: dict[str, Any], unknown: dict[str, Any]) -> None:
@@ -76,17 +72,7 @@ class OnlineModel(RobustModel):
     def _make_policy(self, observation_space: gym.Space) -> ArrayPolicy: ...
 
     @abstractmethod
-    def _make_learner(self, is_masked: bool) -> Learner: ...
-
-    @abstractmethod
-    def _step_sizes(self) -> tuple[Rate, ...]:
-        """What the update gets as ``alpha`` and, if it has one, as ``beta``."""
-
-    @abstractmethod
     def _record_diagnostics(self) -> None: ...
-
-    @abstractmethod
-    def _divergence_error(self) -> ValueError: ...
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -151,66 +137,6 @@ class OnlineModel(RobustModel):
         """
         super().set_env(env, force_reset)
         self._seed_env_if_unseeded()
-
-    def learn(
-        self: Self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int | Literal["auto"] | None = "auto",
-        tb_log_name: str | None = None,
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> Self:
-        """
-        Train.
-
-        :param total_timesteps: The number of steps, counted over all environments.
-        :param callback: A callback, a list of them or a function, as in SB3.
-        :param log_interval: "auto" dumps the logs 100 times a run, evenly spaced. An integer counts episodes, as in
-            DQN. None or 0 dumps nothing.
-        :param tb_log_name: The run's name in TensorBoard. By default, the algorithm's.
-        :param reset_num_timesteps: If False, go on from the last call: the episode continues, and exploration does
-            not rise again.
-        :param progress_bar: Whether to show one.
-        :return: The model itself.
-        """
-        total_timesteps = validation.whole_number("total_timesteps", total_timesteps, 0, 1 << 62)
-        if log_interval not in ("auto", None):
-            log_interval = validation.whole_number("log_interval", log_interval, 0) or None
-        tb_log_name = tb_log_name or self.algorithm_name
-        with self._learning(callback):
-            loop = LearnLoop(self, callback, reset_num_timesteps)  # Its refusals come before the counters are reset.
-            is_fresh = reset_num_timesteps or self._last_obs is None  # SB3 is about to reset the environment.
-            total_timesteps, callback = self._setup_learn(
-                total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
-            )
-            self._prepare_run()
-            loop.stand(is_fresh)
-            env = self.env  # Callbacks find it in their locals.
-            callback.on_training_start(locals(), globals())
-            loop.run(callback, log_interval)
-        callback.on_training_end()
-        return self
-
-    def _prepare_run(self) -> None:
-        if not normalized_keys(self.get_vec_normalize_env()):
-            self._last_original_obs = None  # In a saved model, it is a sign of z-scores.
-        for name in ("ep_info_buffer", "ep_success_buffer", "_recent_starts"):
-            setattr(self, name, deque(getattr(self, name), maxlen=self._stats_window_size))
-        if self.num_timesteps == 0:
-            self._tally[:] = 0
-            self._recent_starts.clear()
-        self._update_current_progress_remaining(self.num_timesteps, max(self._total_timesteps, 1))
-
-    def _count_steps(self, n_steps: int, n_episodes: int, epsilon: float) -> None:
-        """:param n_steps: Those that each environment has made."""
-        assert self._env_watch is not None
-        self.num_timesteps += n_steps * self.n_envs
-        self._n_updates += n_steps * self.n_envs
-        self._episode_num += n_episodes
-        self.exploration_rate = epsilon
-        self._env_watch.remember()
-        self._current_progress_remaining = max(0.0, 1.0 - self.num_timesteps / self._total_timesteps)
 
     def _values(self, points: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
         return slip_values(self.uncertainty.slip, self.policy.q_values(points), legal)
@@ -302,11 +228,8 @@ class OnlineModel(RobustModel):
         q_values = without_illegal(self.policy.q_values(points), self.policy.legal_actions(points, action_masks))
         return q_values if batched else q_values[0]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_env_watch": None}
-
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_env_watch", "predict_generator"]
+        return [*super()._excluded_save_params(), "predict_generator"]
 
     def _prepare_saving(self) -> None:
         # A pickled generator may not open under another version of NumPy.
