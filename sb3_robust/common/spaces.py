@@ -21,6 +21,10 @@ def refuse_old_gym(space: object) -> None:
         raise ValueError(f"{space} is a space of the old gym package. Build it with gymnasium.spaces.")
 
 
+def refuse_rewards(rewards: np.ndarray) -> ValueError:
+    return ValueError(f"The environment gave the rewards {rewards}. A reward must be finite, also as a float32.")
+
+
 def _bounds(space: spaces.Space, key: str | int | None = None) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(space, spaces.Discrete):
         low, high = np.array(space.start), np.array(int(space.start) + int(space.n) - 1)

@@ -1,5 +1,6 @@
 """The faults of sensors and actuators in compiled form. Each draws and rounds as its wrapper does."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +11,10 @@ from sb3_robust.kernels.greedy import count_legal, nth_legal
 from sb3_robust.kernels.jit import inline
 from sb3_robust.kernels.pointers import generator_address, generator_at, integer_below
 from sb3_robust.perturbations.actions import ActionSlip, DelayedAction, StuckAction
-from sb3_robust.perturbations.actuators import ActionGain, ActionNoise
+from sb3_robust.perturbations.actuators import ActionGain, ActionLag, ActionNoise
 from sb3_robust.perturbations.observations import DelayedObservation, ObservationBias, ObservationNoise
 
-_NOISE, _BIAS, _GAIN, _SLIP, _STUCK, _LATE_ACTION, _LATE_OBSERVATION = range(7)
+_NOISE, _BIAS, _GAIN, _SLIP, _STUCK, _LAG, _LATE_ACTION, _LATE_OBSERVATION = range(8)
 # Each wrapper's kind, and the attribute that holds its level.
 SENSOR_FAULTS: dict[type, tuple[int, str]] = {
     ObservationNoise: (_NOISE, "scale"),
@@ -25,6 +26,7 @@ ACTUATOR_FAULTS: dict[type, tuple[int, str]] = {
     ActionGain: (_GAIN, "gain"),
     ActionSlip: (_SLIP, "probability"),
     StuckAction: (_STUCK, "probability"),
+    ActionLag: (_LAG, "time_constant"),
     DelayedAction: (_LATE_ACTION, "delay"),
 }
 LONGEST_DELAY = 31
@@ -63,7 +65,7 @@ class CompiledFaults:
     """
 
     def __init__(self, wrappers: list[list[Any]], space: spaces.Space, is_of_actions: bool) -> None:
-        self._wrappers, self._vectors = wrappers, Observations(space)
+        self.wrappers, self._vectors = wrappers, Observations(space)
         self._choices = Actions(space) if is_of_actions and not isinstance(space, spaces.Box) else None
         bounds = np.zeros((2, 1)) if self._choices else np.array([self._vectors.low, self._vectors.high])
         shape, width = (len(wrappers), len(wrappers[0])), bounds.shape[1]
@@ -82,25 +84,25 @@ class CompiledFaults:
 
     def load(self, env: int) -> None:
         arrays = self.arrays
-        for layer, (wrapper, (kind, level)) in enumerate(zip(self._wrappers[env], self._kinds, strict=True)):
+        for layer, (wrapper, (kind, level)) in enumerate(zip(self.wrappers[env], self._kinds, strict=True)):
             arrays.levels[env, layer] = np.ravel(getattr(wrapper, level))
             arrays.generators[env, layer] = generator_address(wrapper.generator)
             if kind >= _STUCK:
-                arrays.n_queued[env, layer] = len(wrapper._earlier)
-                for slot, earlier in enumerate(wrapper._earlier):
+                arrays.n_queued[env, layer] = len(wrapper.earlier)
+                for slot, earlier in enumerate(wrapper.earlier):
                     vector = self._choices.to_indices(earlier) if self._choices else np.ravel(earlier)
                     arrays.queues[env, layer, slot] = vector
 
     def store(self, env: int) -> None:
-        for layer, (wrapper, (kind, _)) in enumerate(zip(self._wrappers[env], self._kinds, strict=True)):
+        for layer, (wrapper, (kind, _)) in enumerate(zip(self.wrappers[env], self._kinds, strict=True)):
             if kind >= _STUCK:
-                slots = np.arange(self.arrays.n_queued[env, layer])[-wrapper._earlier.maxlen :] % _QUEUE
+                slots = np.arange(self.arrays.n_queued[env, layer])[-wrapper.earlier.maxlen :] % _QUEUE
                 vectors = self.arrays.queues[env, layer, slots]
-                wrapper._earlier.clear()
+                wrapper.earlier.clear()
                 if self._choices:
-                    wrapper._earlier.extend(self._choices.from_indices(vectors[:, 0].astype(np.int64)))
+                    wrapper.earlier.extend(self._choices.from_indices(vectors[:, 0].astype(np.int64)))
                 else:
-                    wrapper._earlier.extend(self._vectors.restore(vectors))
+                    wrapper.earlier.extend(self._vectors.restore(vectors))
 
 
 @inline
@@ -111,9 +113,11 @@ def forget_queues(faults: Faults | None, env: int) -> None:
 
 
 @inline
-def set_level(faults: Faults, env: int, layer: int, level: float) -> None:
+def set_level(faults: Faults, env: int, layer: int, only_entry: int, level: float) -> None:
+    """:param only_entry: -1 for all."""
     for entry in range(faults.levels.shape[2]):
-        faults.levels[env, layer, entry] = level
+        if only_entry in (-1, entry):
+            faults.levels[env, layer, entry] = level
 
 
 @inline
@@ -152,6 +156,16 @@ def _distort(faults: Faults, env: int, layer: int, vector: np.ndarray) -> None:
 
 
 @inline
+def _lag(faults: Faults, env: int, layer: int, vector: np.ndarray) -> None:
+    n_queued = faults.n_queued[env, layer]
+    for entry in range(len(vector) if n_queued else 0):
+        before = faults.queues[env, layer, (n_queued - 1) % _QUEUE, entry]
+        kept_share = math.exp(-1 / faults.levels[env, layer, entry])
+        vector[entry] = _rounded(faults, vector[entry] + kept_share * (before - vector[entry]))
+    _enqueue(faults, env, layer, vector)
+
+
+@inline
 def _slip(faults: Faults, env: int, masks: np.ndarray | None, generator: np.random.Generator) -> None:
     vector = faults.vectors[env]
     if faults.n_choices:
@@ -178,6 +192,8 @@ def apply_faults(faults: Faults, env: int, masks: np.ndarray | None) -> None:
             if generator.random() < level and faults.n_queued[env, layer]:
                 _recall(faults, env, layer, 0, vector)
             _enqueue(faults, env, layer, vector)
+        elif kind == _LAG:
+            _lag(faults, env, layer, vector)
         else:
             _enqueue(faults, env, layer, vector)
             if faults.n_queued[env, layer] > level or kind == _LATE_OBSERVATION:

@@ -14,8 +14,9 @@ import numpy as np
 
 from sb3_robust.compiled.interface import CompiledEnvs
 from sb3_robust.compiled.monitors import update_monitors
+from sb3_robust.compiled.python_envs import PythonEnvs
 from sb3_robust.compiled.simulators import CompiledSimulators
-from sb3_robust.compiled.stacks import read_stacks
+from sb3_robust.compiled.stacks import StepwiseOnlyError, read_python_stacks, read_stacks
 from sb3_robust.compiled.tables import CompiledTables
 from sb3_robust.envs.legal_actions import MaskSource
 from sb3_robust.envs.table_env import TABLE_ENVS
@@ -29,6 +30,7 @@ class Handover:
     :param masks: Where the legal actions are read, if they are.
     :param reset_infos: A VecEnv's, in which a callback finds the current draw of parameters.
     :param earlier: A handover whose arrays are used again, if they still mirror the environments.
+    :param for_network: Whether a network will play. It takes no table in compiled form, and any environment in Python.
     :ivar envs: The environments in compiled form.
     """
 
@@ -40,15 +42,22 @@ class Handover:
         masks: MaskSource | None = None,
         reset_infos: list[dict[str, Any]] | None = None,
         earlier: "Handover | None" = None,
+        for_network: bool = False,
     ) -> None:
         self._reset_infos = reset_infos
-        stacks = read_stacks(envs, masks)
-        if earlier is not None and earlier.envs.stacks == stacks and earlier.envs.is_current():
-            self.envs = earlier.envs
-        elif isinstance(stacks[0].core, TABLE_ENVS):
-            self.envs = CompiledTables(stacks, masks)
-        else:
-            self.envs = CompiledSimulators(stacks, masks)
+        try:
+            stacks = read_stacks(envs, masks)
+            is_table = isinstance(stacks[0].core, TABLE_ENVS)
+            if is_table and for_network:
+                raise StepwiseOnlyError("networks are not compiled on tables")
+            if earlier is not None and earlier.envs.stacks == stacks and earlier.envs.is_current():
+                self.envs = earlier.envs
+            else:
+                self.envs = CompiledTables(stacks, masks) if is_table else CompiledSimulators(stacks, masks)
+        except StepwiseOnlyError:
+            if not for_network:
+                raise
+            self.envs = PythonEnvs(list(envs), read_python_stacks(envs))
 
     def load(self) -> None:
         """Read where the environments stand. Nothing else may touch them until :meth:`release`."""

@@ -56,13 +56,23 @@ class CompiledEnvs(ABC):
 
     def load(self) -> None:
         """Read where the environments stand. Nothing else may touch them before the kernel has run."""
-        for env, stack in enumerate(self.stacks):
-            clocks = [read_clock(each) for each in stack.clocks] or [(0, NEVER)]
-            if (stack.monitor and stack.monitor.needs_reset) or any(each[0] != clocks[0][0] for each in clocks):
-                raise StepwiseOnlyError("the environment's wrappers are out of step with each other")
-            self.clocks[env] = clocks[0][0], min(NEVER, *(limit for _, limit in clocks))
-            self._actuators.load(env)
-            self._load_core(env, stack.core)
+        for env in range(len(self.stacks)):
+            self.load_one(env)
+
+    def load_one(self, env: int) -> None:
+        stack = self.stacks[env]
+        clocks = [read_clock(each) for each in stack.clocks] or [(0, NEVER)]
+        elapsed = clocks[0][0]
+        if (stack.monitor and stack.monitor.needs_reset) or any(own != elapsed for own, _ in clocks):
+            raise StepwiseOnlyError("the environment's wrappers are out of step with each other")
+        self.clocks[env, ELAPSED] = elapsed
+        self.clocks[env, TIME_LIMIT] = min(NEVER, *(limit for _, limit in clocks))
+        self._actuators.load(env)
+        self._load_core(env, stack.core)
+
+    def take_last_infos(self) -> list[dict[str, Any]]:
+        """What the logs want from the last infos of the episodes that have ended since the last call."""
+        return []
 
     def store(self, reset_infos: list[dict[str, Any]] | None = None) -> None:
         """

@@ -11,6 +11,7 @@ from sb3_robust.kernels.jit import kernel
 
 # Monitor adds rewards with sum(), which compensates for rounding from Python 3.12 on.
 _SUM_COMPENSATES = sys.version_info >= (3, 12)
+_FEW_STEPS = 512
 
 
 @kernel
@@ -45,6 +46,49 @@ def _add_episodes(monitor: Monitor, rewards: np.ndarray, env: int, last_steps: n
     return returns, lengths
 
 
+def _add_few_steps(
+    monitors: list[Monitor | None], rewards: np.ndarray, endings: np.ndarray
+) -> tuple[list[float], list[int]]:
+    """The return and the length of each ending. On short lists, Python is quicker than the calls of NumPy are."""
+    by_env = rewards.T.tolist()
+    firsts = [0] * len(monitors)
+    returns = []
+    lengths = []
+    now = time.time()
+    for step, env in endings.tolist():
+        monitor = monitors[env]
+        episode = monitor.rewards + by_env[env][firsts[env] : step + 1] if monitor else []
+        firsts[env] = step + 1
+        returns.append(sum(episode))
+        lengths.append(len(episode))
+        if monitor:
+            monitor.rewards = []
+            monitor.episode_returns.append(returns[-1])
+            monitor.episode_lengths.append(lengths[-1])
+            monitor.episode_times.append(now - monitor.t_start)
+    for monitor, own, first in zip(monitors, by_env, firsts, strict=True):
+        if monitor:
+            monitor.rewards += own[first:]
+            monitor.total_steps += len(own)
+    return returns, lengths
+
+
+def _add_many_steps(
+    monitors: list[Monitor | None], rewards: np.ndarray, endings: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The same as :func:`_add_few_steps`."""
+    last_steps, envs = endings.T
+    returns = np.zeros(len(envs))
+    lengths = np.zeros(len(envs), dtype=np.int64)
+    order = np.argsort(envs, kind="stable") if len(monitors) > 1 else np.arange(len(envs))
+    firsts = np.searchsorted(envs[order], np.arange(len(monitors) + 1))
+    for env, monitor in enumerate(monitors):
+        if monitor:
+            own = order[firsts[env] : firsts[env + 1]]
+            returns[own], lengths[own] = _add_episodes(monitor, rewards, env, last_steps[own])
+    return returns, lengths
+
+
 def update_monitors(
     monitors: list[Monitor | None], rewards: np.ndarray, endings: np.ndarray, n_recent: int
 ) -> list[dict[str, float]]:
@@ -54,14 +98,9 @@ def update_monitors(
     :param rewards: ``[step, env]``.
     :param endings: The step and the environment of each episode that has ended.
     """
-    last_steps, envs = endings.T
-    returns, lengths = np.zeros(len(envs)), np.zeros(len(envs), dtype=np.int64)
-    order = np.argsort(envs, kind="stable") if len(monitors) > 1 else np.arange(len(envs))
-    firsts = np.searchsorted(envs[order], np.arange(len(monitors) + 1))
-    for env, monitor in enumerate(monitors):
-        if monitor:
-            own = order[firsts[env] : firsts[env + 1]]
-            returns[own], lengths[own] = _add_episodes(monitor, rewards, env, last_steps[own])
+    add_steps = _add_few_steps if len(rewards) <= _FEW_STEPS else _add_many_steps
+    returns, lengths = map(np.asarray, add_steps(monitors, rewards, endings))
+    envs = endings[:, 1]
 
     writers = [monitor.results_writer for monitor in monitors if monitor and monitor.results_writer]
     monitored = np.flatnonzero(lengths)

@@ -83,6 +83,9 @@ class Player:
                 point = envs.points()[0]
         return total, cap < limit
 
+    def last_point(self) -> bytes:
+        return self._handover.envs.points().tobytes()
+
 
 def greedy_player(greedy: Greedy, handover: Handover) -> Player:
     return Player(handover, _play, (greedy, handover.envs.arrays, handover.envs.masks))

@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.compiled import interface
+from sb3_robust.compiled.exchange import GOES_ON, TERMINATED, Exchange, count_step_on_clock
 from sb3_robust.compiled.faults import CompiledFaults, Faults, action_played, apply_faults, forget_queues
 from sb3_robust.compiled.physics import PHYSICS
 from sb3_robust.compiled.randomization import (
@@ -21,9 +22,9 @@ from sb3_robust.envs.legal_actions import MaskSource
 from sb3_robust.envs.program import DivergedError, Program, is_sound, run_legal, run_reset, run_step
 from sb3_robust.envs.simulator import Simulator
 from sb3_robust.kernels.encoders import Locator, OutsideSpaceError, locate
-from sb3_robust.kernels.jit import implements, inline
+from sb3_robust.kernels.jit import implements, inline, kernel
 from sb3_robust.kernels.pointers import generator_address
-from sb3_robust.perturbations.draws import count_step
+from sb3_robust.perturbations.draws import Draws, count_step, standard_position
 
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
 _MOST_ACTIONS = 1 << 20
@@ -110,6 +111,9 @@ class CompiledSimulators(interface.CompiledEnvs):
             self._sensors.arrays,
             compile_randomization(stacks, self._physics),
         )
+        ranges = stacks[0].randomization.checked_ranges if stacks[0].randomization else []
+        self.range_names = [each.name for each in ranges]
+        self.exchange = Exchange.between(self._actuators.arrays, self._sensors.arrays, len(ranges))
         if not self.is_current():
             raise StepwiseOnlyError("the environments differ in their functions or in the sizes of their vectors")
 
@@ -120,6 +124,15 @@ class CompiledSimulators(interface.CompiledEnvs):
             and (self._physics or (len(stack.core.state), len(stack.core.parameters)) == sizes)
             for stack in self.stacks
         )
+
+    @property
+    def draws(self) -> Draws:
+        return self.arrays.randomization.draws
+
+    def load(self) -> None:
+        super().load()
+        if self.range_names:
+            _find_all_positions(self.draws, self.exchange.positions)
 
     def points(self) -> np.ndarray:
         return self.arrays.sensors.vectors.copy()
@@ -190,6 +203,40 @@ def sense(envs: Simulators, env: int) -> None:
     if envs.is_strict and not is_sound(state, point, bounds[_LOW], bounds[_HIGH], envs.is_whole):
         raise OutsideSpaceError
     apply_faults(envs.sensors, env, None)
+
+
+@inline
+def _find_positions(draws: Draws, env: int, positions: np.ndarray) -> None:
+    for name in range(positions.shape[1]):
+        positions[env, name] = standard_position(draws, env, name)
+
+
+@kernel
+def _find_all_positions(draws: Draws, positions: np.ndarray) -> None:
+    for env in range(len(positions)):
+        _find_positions(draws, env, positions)
+
+
+@inline
+def play_action(envs: Simulators, env: int) -> tuple[float, bool]:
+    """Make a step with the action in ``actuators.vectors``, and look at the environment."""
+    index = int(envs.actuators.vectors[env, 0]) if envs.actuators.n_choices else 0
+    reward, terminated = interface.step(envs, env, index, None)
+    sense(envs, env)
+    return reward, terminated
+
+
+@inline
+def step_all(envs: Simulators, clocks: np.ndarray, exchange: Exchange) -> None:
+    """What ``DummyVecEnv.step`` does."""
+    for env in range(len(clocks)):
+        reward, terminated = play_action(envs, env)
+        exchange.rewards[env] = reward
+        exchange.endings[env] = TERMINATED if terminated else GOES_ON
+        if count_step_on_clock(exchange, clocks, env):
+            interface.reset(envs, env)
+            sense(envs, env)
+            _find_positions(envs.randomization.draws, env, exchange.positions)
 
 
 @implements(interface.observe, Simulators)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_robust.common.classes import class_path, has_own_methods
@@ -16,6 +18,7 @@ from sb3_robust.envs.table_env import TABLE_ENVS, TableEnv
 from sb3_robust.envs.wrappers import CHECKERS, TIME_LIMITS, is_time_limit, layers_of
 from sb3_robust.perturbations.actions import ActionSlip
 from sb3_robust.perturbations.parameters.keywords import Keyword
+from sb3_robust.perturbations.push import Push
 from sb3_robust.perturbations.randomization import DomainRandomization, randomizations_in
 from sb3_robust.perturbations.setting import Setting, Target
 
@@ -39,6 +42,10 @@ class Stack(NamedTuple):
     targets: list[Target]
     """What that draws. New ranges make new targets, and so another stack."""
     core: Any
+    """The environment itself or, among Python environments, the outermost layer that steps in Python."""
+    push: Push | None = None
+    counting: tuple[DomainRandomization, ...] = ()
+    """The randomizations of a Python environment that lie outside ``core``, and so do not see its steps."""
 
 
 def _check_core(core: Any) -> None:
@@ -138,4 +145,61 @@ def read_stacks(envs: Sequence[gym.Env], masks: MaskSource | None) -> list[Stack
     first = outline(stacks[0])
     if any(outline(stack) != first for stack in stacks[1:]):
         raise StepwiseOnlyError("the environments differ in their kinds, spaces or perturbations")
+    return stacks
+
+
+def _can_be_compiled(fault: gym.Env, randomizations: list[DomainRandomization]) -> bool:
+    """Of a fault of a Python environment."""
+    if isinstance(fault, ActionPerturbation) and (fault.use_masking or fault.has_wrapper_attr("action_masks")):
+        return False
+    delays = [getattr(fault, "delay", 0)]
+    for each in randomizations if getattr(fault, "has_whole_levels", False) else ():
+        delays += [each.checked_ranges[target.place].high for target in each.targets if target.thing is fault]
+    return max(delays) <= LONGEST_DELAY
+
+
+def read_python_stack(env: gym.Env) -> Stack:
+    """The outer layers that compiled code stands in for. The first other one, and all inside it, step in Python."""
+    randomizations = randomizations_in(env)
+    for each in randomizations:
+        each.adopt_edited_ranges()
+    stack = Stack(None, [], [], [], None, [], env.unwrapped)
+    for layer in layers_of(env)[:-1]:
+        has_same_spaces = layer.observation_space is layer.env.observation_space
+        is_plain = has_same_spaces and layer.action_space is layer.env.action_space and not has_own_methods(layer)
+        is_ours = is_plain and isinstance(layer, Perturbation) and layer.is_as_written()
+        if is_plain and type(layer) is Monitor and stack.monitor is None and not stack.clocks:
+            if layer.info_keywords or layer.reset_keywords or not layer.allow_early_resets:
+                return stack._replace(core=layer)
+            stack = stack._replace(monitor=layer)
+        elif is_plain and class_path(layer) in TIME_LIMITS:
+            stack.clocks.append(layer)
+        elif is_ours and isinstance(layer, DomainRandomization):
+            stack = stack._replace(counting=(*stack.counting, layer))
+        elif is_ours and isinstance(layer, Push) and stack.push is None:
+            stack = stack._replace(push=layer)
+        elif is_ours and isinstance(layer, tuple(ACTUATOR_FAULTS)) and _can_be_compiled(layer, randomizations):
+            stack.actuators.append(layer)
+        elif is_ours and isinstance(layer, tuple(SENSOR_FAULTS)) and _can_be_compiled(layer, randomizations):
+            stack.sensors.insert(0, layer)
+        elif not (is_ours and isinstance(layer, Setting)) and not (is_plain and class_path(layer) in CHECKERS):
+            return stack._replace(core=layer)
+    return stack
+
+
+def read_python_stacks(envs: Sequence[gym.Env]) -> list[Stack]:
+    plain = spaces.Box | spaces.Discrete | spaces.MultiDiscrete
+    if not (isinstance(envs[0].observation_space, plain) and isinstance(envs[0].action_space, plain)):
+        raise StepwiseOnlyError("only Box, Discrete and MultiDiscrete observations and actions are compiled")
+    if isinstance(envs[0].action_space, spaces.Box) and envs[0].action_space.dtype not in (np.float32, np.float64):
+        raise StepwiseOnlyError(f"the actions are a Box of {envs[0].action_space.dtype}")
+    stacks = [read_python_stack(env) for env in envs]
+    if len({id(env.unwrapped) for env in envs}) < len(envs):
+        raise StepwiseOnlyError("one environment is listed twice")
+    outlines = set()
+    for env, stack in zip(envs, stacks, strict=True):
+        names = tuple(each.name for randomization in randomizations_in(env) for each in randomization.checked_ranges)
+        outlines.add((tuple(map(kind_of, stack.actuators)), tuple(map(kind_of, stack.sensors)), names))
+    if len(outlines) > 1:
+        raise StepwiseOnlyError("the environments differ in their perturbations")
     return stacks

@@ -31,10 +31,10 @@ class RolloutChoice:
             self.go_stepwise(reason)
         return reason is None
 
-    def hand_over(self, env: VecEnv, masks: MaskSource | None = None) -> Handover | None:
+    def hand_over(self, env: VecEnv, masks: MaskSource | None = None, for_network: bool = False) -> Handover | None:
         """None if the environments have no compiled form."""
         try:
-            self._handover = handover_of(env, masks, self._handover)
+            self._handover = handover_of(env, masks, self._handover, for_network)
         except StepwiseOnlyError as reason:
             self._handover = None
             self.go_stepwise(reason)
@@ -54,11 +54,13 @@ class RolloutChoice:
         self._last_said = sentence
 
 
-def handover_of(env: VecEnv, masks: MaskSource | None = None, earlier: Handover | None = None) -> Handover:
+def handover_of(
+    env: VecEnv, masks: MaskSource | None = None, earlier: Handover | None = None, for_network: bool = False
+) -> Handover:
     """Or a ``StepwiseOnlyError`` that says why there is none."""
     if type(env) is not DummyVecEnv or has_own_methods(env):
         raise StepwiseOnlyError(f"the environments are in a {type(env).__name__}, not in a plain DummyVecEnv")
     first = env.envs[0]
     if first.observation_space != env.observation_space or first.action_space != env.action_space:
         raise StepwiseOnlyError("the environments differ in their spaces")
-    return Handover(env.envs, masks, env.reset_infos, earlier)
+    return Handover(env.envs, masks, env.reset_infos, earlier, for_network)

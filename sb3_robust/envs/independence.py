@@ -3,7 +3,7 @@
 import copy
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from weakref import WeakSet
 
 import gymnasium as gym
@@ -51,9 +51,9 @@ def _random_action(env: gym.Env, actions: gym.Space, observation: object, info: 
 
 def seeded_episode(env: gym.Env, seed: int) -> Iterator[tuple[object, ...]]:
     """What its reset and its first steps give, under random legal actions. An error counts as a result."""
-    for layer in layers_of(env):
-        if hasattr(type(layer), "update_running_mean"):
-            layer.update_running_mean = False
+    learning = [layer for layer in layers_of(env) if getattr(layer, "update_running_mean", False)]
+    for layer in learning:
+        layer.update_running_mean = False
     actions = copy.deepcopy(env.action_space)
     actions.seed(seed)
     try:
@@ -66,6 +66,9 @@ def seeded_episode(env: gym.Env, seed: int) -> Iterator[tuple[object, ...]]:
                 break
     except Exception as error:  # Random actions may be refused. The real run reports a true error.
         yield (type(error).__name__,)
+    finally:
+        for layer in learning:
+            layer.update_running_mean = True
 
 
 def _episodes_alone(make_env: MakeEnv) -> list[tuple[object, ...]]:
@@ -85,25 +88,27 @@ def _endless_steps(env: gym.Env) -> Iterator[object]:
         seed += 1
 
 
-def _go_alike_beside_another(expected: list[tuple[object, ...]], envs: list[gym.Env]) -> bool:
-    """The episodes come in the opposite order, which shows if one depends on those before."""
+def _go_alike_beside_another(expected: list[tuple[object, ...]], envs: list[gym.Env], for_training: bool) -> bool:
     steps_of_other = _endless_steps(envs[1])
-    for seed in reversed(range(_N_EPISODES)):
+    # The opposite order shows if an episode depends on those before.
+    for seed in range(_N_EPISODES) if for_training else reversed(range(_N_EPISODES)):
         seed_global_streams(seed)
         steps = []
         for step in seeded_episode(envs[0], seed):
             steps.append(step)
-            next(steps_of_other)
+            with keeping_global_streams() if for_training else nullcontext():
+                next(steps_of_other)
         if not are_equal(tuple(steps), expected[seed]):
             return False
     return True
 
 
-def are_independent(make_env: MakeEnv, make_other: MakeEnv) -> bool:
+def are_independent(make_env: MakeEnv, make_other: MakeEnv, for_training: bool = False) -> bool:
     """
     Whether some seeded episodes go alike alone and beside another copy.
 
     :param make_other: Makes that copy. If it has other parameters, sharing those shows too.
+    :param for_training: Then it does no harm if they share the global generators, or take their tasks in turn.
     """
     envs: list[gym.Env] = []
     with keeping_global_streams():
@@ -113,7 +118,7 @@ def are_independent(make_env: MakeEnv, make_other: MakeEnv) -> bool:
         try:
             envs.append(make_env())
             envs.append(make_other())
-            return _go_alike_beside_another(expected, envs)
+            return _go_alike_beside_another(expected, envs, for_training)
         except Exception:  # Its engine takes only one at a time.
             return False
         finally:

@@ -60,6 +60,14 @@ class Perturbation(gym.Wrapper, gym.utils.RecordConstructorArgs):
         """Check the level, and take it from the next reset on."""
         raise NotImplementedError
 
+    def entries(self) -> list[str]:
+        """The names of the sensors or motors that may each have a level of their own."""
+        return []
+
+    def set_entries(self, places: list[int], level: float) -> None:
+        """:param places: Among :meth:`entries`."""
+        raise NotImplementedError
+
     def is_as_written(self) -> bool:
         """Whether it steps as this package's class does, and not as a user's subclass."""
         own = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("sb3_robust."))

@@ -115,6 +115,11 @@ class Simulator(gym.Env):
         """:return: The compiled functions, or the reason that there are none."""
         return compile_program(*self._functions, program.form_of(self.action_space))
 
+    @property
+    def parameter_names(self) -> tuple[str, ...]:
+        """:return: Those of the parameters, in the order of their vector."""
+        return self._names
+
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("_names", ()):
             return self.parameters[name]

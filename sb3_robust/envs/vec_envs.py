@@ -17,9 +17,15 @@ def local_envs(env: VecEnv) -> list[gym.Env]:
     return inner.envs if isinstance(inner, DummyVecEnv) else []
 
 
+def _answers_for_envs(env: VecEnv) -> bool:
+    """Whether ``has_attr`` is known to tell the truth."""
+    inner = env.unwrapped
+    return isinstance(inner, DummyVecEnv | SubprocVecEnv) or type(inner).__module__.startswith("sb3_robust.")
+
+
 def attribute_of(env: VecEnv, name: str) -> list[object]:
     """Its value in each environment, or no values. Other people's VecEnvs often lack ``get_attr`` and ``has_attr``."""
-    if isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv):
+    if _answers_for_envs(env):
         return env.get_attr(name) if env.has_attr(name) else []
     try:
         return list(env.get_attr(name) or [])
@@ -29,7 +35,7 @@ def attribute_of(env: VecEnv, name: str) -> list[object]:
 
 def has_method(env: VecEnv, name: str) -> bool:
     """Whether ``env_method`` can call it."""
-    if isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv):
+    if _answers_for_envs(env):
         return env.has_attr(name)
     return any(map(callable, attribute_of(env, name)))
 

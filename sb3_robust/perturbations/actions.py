@@ -107,10 +107,10 @@ def _slipping(table: TransitionTable, probability: float) -> TransitionTable:
 class _EarlierAction(ActionPerturbation):
     """Plays an action from before. One that is now illegal gives way to the agent's own."""
 
-    _earlier: deque[Any]
+    earlier: deque[Any]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> ResetResult:
-        self._earlier.clear()
+        self.earlier.clear()
         return super().reset(seed=seed, options=options)
 
     def _if_legal(self, earlier: Any, own: Any) -> Any:
@@ -130,15 +130,15 @@ class StuckAction(_EarlierAction):
     def __init__(self, env: gym.Env, probability: float, *, use_masking: bool | None = None) -> None:
         super().__init__(env, use_masking, probability=probability)
         self.set_level(probability)
-        self._earlier = deque(maxlen=1)
+        self.earlier = deque(maxlen=1)
 
     def set_level(self, level: float) -> None:
         self.probability = validation.fraction("probability", level)
 
     def step(self, action: Any) -> StepResult:
-        if self.generator.random() < self.probability and self._earlier:
-            action = self._if_legal(self._earlier[0], action)
-        self._earlier.append(deepcopy(action))
+        if self.generator.random() < self.probability and self.earlier:
+            action = self._if_legal(self.earlier[0], action)
+        self.earlier.append(deepcopy(action))
         return self.play(action)
 
 
@@ -159,8 +159,8 @@ class DelayedAction(_EarlierAction):
 
     def set_level(self, level: int) -> None:
         self.delay = validation.whole_number("delay, a number of steps,", level, 0, 1e9)
-        self._earlier = deque(maxlen=self.delay + 1)
+        self.earlier = deque(maxlen=self.delay + 1)
 
     def step(self, action: Any) -> StepResult:
-        self._earlier.append(deepcopy(action))
-        return self.play(self._if_legal(self._earlier[0], action) if len(self._earlier) > self.delay else action)
+        self.earlier.append(deepcopy(action))
+        return self.play(self._if_legal(self.earlier[0], action) if len(self.earlier) > self.delay else action)

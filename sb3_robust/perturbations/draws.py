@@ -94,6 +94,12 @@ def count_step(draws: Draws, env: int, reward: float) -> None:
     draws.counts[env, N_STEPS] += 1
 
 
+def count_steps(draws: Draws, total_reward: float, n_steps: int) -> None:
+    """For a wrapper whose steps were made without it."""
+    draws.episode[0, -1] += total_reward
+    draws.counts[0, N_STEPS] += n_steps
+
+
 @inline
 def _remember(draws: Draws, env: int) -> None:
     episode, counts = draws.episode[env], draws.counts[env]

@@ -23,6 +23,12 @@ def place_for(env: gym.Env, wrapper: Any, level: float) -> gym.Wrapper | None:
     return None
 
 
+def entries_in(env: gym.Env, wrapper: Any) -> list[str]:
+    """The sensors or motors that the fault would act on, at its place."""
+    above = place_for(env, wrapper, wrapper.neutral_level)
+    return wrapper(env if above is None else above.env, wrapper.neutral_level).entries()
+
+
 def insert_fault(env: gym.Env, fault: Perturbation) -> gym.Env:
     """Move a fault into another environment. Return the outermost layer of that."""
     above = place_for(env, type(fault), fault.neutral_level)

@@ -4,7 +4,7 @@ import gymnasium as gym
 
 from sb3_robust.envs.perturbation import Perturbation
 from sb3_robust.perturbations.actions import ActionSlip, DelayedAction, StuckAction
-from sb3_robust.perturbations.actuators import ActionGain, ActionNoise
+from sb3_robust.perturbations.actuators import ActionGain, ActionLag, ActionNoise
 from sb3_robust.perturbations.jumps import RandomJump, WorstJump
 from sb3_robust.perturbations.observations import DelayedObservation, ObservationBias, ObservationNoise
 from sb3_robust.perturbations.parameters import find_parameter
@@ -21,6 +21,7 @@ PERTURBATIONS: dict[str, type[Perturbation]] = {
     "delayed_observation": DelayedObservation,
     "action_noise": ActionNoise,
     "action_gain": ActionGain,
+    "action_lag": ActionLag,
     "push": Push,
 }
 

@@ -43,6 +43,15 @@ def _by_part(name: str, level: Level, space: spaces.Space, lowest: float) -> Any
     return level_by_dimension(name, level, space, lowest) if is_float_box(space) else None  # type: ignore[arg-type]
 
 
+def _by_prefix(levels: np.ndarray | dict[str, Any], prefix: str = "") -> dict[str, np.ndarray]:
+    if not isinstance(levels, dict):
+        return {prefix: levels}
+    found = {}
+    for key, part in levels.items():
+        found |= _by_prefix(part, f"{prefix}{key}.")
+    return found
+
+
 class _AddedError(_SensorFault):
     def _levels(self, name: str, level: Level, lowest: float = -np.inf) -> Any:
         if (levels := _by_part(name, level, self.observation_space, lowest)) is None:
@@ -51,6 +60,19 @@ class _AddedError(_SensorFault):
                 "Try ActionSlip or RandomJump."
             )
         return levels
+
+    def _parts(self) -> dict[str, np.ndarray]:
+        """The levels of each Box, by the start of its entries' names."""
+        raise NotImplementedError
+
+    def entries(self) -> list[str]:
+        return [f"{prefix}{index}" for prefix, levels in self._parts().items() for index in range(levels.size)]
+
+    def set_entries(self, places: list[int], level: float) -> None:
+        first = 0
+        for levels in self._parts().values():
+            levels.flat[[place - first for place in places if 0 <= place - first < levels.size]] = level
+            first += levels.size
 
     def _error(self, level: np.ndarray) -> np.ndarray:
         return level
@@ -82,6 +104,9 @@ class ObservationNoise(_AddedError):
     def set_level(self, level: Level) -> None:
         self.scale = self._levels("scale", level, 0.0)
 
+    def _parts(self) -> dict[str, np.ndarray]:
+        return _by_prefix(self.scale)
+
     def _error(self, level: np.ndarray) -> np.ndarray:
         return level * self.generator.standard_normal(level.shape)
 
@@ -107,6 +132,9 @@ class ObservationBias(_AddedError):
     def set_level(self, level: Level) -> None:
         self.bias = self._levels("bias", level)
 
+    def _parts(self) -> dict[str, np.ndarray]:
+        return _by_prefix(self.bias)
+
     def _sense(self, observation: Any) -> Any:
         return self._add(observation, self.bias, self.observation_space)
 
@@ -127,15 +155,15 @@ class DelayedObservation(_SensorFault):
 
     def set_level(self, level: int) -> None:
         self.delay = validation.whole_number("delay, a number of steps,", level, 0, 1e9)
-        self._earlier: deque[Any] = deque(maxlen=self.delay + 1)
+        self.earlier: deque[Any] = deque(maxlen=self.delay + 1)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> ResetResult:
-        self._earlier.clear()
+        self.earlier.clear()
         return super().reset(seed=seed, options=options)
 
     def _sense(self, observation: Any) -> Any:
-        self._earlier.append(deepcopy(observation))  # An environment may write the next one into the same array.
-        late = deepcopy(self._earlier[0])
+        self.earlier.append(deepcopy(observation))  # An environment may write the next one into the same array.
+        late = deepcopy(self.earlier[0])
         if isinstance(late, dict) and MASK_KEY in late:
             late[MASK_KEY] = observation[MASK_KEY]
         return late

@@ -1,6 +1,8 @@
 """A shove now and then, for a MuJoCo robot."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium as gym
@@ -44,9 +46,11 @@ class Push(Perturbation):
     def step(self, action: Any) -> StepResult:
         if self.generator.random() >= self.probability:
             return self.env.step(action)
-        return self.step_pushed(action)
+        with self.pushing():
+            return self.env.step(action)
 
-    def step_pushed(self, action: Any) -> StepResult:
+    @contextmanager
+    def pushing(self) -> Iterator[None]:
         """The force goes in through a callback, since the environment may write its own over ``xfrc_applied``."""
         import mujoco
 
@@ -66,6 +70,6 @@ class Push(Perturbation):
 
         mujoco.set_mjcb_passive(add_force)
         try:
-            return self.env.step(action)
+            yield
         finally:
             mujoco.set_mjcb_passive(own_callback)

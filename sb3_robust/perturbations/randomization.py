@@ -27,7 +27,8 @@ class DomainRandomization(Setting):
     :param env: The environment to randomize.
     :param ranges: From names to ``(low, high)``, which is drawn from uniformly. A name is one that
         :func:`list_parameters` gives, a pattern such as ``"body_mass.*"``, or a perturbation's, such as
-        ``"action_slip"``. After the ends come any of "log", "int", "relative" and "shared". ``(x, x)`` fixes a value.
+        ``"action_slip"`` or, for one sensor, ``"observation_noise.3"``. After the ends come any of "log", "int",
+        "relative", "added" and "shared". ``(x, x)`` fixes a value.
         Whole ends on a whole-number parameter need "int" or "float".
     :param relative: Whether every parameter's draw multiplies the value that it had at first.
     :param adversary: The probability of a draw by the parameter adversary, which aims where returns have been lowest.
@@ -102,7 +103,7 @@ class DomainRandomization(Setting):
             if target.name not in names:
                 continue
             if isinstance(target.thing, Perturbation):
-                target.thing.set_level(self.checked_ranges[target.place].nominal)
+                target.take(self.checked_ranges[target.place].nominal)
             elif isinstance(target.thing, Parameter):
                 target.thing.write(target.thing.unshifted)
                 target.thing.settle()

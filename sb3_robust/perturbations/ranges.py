@@ -1,5 +1,6 @@
 """Ranges of parameters and of perturbations' levels, as users write them."""
 
+import fnmatch
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -11,14 +12,14 @@ import numpy as np
 from sb3_robust.common import validation
 from sb3_robust.envs.perturbation import Perturbation
 from sb3_robust.perturbations.draws import LOG, WHOLE, value_at
-from sb3_robust.perturbations.hardware import place_for
-from sb3_robust.perturbations.names import wrapper_named
-from sb3_robust.perturbations.parameters import find_parameter, find_parameters, is_pattern
+from sb3_robust.perturbations.hardware import entries_in, place_for
+from sb3_robust.perturbations.names import PERTURBATIONS, wrapper_named
+from sb3_robust.perturbations.parameters import find_parameter, find_parameters, is_pattern, list_parameters
 from sb3_robust.perturbations.parameters.base import Parameter
 
 RangesByName = Mapping[str, Sequence[float | str]]
 """From a name or a pattern to ``(low, high)``, followed by any of the words below."""
-_WORDS = ("log", "linear", "int", "float", "relative", "shared")
+_WORDS = ("log", "linear", "int", "float", "relative", "added", "shared")
 
 
 class Range(NamedTuple):
@@ -35,6 +36,8 @@ class Range(NamedTuple):
     """The names of those that it sets."""
     wrapper: type[Perturbation] | None = None
     """In place of those, the perturbation whose level it is."""
+    entries: tuple[int, ...] = ()
+    """The sensors or motors of that perturbation which get the level, or none for all."""
 
     @property
     def is_log(self) -> bool:
@@ -47,6 +50,16 @@ class Range(NamedTuple):
     @property
     def is_relative(self) -> bool:
         return "relative" in self.words
+
+    @property
+    def is_added(self) -> bool:
+        return "added" in self.words
+
+    def terms_for(self, parameter: Parameter) -> tuple[float, float]:
+        """What a value of the range is multiplied by, and what is then added, to give the parameter's."""
+        if self.is_added:
+            return 1.0, parameter.unshifted
+        return (float(parameter.nominal), 0.0) if self.is_relative else (1.0, 0.0)
 
     @property
     def scale(self) -> int:
@@ -79,16 +92,16 @@ class Range(NamedTuple):
         return (self.low, self.high, *self.words) if fixed is None else (fixed, fixed, *self.words)
 
 
-def _read_written(name: str, given: object) -> Range:
+def read_written(name: str, given: object) -> Range:
     if not isinstance(given, list | tuple | np.ndarray) or len(given) < 2:
         raise ValueError(
-            f'The range of {name} must be (low, high), then any of "log", "int", "relative" and "shared", not '
+            f'The range of {name} must be (low, high), then any of "log", "int", "relative", "added" and "shared", not '
             f"{given!r:.60}. (x, x) fixes a value."
         )
     ends = [int(end) if isinstance(end, bool) else end for end in given[:2]]
     low, high = (validation.number(f"Each end of the range of {name}", end) for end in ends)
     words = tuple(validation.one_of(f"A word after the range of {name}", word, _WORDS) for word in given[2:])
-    for one, other in (("log", "linear"), ("int", "float")):
+    for one, other in (("log", "linear"), ("int", "float"), ("relative", "added")):
         if one in words and other in words:
             raise ValueError(f'The range of {name} cannot be both "{one}" and "{other}".')
     if low > high:
@@ -128,26 +141,70 @@ def _setting(written: Range, name: str, parameters: list[Parameter], multiplies:
     is_relative = multiplies and not has_switch
     nominals = {each.unshifted / each.nominal if is_relative else each.unshifted for each in parameters}
     nominal = nominals.pop() if len(nominals) == 1 else math.nan
+    if written.is_added:
+        nominal = 0.0
     checked = written._replace(name=name, nominal=nominal, parameters=tuple(each.name for each in parameters))
     is_count = not is_relative and any(isinstance(each.nominal, Integral) for each in parameters)
     return _with_wholeness(_with_word(checked, "relative", is_relative), has_switch, is_count)
 
 
+def _range_of_level(written: Range, env: gym.Env, wrapper: type[Perturbation]) -> Range:
+    if written.is_relative or written.is_added:
+        raise ValueError(
+            f'The range of {written.name} is a perturbation\'s level, which cannot be "relative" or "added".'
+        )
+    checked = _with_wholeness(written, wrapper.has_whole_levels, False)
+    try:
+        for level in (checked.low, checked.high):
+            place_for(env, wrapper, level)
+    except ValueError as error:
+        raise ValueError(f"The range of {written.name} is impossible. {error}") from None
+    return checked._replace(nominal=wrapper.neutral_level, wrapper=wrapper)
+
+
+def _wrapper_of_entries(name: object, env: gym.Env) -> type[Perturbation] | None:
+    """For a name like "observation_noise.3", unless the environment has parameters of that name."""
+    fault, dot, _ = str(name).partition(".")
+    if not dot or fault not in PERTURBATIONS or any(each.startswith(f"{fault}.") for each in list_parameters(env)):
+        return None
+    return PERTURBATIONS[fault]
+
+
+def _ranges_of_entries(checked: Range, env: gym.Env, named: set[str]) -> list[Range]:
+    """One for a sensor, a motor or a key of a Dict, or one for each entry that a pattern matches."""
+    assert checked.wrapper is not None
+    fault = checked.name.partition(".")[0]
+    names = [f"{fault}.{entry}" for entry in entries_in(env, checked.wrapper)]
+    if is_pattern(checked.name):
+        matches = [each for each in names if fnmatch.fnmatchcase(each, checked.name)]
+        places = [
+            names.index(each)
+            for each in matches
+            if each not in named and each.rpartition(".")[0] not in named - {fault}
+        ]
+    else:
+        matches = [each for each in names if f"{each}.".startswith(f"{checked.name}.")]
+        places = [names.index(each) for each in matches]
+    if not matches:
+        listed = (
+            f"It has: {', '.join(names[:20])}{', and more' * (len(names) > 20)}." if names else f"Write {fault} alone."
+        )
+        raise ValueError(f"{checked.name} names no sensor or motor that {fault} acts on. {listed}")
+    if is_pattern(checked.name) and ("shared" not in checked.words or not places):
+        return [checked._replace(name=names[place], entries=(place,)) for place in places]
+    return [checked._replace(entries=tuple(places))]
+
+
 def _ranges_of(written: Range, env: gym.Env, relative: bool, named: set[str]) -> list[Range]:
     """:param named: The parameters that have a range under their own name, which a pattern leaves alone."""
     name = written.name
+    wrapper = _wrapper_of_entries(name, env)
+    if wrapper is not None:
+        return _ranges_of_entries(_range_of_level(written, env, wrapper), env, named)
     wrapper = None if is_pattern(name) else wrapper_named(name, env)
     if wrapper is not None:
-        if written.is_relative:
-            raise ValueError(f'The range of {name} is a perturbation\'s level, which cannot be "relative".')
-        checked = _with_wholeness(written, wrapper.has_whole_levels, False)
-        try:
-            for level in (checked.low, checked.high):
-                place_for(env, wrapper, level)
-        except ValueError as error:
-            raise ValueError(f"The range of {name} is impossible. {error}") from None
-        return [checked._replace(nominal=wrapper.neutral_level, wrapper=wrapper)]
-    multiplies = relative or written.is_relative
+        return [_range_of_level(written, env, wrapper)]
+    multiplies = written.is_relative or (relative and not written.is_added)
     parameters = find_parameters(env.unwrapped, name, multiplies)
     if is_pattern(name):
         parameters = [each for each in parameters if each.name not in named]
@@ -169,8 +226,8 @@ def _check_values(groups: Sequence[Sequence[Range]], core: gym.Env) -> None:
             if name in parameters:
                 raise ValueError(f"{name} is in two of the ranges. Narrow a pattern, or give it a range by its name.")
             parameters[name] = find_parameter(core, name)
-            factor = parameters[name].nominal if each.is_relative else 1
-            values[name] = [factor * each.low, factor * each.high]
+            factor, offset = each.terms_for(parameters[name])
+            values[name] = [factor * each.low + offset, factor * each.high + offset]
             for value in values[name]:
                 parameters[name].check(value)
     lowest = {name: min(ends) for name, ends in values.items()}
@@ -192,6 +249,6 @@ def read_ranges(ranges: RangesByName, env: gym.Env, relative: bool) -> list[Rang
     if not isinstance(relative, bool | np.bool_):
         raise ValueError(f"relative must be True or False, not {relative!r}.")
     named = {name for name in ranges if not is_pattern(name)}
-    groups = [_ranges_of(_read_written(name, given), env, bool(relative), named) for name, given in ranges.items()]
+    groups = [_ranges_of(read_written(name, given), env, bool(relative), named) for name, given in ranges.items()]
     _check_values(groups, env.unwrapped)
     return [each for group in groups for each in group]

@@ -30,21 +30,27 @@ class Target:
     :ivar thing: A parameter, a fault, or the target of a randomization inside whose draws this range multiplies.
     :ivar place: That of its range.
     :ivar factor: What the range's value is multiplied by.
-    :ivar outer_factor: The same, from a randomization outside.
+    :ivar offset: What is then added.
+    :ivar entries: The sensors or motors of a fault which get the value, or none for all.
+    :ivar outer_factor: What the result is multiplied by, from a randomization outside.
     """
 
     name: str
     thing: "Parameter | Perturbation | Target"
     place: int
     factor: float = 1.0
+    offset: float = 0.0
+    entries: tuple[int, ...] = ()
     outer_factor: float = 1.0
 
     def take(self, value: float) -> None:
-        value = self.outer_factor * self.factor * value
+        value = self.outer_factor * (self.factor * value + self.offset)
         if isinstance(self.thing, Parameter):
             self.thing.write(value)
         elif isinstance(self.thing, Target):
             self.thing.outer_factor = value
+        elif self.entries:
+            self.thing.set_entries(list(self.entries), value)
         else:
             self.thing.set_level(value)
 
@@ -79,18 +85,24 @@ class Setting(Perturbation):
             for name in each.parameters:
                 self.targets.append(self._target_of_parameter(name, place))
         # Parameters come first, since a perturbation may read them.
-        for place, each in enumerate(checked):
+        # The level of one sensor or motor comes after that of all.
+        for place, each in sorted(enumerate(checked), key=lambda pair: bool(pair[1].entries)):
             if each.wrapper is not None:
-                free_from_draws(self.env, [each.name])
-                if each.name not in self._faults:
-                    self.env, self._faults[each.name] = with_fault(self.env, each.wrapper, each.low)
-                self.targets.append(Target(each.name, self._faults[each.name], place))
+                self.targets.append(self._target_of_fault(each, each.wrapper, place))
+
+    def _target_of_fault(self, each: Range, wrapper: type[Perturbation], place: int) -> Target:
+        free_from_draws(self.env, [each.name])
+        name = each.name.partition(".")[0]
+        if name not in self._faults:
+            level = wrapper.neutral_level if each.entries else each.low
+            self.env, self._faults[name] = with_fault(self.env, wrapper, level)
+        return Target(each.name, self._faults[name], place, entries=each.entries)
 
     def _target_of_parameter(self, name: str, place: int) -> Target:
         free_from_draws(self.env, [name])
         parameter = find_parameter(self.unwrapped, name)
-        factor = float(parameter.nominal) if self.checked_ranges[place].is_relative else 1.0
-        return Target(name, parameter, place, factor)
+        factor, offset = self.checked_ranges[place].terms_for(parameter)
+        return Target(name, parameter, place, factor, offset)
 
     def added_faults(self) -> list[Perturbation]:
         return list(self._faults.values())
@@ -131,7 +143,7 @@ class Setting(Perturbation):
 
     def _remake_if_stale(self) -> None:
         """The user's function comes first, since what it makes has a constructor of its own."""
-        if not self._has_keywords():
+        if not self.has_keywords():
             return
         for recipe_of in (factory_recipe, constructor_recipe):
             recipe = recipe_of(self.unwrapped)
@@ -145,7 +157,7 @@ class Setting(Perturbation):
             self._needs_seed = True
             self._take_over(settings)
 
-    def _has_keywords(self) -> bool:
+    def has_keywords(self) -> bool:
         return any(isinstance(parameter, Keyword) for parameter in self.parameters())
 
     def _take_over(self, earlier_settings: list["Setting"]) -> None:
@@ -165,7 +177,7 @@ class Setting(Perturbation):
         """The environment's own fault, whose level a range sets, has been made again with it."""
         self.env, self._faults[name] = with_fault(self.env, wrapper, wrapper.neutral_level)
         for target in self.targets:
-            if target.name == name:
+            if isinstance(target.thing, wrapper):
                 target.thing = self._faults[name]
 
     def _put_back_undone(self) -> bool:
@@ -176,7 +188,7 @@ class Setting(Perturbation):
 
     def _seed_for(self, seed: int | None) -> int | None:
         """An environment that has just been made has no random stream to go on from."""
-        if not self._has_keywords():
+        if not self.has_keywords():
             return seed
         if seed is not None:
             self._seeds = spawn_generator(seed, _REMAKING_STREAM)

@@ -1,14 +1,16 @@
 """The parameters of a MuJoCo model. Each changes the model as an edit of its XML file would."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 from sb3_robust.perturbations.parameters.base import Gravity, Parameter, check_positive
 from sb3_robust.perturbations.parameters.mujoco_simulation import simulation_of
+
+if TYPE_CHECKING:
+    from mujoco import MjModel
 
 _AXES = ("x", "y", "z")
 _FREE_JOINT = 0
@@ -21,7 +23,7 @@ class _Entry(Parameter):
     changes_constants: ClassVar[bool] = False
     """Whether MuJoCo derives constants from it."""
 
-    def __init__(self, core: Any, name: str, part: int) -> None:
+    def __init__(self, core: gym.Env, name: str, part: int) -> None:
         self._part = part
         super().__init__(core, name)
 
@@ -34,7 +36,7 @@ class _Entry(Parameter):
         return self._simulation.model
 
     @staticmethod
-    def is_had_by(model: Any, part: int) -> bool:
+    def is_had_by(model: "MjModel", part: int) -> bool:
         return True
 
     def _entries(self) -> np.ndarray:
@@ -65,12 +67,12 @@ class _Mass(_Entry):
 
     part_kind, changes_constants = "body", True
 
-    def __init__(self, core: Any, name: str, part: int) -> None:
+    def __init__(self, core: gym.Env, name: str, part: int) -> None:
         super().__init__(core, name, part)
         self._inertia = self._model.body_inertia[part].copy()
 
     @staticmethod
-    def is_had_by(model: Any, part: int) -> bool:
+    def is_had_by(model: "MjModel", part: int) -> bool:
         return model.body_mass[part] > 0
 
     def check(self, value: float) -> None:
@@ -96,12 +98,17 @@ class _CentreOfMass(_Entry):
             )
 
     def _write(self, value: float) -> None:
-        model, body, before = self._model, self._part, self._model.body_ipos[self._part].copy()
+        import mujoco
+
+        model = self._model
+        body = self._part
+        before = model.body_ipos[body].copy()
         super()._write(value)
         # The boxes by which collisions are found are placed relative to the centre of mass, and must stay put.
-        frame = Rotation.from_quat(np.roll(model.body_iquat[body], -1))
+        frame = np.empty(9)
+        mujoco.mju_quat2Mat(frame, model.body_iquat[body])
         boxes = slice(model.body_bvhadr[body], model.body_bvhadr[body] + model.body_bvhnum[body])
-        model.bvh_aabb[boxes, :3] -= frame.apply(model.body_ipos[body] - before, inverse=True)
+        model.bvh_aabb[boxes, :3] -= (model.body_ipos[body] - before) @ frame.reshape(3, 3)
 
 
 class _Friction(_Entry):
@@ -152,7 +159,7 @@ class _PairFriction(_Entry):
     part_kind = "pair"
 
     @staticmethod
-    def is_had_by(model: Any, part: int) -> bool:
+    def is_had_by(model: "MjModel", part: int) -> bool:
         return model.pair_dim[part] > 1
 
     def _entries(self) -> np.ndarray:
@@ -184,7 +191,7 @@ class _Gear(_Entry):
 
     part_kind, changes_constants = "actuator", True
 
-    def __init__(self, core: Any, name: str, part: int) -> None:
+    def __init__(self, core: gym.Env, name: str, part: int) -> None:
         self.core, self._part = core, part
         self._gears = self._rows().copy()
         super().__init__(core, name, part)
@@ -213,13 +220,13 @@ class _PositionGain(_Entry):
     part_kind = "actuator"
     column = 1
 
-    def __init__(self, core: Any, name: str, part: int) -> None:
+    def __init__(self, core: gym.Env, name: str, part: int) -> None:
         super().__init__(core, name, part)
         gain, bias = self._model.actuator_gainprm[part], self._model.actuator_biasprm[part]
         self._is_also_gain = gain[0] == self.nominal != 0 and not bias[1 : self.column].any()
 
     @staticmethod
-    def is_had_by(model: Any, part: int) -> bool:
+    def is_had_by(model: "MjModel", part: int) -> bool:
         return _is_servo(model, part) and model.actuator_biasprm[part, 1] < 0
 
     def read(self) -> float:
@@ -235,11 +242,11 @@ class _SpeedGain(_PositionGain):
     column = 2
 
     @staticmethod
-    def is_had_by(model: Any, part: int) -> bool:
+    def is_had_by(model: "MjModel", part: int) -> bool:
         return _is_servo(model, part)
 
 
-def _is_servo(model: Any, actuator: int) -> bool:
+def _is_servo(model: "MjModel", actuator: int) -> bool:
     from mujoco import mjtBias
 
     return mjtBias(model.actuator_biastype[actuator]).name in ("mjBIAS_AFFINE", "mjBIAS_SO3")
@@ -252,15 +259,52 @@ class _Gravity(_Entry):
         return self._model.opt.gravity[2:]
 
 
-class _TimeStep(_Entry):
-    def read(self) -> float:
-        return self._model.opt.timestep
+class _ForceLimit(_Entry):
+    """The end of an actuator's ``forcerange`` that lies further from 0. The other keeps its proportion to it."""
 
-    def check(self, value: float) -> None:
-        check_positive(self.name, value)
+    part_kind = "actuator"
+
+    def __init__(self, core: gym.Env, name: str, part: int) -> None:
+        super().__init__(core, name, part)
+        self._range = self._model.actuator_forcerange[part].copy()
+
+    @staticmethod
+    def is_had_by(model: "MjModel", part: int) -> bool:
+        return bool(model.actuator_forcelimited[part])
+
+    def read(self) -> float:
+        return float(np.abs(self._model.actuator_forcerange[self._part]).max())
 
     def _write(self, value: float) -> None:
-        self._model.opt.timestep = value
+        self._model.actuator_forcerange[self._part] = self._range * (value / self.nominal)
+
+
+class _Wind(_Entry):
+    def _entries(self) -> np.ndarray:
+        return self._model.opt.wind[_AXES.index(self.name[-1]) :][:1]
+
+    def check(self, value: float) -> None:
+        """It may blow either way."""
+
+    def why_idle(self, value: float, others: Mapping[str, float]) -> str | None:
+        if self._model.opt.density or self._model.opt.viscosity or others.keys() & {"density", "viscosity"}:
+            return None
+        return 'the model has no air. Give it some: "density": (1.2, 1.2).'
+
+
+class _Option(_Entry):
+    """A number of ``<option>``."""
+
+    def read(self) -> float:
+        return getattr(self._model.opt, self.name)
+
+    def _write(self, value: float) -> None:
+        setattr(self._model.opt, self.name, value)
+
+
+class _TimeStep(_Option):
+    def check(self, value: float) -> None:
+        check_positive(self.name, value)
 
 
 _OF_PARTS: dict[str, type[_Entry]] = {
@@ -271,15 +315,22 @@ _OF_PARTS: dict[str, type[_Entry]] = {
     "actuator_gear.{}": _Gear,
     "actuator_kp.{}": _PositionGain,
     "actuator_kv.{}": _SpeedGain,
+    "actuator_forcelimit.{}": _ForceLimit,
     "dof_armature.{}": _OfEachAxis,
     "dof_frictionloss.{}": _OfEachAxis,
     "jnt_stiffness.{}": _OfJoint,
     **{f"body_ipos.{{}}.{axis}": _CentreOfMass for axis in _AXES},
 }
-_OF_THE_WHOLE: dict[str, type[_Entry]] = {"gravity": _Gravity, "timestep": _TimeStep}
+_OF_THE_WHOLE: dict[str, type[_Entry]] = {
+    "gravity": _Gravity,
+    "timestep": _TimeStep,
+    "density": _Option,
+    "viscosity": _Option,
+    **{f"wind.{axis}": _Wind for axis in _AXES},
+}
 
 
-def _part_names(model: Any, kind: str) -> list[str]:
+def _part_names(model: "MjModel", kind: str) -> list[str]:
     """A part that has no name goes by its number."""
     counts = {"body": model.nbody, "geom": model.ngeom, "pair": model.npair, "joint": model.njnt}
     counts["actuator"] = len(model.actuator_gaintype)

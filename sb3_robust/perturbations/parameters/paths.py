@@ -30,7 +30,7 @@ def _is_sequence(holder: object) -> bool:
 
 def get(holder: object, key: Hashable) -> object:
     try:
-        if isinstance(holder, Mapping):
+        if hasattr(type(holder), "keys") and isinstance(holder, Mapping):  # The first test is far quicker.
             return holder[key]
         if isinstance(key, int) and isinstance(holder, np.ndarray | list | tuple):
             return holder[key]
