@@ -90,7 +90,8 @@ class Layer(NamedTuple):
         else:
             limit = self.settings["limit"]
             for key, (mean, deviation) in self.scales().items():
-                parts[key] = np.clip((parts[key] - mean) / deviation, -limit, limit).astype(np.float32)
+                if key in parts:
+                    parts[key] = np.clip((parts[key] - mean) / deviation, -limit, limit).astype(np.float32)
         return parts.get(None, parts)
 
     def rescale(self, action: np.ndarray) -> np.ndarray:

@@ -17,6 +17,18 @@ class Step(NamedTuple):
     tensors: dict[str, th.Tensor]
 
 
+AS_IN_PPO: dict[str, object] = {
+    "normalize": False,
+    "traces": (),
+    "parameter_adversary": 0.5,
+    "n_jobs": 1,
+    "_ranges": None,
+    "_n_envs_asked": None,
+    "_has_usual_rollouts": False,
+    "_log_std_init": None,
+}
+"""The settings that format 4 added to RobustPPO, as SB3's own PPO would have them."""
+
 _STEPS = {
     2: Step(
         # Format 1 read no masks, and scaled by the raw Box even under VecNormalize.
@@ -48,8 +60,8 @@ _STEPS = {
         },
         {"reading_fit": th.zeros((0, 0), dtype=th.float64), "readings": th.zeros((0, 0), dtype=th.float64)},
     ),
-    # Its wrapping also holds the statistics of rewards.
-    4: Step({}, {}),
+    # Earlier models of RobustPPO scale nothing themselves, and remember whole observations.
+    4: Step(AS_IN_PPO | {"_keeps_changes": False}, {}),
 }
 FORMAT_VERSION = max(_STEPS)
 

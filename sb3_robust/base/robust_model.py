@@ -18,11 +18,12 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import json_to_data, load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule, TensorDict
 from stable_baselines3.common.utils import FloatSchedule
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_robust.base.endless_evaluation import cap_evaluations, uncap_evaluations
+from sb3_robust.base.in_workers import Workers
 from sb3_robust.base.layers import Layer, keys_normalized_by, normalized_keys
-from sb3_robust.base.migrations import FORMAT_VERSION, added_settings
+from sb3_robust.base.migrations import AS_IN_PPO, FORMAT_VERSION, added_settings
 from sb3_robust.base.saving import Location, check_is_from, read_whole, saving
 from sb3_robust.base.schedules import step_size
 from sb3_robust.base.statistics import guarding_statistics, restore_statistics
@@ -272,7 +273,7 @@ class RobustModel(BaseAlgorithm):
 
     def _record_workers(self, is_interrupted: bool) -> None:
         """They may be closed by the time that the model is saved. Ctrl-C has reached them too."""
-        if self.env is not None and isinstance(self.env.unwrapped, SubprocVecEnv):
+        if self.env is not None and isinstance(self.env.unwrapped, Workers):
             note_of(self.env.unwrapped).is_interrupted = is_interrupted
             self._wrapping = record_of(self, layers_in(self.env, trusts_notes=True))
 
@@ -339,13 +340,16 @@ class RobustModel(BaseAlgorithm):
         Choose an action. No adversary plays here.
 
         :param observation: One observation, or a batch. NaN and infinity are refused.
-        :param state: For a ``RobustPPO`` with a ``history``, what the last call returned.
+        :param state: For a ``RobustPPO`` with a memory, what the last call returned.
         :param episode_start: For such a model, whether each observation is the first of an episode. Pass True at first.
         :param deterministic: If False, explore as in training.
         :return: The action or the actions, and the state for the next call.
         """
-        self._observations.check(observation)
+        self._check_observation(observation)
         return super().predict(observation, state, episode_start, deterministic)  # type: ignore[arg-type]
+
+    def _check_observation(self, observation: Observation) -> None:
+        self._observations.check(observation)
 
     def save(self, path: Location, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """
@@ -394,7 +398,7 @@ class RobustModel(BaseAlgorithm):
             return (
                 content,
                 saved,
-                dict.fromkeys(_SET_SETTINGS) | {"uncertainty_set": ActionSet.name, "contamination": 0},
+                dict.fromkeys(_SET_SETTINGS) | {"uncertainty_set": ActionSet.name, "contamination": 0} | AS_IN_PPO,
             )
         check_is_from(cls.algorithm_name, saved, name)
         return content, saved, added_settings(saved["format_version"])
@@ -428,6 +432,7 @@ class RobustModel(BaseAlgorithm):
                 raise ValueError(f"The parameter {name} holds NaN. Use an earlier checkpoint.")
         if layers is not None:
             self._check_takes_units_of(layers)
+        self._prepare_for_parameters(given)
         super().set_parameters(self._optional_parameters() | given, exact_match, self.device)
         if layers is not None and "policy" in given:
             self._normalized_keys = keys_normalized_by(layers)
@@ -436,6 +441,9 @@ class RobustModel(BaseAlgorithm):
 
     def _check_takes_units_of(self, layers: list[Layer]) -> None:
         """Refuse parameters that were learned in units which this policy cannot take."""
+
+    def _prepare_for_parameters(self, given: dict[str, Any]) -> None:
+        """Make the model fit them, where they come from a model of another form."""
 
     def _optional_parameters(self) -> dict[str, Any]:
         """Those that a model of ``ordinary_algorithm`` lacks, as they are now."""
@@ -447,7 +455,7 @@ class RobustModel(BaseAlgorithm):
         validation.reject_unknown(f"{cls.algorithm_name}.load", overrides, cls.keywords())
         for name in cls._fixed_on_loading:
             own = saved.get(name, False)
-            if overrides.get(name, own) != own:
+            if not _same(overrides.get(name, own), own):
                 raise ValueError(
                     f"{name} cannot change on loading: the policy was built with {name}={own}. Make a new model."
                 )
@@ -468,6 +476,11 @@ class RobustModel(BaseAlgorithm):
                 f"policy_kwargs cannot change on loading: the model was learned with {self.policy_kwargs}. "
                 "Give those or none, or train a new model."
             )
+
+    @classmethod
+    def _env_to_load_with(cls, env: Any, saved: dict[str, Any], overrides: dict[str, Any]) -> GymEnv | None:
+        """What SB3 gets for the user's ``env``. Overrides that go with it are turned into attributes."""
+        return maybe_make_env(env, verbose=0) if isinstance(env, str) else env
 
     def _finish_loading(self, overrides: dict[str, Any]) -> None:
         """Whatever must follow once the parameters are in."""
@@ -497,7 +510,7 @@ class RobustModel(BaseAlgorithm):
         :return: A new model.
         """
         content, saved, lacking = cls._read(path)
-        cls._check_overrides(saved, overrides)
+        cls._check_overrides(lacking | saved, overrides)
         policy_kwargs = overrides.pop("policy_kwargs", None)
         if "stats_window_size" in overrides:
             overrides["_stats_window_size"] = overrides.pop("stats_window_size")
@@ -505,8 +518,7 @@ class RobustModel(BaseAlgorithm):
         if not isinstance(before["uncertainty_set"], str):  # A user's function, which is still pickled here.
             before["uncertainty_set"] = "saved.function"
         dropped = dict.fromkeys(before.keys() - overridden(before, overrides).keys())
-        if isinstance(env, str):
-            env = maybe_make_env(env, verbose=0)
+        env = cls._env_to_load_with(env, lacking | saved, overrides)
         arguments: Any = (content, env, cls._fixed_device or device, custom_objects, print_system_info, force_reset)
         attributes: dict[str, Any] = lacking | dropped | cls._implied_by(saved, overrides) | overrides
         try:

@@ -97,7 +97,7 @@ class SharedAdversaryCallback(BaseCallback):
             )
         is_quick = getattr(self.model.policy, "optimizer", None) is None and not hasattr(self.model, "replay_buffer")
         n_steps = _STEPS_FOR_QUICK_LEARNERS if is_quick else STEPS_BETWEEN_AIMS
-        aims_itself = hasattr(self.model, "_parameter_adversary")
+        aims_itself = hasattr(self.model, "_shared_adversary")
         self.eval_freq = 0 if aims_itself else max(n_steps // self.training_env.num_envs, 1)
 
     def _on_step(self) -> bool:

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 
 import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_robust.base.in_workers import Workers
 from sb3_robust.base.layers import NORMALIZE, REWARDS, Layer, Wrapper, gym_wrappers, statistics_of
 from sb3_robust.envs.vec_envs import local_envs, vec_wrappers
 
@@ -45,7 +46,7 @@ def restore_statistics(layers: Sequence[Layer], env: VecEnv) -> None:
     for each in local_envs(env):
         give_statistics(layers, gym_wrappers(each))
     workers = env.unwrapped
-    if isinstance(workers, SubprocVecEnv):
+    if isinstance(workers, Workers):
         for layer in _learned(layers):
             name = _ATTRIBUTES.get(layer.name)
             if name is not None and workers.has_attr(name):

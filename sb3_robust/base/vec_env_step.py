@@ -19,7 +19,7 @@ from sb3_robust.base.statistics import checkpoint_of
 from sb3_robust.base.worker_layers import note_of, take_note
 from sb3_robust.common.classes import has_own_methods
 from sb3_robust.common.masks import MASK_KEY, parse_masks
-from sb3_robust.common.spaces import Actions, Observation, Observations
+from sb3_robust.common.spaces import Actions, Observation, Observations, refuse_rewards
 from sb3_robust.envs.legal_actions import MaskSource, mask_in
 
 _STEPS_BETWEEN_NOTES = 64
@@ -209,7 +209,3 @@ def last_observation(info: dict[str, Any], env: VecEnv) -> Observation:
             "target needs. Make it give that, as SB3's VecEnvs do."
         )
     return info["terminal_observation"]
-
-
-def refuse_rewards(rewards: np.ndarray) -> ValueError:
-    return ValueError(f"The environment gave the rewards {rewards}. A reward must be finite, also as a float32.")

@@ -1,12 +1,12 @@
-"""The wrappers inside a SubprocVecEnv. They are noted as data, since the workers may be gone when they are needed."""
+"""The wrappers in worker processes. They are noted as data, since the workers may be gone when they are needed."""
 
 from contextlib import suppress
 from dataclasses import dataclass
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import SubprocVecEnv
 
+from sb3_robust.base.in_workers import Workers, call_on_wrappers
 from sb3_robust.base.layers import NORMALIZE, REWARDS, Layer, describe, gym_wrappers
 from sb3_robust.base.statistics import restore_statistics
 
@@ -21,17 +21,11 @@ class Note:
     is_interrupted: bool = False
 
 
-class _Describing(type):
-    def __instancecheck__(cls, env: gym.Env) -> bool:
-        vars(env)["described_layers"] = describe(gym_wrappers(env))
-        return True
+def _layers_of(env: gym.Env) -> list[Layer]:
+    return describe(gym_wrappers(env))
 
 
-class _Describe(metaclass=_Describing):
-    """The test of ``env_is_wrapped`` is the only code of ours that a SubprocVecEnv will run on its environments."""
-
-
-def note_of(workers: SubprocVecEnv) -> Note:
+def note_of(workers: Workers) -> Note:
     return vars(workers).setdefault(_NOTE, Note())
 
 
@@ -51,15 +45,14 @@ def _holds_nan(layers: list[Layer]) -> bool:
     return not all(np.isfinite(each.var).all() for each in statistics)
 
 
-def take_note(workers: SubprocVecEnv) -> bool:
+def take_note(workers: Workers) -> bool:
     """Ask the workers, if they can answer. Return whether they did."""
     note = note_of(workers)
     are_alive = not workers.closed and all(process.is_alive() for process in workers.processes)
     if workers.waiting or note.is_interrupted or not are_alive:
         return False
     with suppress(EOFError, ConnectionError):
-        are_wrapped = workers.env_is_wrapped(_Describe)  # type: ignore[arg-type]
-        layers = pooled(workers.get_attr("described_layers", np.flatnonzero(are_wrapped).tolist()))
+        layers = pooled(call_on_wrappers(workers, _layers_of))
         if _holds_nan(layers) and note.layers is not None:
             restore_statistics(note.layers, workers)
         else:

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_robust.base.in_workers import Workers
 from sb3_robust.base.layers import NORMALIZE, REWARDS, Layer, describe, gym_wrappers, keys_normalized_by, statistics_of
 from sb3_robust.base.statistics import restore_statistics
 from sb3_robust.base.worker_layers import note_of, pooled, take_note
@@ -28,7 +29,7 @@ _STEPS_TO_JUDGE = 200
 
 def _inner_layers(env: VecEnv, trusts_notes: bool) -> list[Layer] | None:
     workers = env.unwrapped
-    if isinstance(workers, SubprocVecEnv):
+    if isinstance(workers, Workers):
         is_current = take_note(workers) or trusts_notes
         layers = copy.deepcopy(note_of(workers).layers)
         if is_current or layers is None:

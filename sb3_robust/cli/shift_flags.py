@@ -18,6 +18,9 @@ from sb3_robust.robustness.shifts import Shifts, at_levels, over_ranges
 def _name_and_rest(text: str) -> tuple[str, str]:
     name, _, rest = text.partition("=")
     may_have_hyphens = "." in name or is_pattern(name)  # As the name of a part of a MuJoCo model may.
+    first, dot, others = name.partition(".")
+    if first.replace("-", "_") in PERTURBATIONS:
+        return first.replace("-", "_") + dot + others, rest
     return (name if may_have_hyphens else name.replace("-", "_")), rest
 
 
@@ -57,7 +60,8 @@ def add_shift_flags(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         metavar="NAME=LOW:HIGH",
-        help="such as length=0.125:4:log or 'body_mass.*=0.8:1.2:relative'. Add any of :log, :int, :relative, :shared",
+        help="such as length=0.125:4:log or 'body_mass.*=0.8:1.2:relative'. Add any of :log, :int, :relative, "
+        ":added, :shared",
     )
     add("--relative", action="store_true", help="a parameter's range multiplies its value")
     add(

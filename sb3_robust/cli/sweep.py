@@ -19,6 +19,7 @@ from rl_zoo3.utils import StoreDict
 from sb3_robust.cli.shift_flags import add_shift_flags, scoring_of, shifts_of
 from sb3_robust.common import validation
 from sb3_robust.common.files import csv_of_frame, png_of, write_keeping_earlier
+from sb3_robust.common.processes import checked_n_jobs
 from sb3_robust.kernels.sets import SETS, class_of, make_set, overridden
 from sb3_robust.robustness.selection.criteria import CRITERIA
 from sb3_robust.robustness.selection.evidence import draw_evidence, summary, table_in_words
@@ -27,7 +28,6 @@ from sb3_robust.robustness.selection.runner import Runner
 from sb3_robust.robustness.selection.study import Study, checked_trainings
 from sb3_robust.robustness.selection.variants import NO_SET, NOMINAL, ORDINARY, TRAININGS, Variant
 from sb3_robust.robustness.selection.verdict import advice, finalists, verdict
-from sb3_robust.robustness.workers import checked_n_jobs
 from sb3_robust.zoo import register
 from sb3_robust.zoo.environments import unshifted_env_maker, unshifted_wrappers
 from sb3_robust.zoo.manager import ALGORITHMS, RobustExperimentManager

@@ -105,6 +105,9 @@ class Inputs:
                 "If the program that runs the file will do that itself, pass already_wrapped=True."
             )
         self.space = self.seeing[0].observation_space if self.seeing else model.observation_space
+        critic_keys = getattr(model.policy, "critic_keys", ())
+        if isinstance(self.space, spaces.Dict):
+            self.space = spaces.Dict([(key, part) for key, part in self.space.items() if key not in critic_keys])
         self.action_space = acting[0].action_space if acting else model.action_space
         self.parts = parts_of(self.space)
         self.labels = labels_of_model(model)

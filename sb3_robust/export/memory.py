@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch as th
-from stable_baselines3.common.policies import BaseModel
+from stable_baselines3.common.policies import BaseModel, BasePolicy
 
 from sb3_robust.common.classes import class_path
 from sb3_robust.ppo.policy import HistoryPolicy
@@ -11,12 +11,14 @@ from sb3_robust.ppo.policy import HistoryPolicy
 STATE, EPISODE_START, NEXT_STATE = "state", "episode_start", "next_state"
 
 
-def state_size(policy: Any) -> int:
+def state_size(policy: BasePolicy) -> int:
     """0 for a policy with no memory, or with one of an unknown kind."""
     if isinstance(policy, HistoryPolicy):
-        return 1 + policy.past_width if policy.history else 0
+        return 1 + policy.past_width if policy.past_width else 0
     if class_path(policy).startswith("sb3_contrib.common.recurrent.policies."):
-        return 2 * policy.lstm_actor.num_layers * policy.lstm_actor.hidden_size
+        lstm = policy.get_submodule("lstm_actor")
+        assert isinstance(lstm, th.nn.LSTM)
+        return 2 * lstm.num_layers * lstm.hidden_size
     return 0
 
 

@@ -98,7 +98,8 @@ def _seeing(layer: Layer, precision: th.dtype) -> Callable[[Parts], Parts]:
 
     def normalize(parts: Parts) -> Parts:
         seen = dict(parts)
-        for key, (mean, rest, deviation) in scales.items():
+        for key in scales.keys() & parts.keys():
+            mean, rest, deviation = scales[key]
             seen[key] = ((parts[key].to(precision) - mean - rest) / deviation).float().clamp(-limit, limit)
         return seen
 

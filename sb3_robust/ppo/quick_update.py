@@ -1,140 +1,146 @@
-"""Which policies ``network`` can stand in for, and the learner that uses it."""
+"""PPO's gradient and Adam's step for the default MLP, in kernels."""
 
-import functools
-from contextlib import AbstractContextManager
-from typing import Any
+import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
-from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
-from stable_baselines3.common.preprocessing import get_flattened_obs_dim
-from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
-from threadpoolctl import ThreadpoolController
+from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
-from sb3_robust.common.classes import has_own_methods
-from sb3_robust.ppo.network import VALUE_LOSS, Adam, Head, Network, differentiate_surrogate, differentiate_value_loss
-from sb3_robust.ppo.policy import HistoryPolicy
-from sb3_robust.ppo.update import Steps
+from sb3_robust.kernels.interrupts import interrupt_deferred
+from sb3_robust.kernels.jit import for_types_of
+from sb3_robust.kernels.simd import aligned_zeros
+from sb3_robust.ppo.losses import VALUE_LOSS, differentiate_policy_loss, differentiate_value_loss
+from sb3_robust.ppo.network import Gradient, Network, adam_step, squared_length
+from sb3_robust.ppo.plain_mlp import actor_layers, actor_of, critic_layers, critic_of, log_std_in, places_in, rows_of
+from sb3_robust.ppo.update import Losses, Steps
 
-# Beyond this the arithmetic outweighs torch's overhead, and torch has the better use of threads.
-_WIDEST = 512
-
-
-def why_no_plain_mlp(policy: Any) -> str | None:
-    """Why ``network`` cannot compute what the policy does, or None if it can."""
-    if type(policy) not in (ActorCriticPolicy, MultiInputActorCriticPolicy, HistoryPolicy) or has_own_methods(policy):
-        return f"the policy is a {type(policy).__name__}, not the default MLP"
-    extractor = policy.features_extractor
-    if type(extractor) not in (FlattenExtractor, CombinedExtractor) or list(extractor.parameters()):
-        return "the policy has a features extractor"
-    if policy.use_sde or isinstance(policy.action_space, spaces.MultiBinary):
-        return "gSDE and MultiBinary actions are not compiled"
-    for hidden in (policy.mlp_extractor.policy_net, policy.mlp_extractor.value_net):
-        kinds = [type(layer) for layer in hidden]
-        if kinds not in ([nn.Linear, activation] * (len(kinds) // 2) for activation in (nn.Tanh, nn.ReLU)):
-            return "only linear layers with Tanh or ReLU are compiled"
-    if not _layers_fit(policy):
-        return "the policy's layers have been replaced by others"
-    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    if any(vars(module)[name] for module in policy.modules() for name in hooks):
-        return "a layer has a hook"
-    for tensor in policy.parameters():
-        if not (tensor.is_cpu and tensor.dtype == th.float32 and tensor.is_contiguous()):
-            return "the policy is not in float32 on the CPU"
-        if len(tensor) > _WIDEST:
-            return f"a layer has more than {_WIDEST} units"
-    return None
+# The one-hot codes of a whole rollout can be huge. Beyond so many entries, they are made for a batch at a time.
+_MOST_ENTRIES = 1 << 22
+_ADAMS_STATE = ("exp_avg", "exp_avg_sq")
 
 
-def _layers_fit(policy: ActorCriticPolicy) -> bool:
-    """Kernels check no index, so each layer must take what the one before gives, and the last give what is needed."""
-    space = policy.action_space
-    n_outputs = get_flattened_obs_dim(space)
-    if isinstance(space, spaces.Box) and policy.log_std.shape != (n_outputs,):
-        return False
-    actor = [*list(policy.mlp_extractor.policy_net)[::2], policy.action_net]
-    critic = [*list(policy.mlp_extractor.value_net)[::2], policy.value_net]
-    critic_width = getattr(policy, "row_width", policy.features_dim)
-    actor_width = getattr(policy.mlp_extractor, "actor_width", critic_width)
-    for layers, width, last_width in ((actor, actor_width, n_outputs), (critic, critic_width, 1)):
-        for layer in layers:
-            if type(layer) is not nn.Linear or layer.bias is None or not isinstance(layer.weight, nn.Parameter):
-                return False
-            if layer.weight.shape != (layer.out_features, width) or layer.bias.shape != (layer.out_features,):
-                return False
-            width = layer.out_features
-        if width != last_width:
-            return False
-    return len(list(policy.parameters())) == 2 * len(actor + critic) + isinstance(space, spaces.Box)
+class _Part:
+    """The actor or the critic, with its gradient and Adam's state in the same layout."""
 
+    def __init__(
+        self, network: Network, layers: list[nn.Linear], log_std: th.Tensor | None, optimizer: th.optim.Optimizer
+    ) -> None:
+        self.network = network
+        self._layers = layers
+        self._log_std = log_std
+        self._optimizer = optimizer
+        shape = network.numbers.shape
+        self.gradient = Gradient(
+            numbers=aligned_zeros(*shape),
+            errors=aligned_zeros(2, len(network.inputs), shape[1]),
+            transposed=aligned_zeros(shape[1], shape[1]),
+        )
+        self._moments = {name: aligned_zeros(*shape) for name in _ADAMS_STATE}
+        self._count = 0.0
+        for name, moments in self._moments.items():
+            for tensor, place in self.places_in(moments):
+                state = optimizer.state[tensor]
+                if state and state[name].shape != tensor.shape:
+                    raise ValueError("The optimizer's state has other shapes than the policy. Is it another network's?")
+                if state:
+                    place[:] = state[name].numpy()
+                    self._count = max(self._count, float(state["step"]))
+        arrays = (network.numbers, self.gradient.numbers, *self._moments.values())
+        self._flat = [array.ravel() for array in arrays]
 
-def has_plain_adam(policy: ActorCriticPolicy) -> bool:
-    """Whether its optimizer moves all of its parameters and no others, as ``network`` would."""
-    optimizer = policy.optimizer
-    if type(optimizer) is not th.optim.Adam or len(optimizer.param_groups) > 1 or has_own_methods(optimizer):
-        return False
-    [group] = optimizer.param_groups
-    learned = {id(tensor) for tensor in group["params"] if tensor.requires_grad and not tensor._backward_hooks}
-    has_extras = any(group[name] for name in ("weight_decay", "amsgrad", "maximize"))
-    return learned == set(map(id, policy.parameters())) and not has_extras
+    def places_in(self, numbers: np.ndarray) -> Iterator[tuple[th.Tensor, np.ndarray]]:
+        return places_in(numbers, self._layers, self._log_std)
 
+    def step(self, scale: float) -> None:
+        [group] = self._optimizer.param_groups
+        betas = (float(group["betas"][0]), float(group["betas"][1]))
+        self._count += 1
+        adam_step(*self._flat, scale, float(group["lr"]), betas, float(group["eps"]), self._count)  # type: ignore[call-arg]
 
-def rows_of(policy: Any, inputs: Any) -> np.ndarray:
-    """What the first layers of a plain MLP get."""
-    features = policy.extract_features(inputs)
-    return (features[0] if isinstance(features, tuple) else features).numpy()
-
-
-@functools.cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
-def on_one_thread() -> AbstractContextManager:
-    """NumPy's threads take longer to wake than these products take, and once woken they keep a core busy."""
-    return _thread_pools().limit(limits=1, user_api="blas")
+    def write_back(self) -> None:
+        """Into the torch tensors and their optimizer, so that either can go on from the other."""
+        for tensor, place in self.places_in(self.network.numbers):
+            tensor.detach().numpy()[:] = place
+            self._optimizer.state[tensor]["step"] = th.tensor(self._count)
+        for name, moments in self._moments.items():
+            for tensor, place in self.places_in(moments):
+                self._optimizer.state[tensor][name] = th.from_numpy(place.copy())
 
 
 class QuickLearner:
     """Does what ``AutogradLearner`` does, to float32 rounding."""
 
-    def __init__(self, policy: Any, steps: Steps, batch_size: int) -> None:
-        self._steps, self._head = steps, Head.of(policy)
-        self._actor = Network(policy.mlp_extractor.policy_net, policy.action_net, batch_size)
-        self._critic = Network(policy.mlp_extractor.value_net, policy.value_net, batch_size)
+    def __init__(
+        self, policy: ActorCriticPolicy, steps: Steps, losses: Losses, batch_size: int, has_critic: bool
+    ) -> None:
         self._policy = policy
-        self.parameters = [*self._actor.parameters, *self._critic.parameters]
-        if hasattr(policy, "log_std"):
-            self.parameters.append(policy.log_std)
-        self._adam = Adam(policy.optimizer, self.parameters)
-
-    def _rows_of(self, batch: np.ndarray) -> np.ndarray:
-        """A batch at a time, since the one-hot codes of a whole rollout can be huge."""
-        seen = self._steps.observations
-        is_box = isinstance(self._policy.observation_space, spaces.Box)
-        if isinstance(seen, dict):
-            return rows_of(self._policy, {key: th.from_numpy(part[batch]) for key, part in seen.items()})
-        if seen.dtype == np.float32 and (isinstance(self._policy, HistoryPolicy) or is_box):
-            return seen.take(batch, axis=0).reshape(len(batch), -1)
-        return rows_of(self._policy, th.from_numpy(seen[batch]))
-
-    def backward(self, batch: np.ndarray, is_own: np.ndarray, advantages: np.ndarray, has_critic: bool) -> np.ndarray:
-        steps, own = self._steps, batch[is_own]
-        rows = self._rows_of(batch)
-        outputs = self._actor.forward(np.ascontiguousarray(rows[is_own, : self._actor.n_inputs]))
-        played = (steps.actions.take(own, axis=0), steps.log_probs[own], advantages[is_own])
-        by_log_std, losses = differentiate_surrogate(self._head, outputs, played, steps.clip_range, steps.ent_coef)
-        self._actor.backward(outputs)
+        self._steps = steps
+        self._losses = losses
+        self._actor = actor_of(policy, batch_size)
+        self.parts = [_Part(self._actor.network, actor_layers(policy), log_std_in(policy), policy.optimizer)]
         if has_critic:
-            values = self._critic.forward(rows)
-            losses[VALUE_LOSS] = differentiate_value_loss(
-                values.ravel(), steps.values[batch], steps.returns[batch], steps.clip_range_vf, steps.vf_coef
+            self.parts.append(_Part(critic_of(policy, batch_size), critic_layers(policy), None, policy.optimizer))
+        self._scratch = np.zeros(self._actor.network.widths[-1])
+        is_small = len(steps.actions) * self.parts[-1].network.widths[0] <= _MOST_ENTRIES
+        self._rows = rows_of(policy, steps.observations) if is_small else None
+        self._entry_points: dict[object, object] = {}
+
+    def _call(self, compiled: object, *arguments: object) -> float:
+        """Working out the arguments' types takes a tenth as long as a batch does, and they stay the same."""
+        if compiled not in self._entry_points:
+            self._entry_points[compiled] = for_types_of(compiled, *arguments)
+        return self._entry_points[compiled](*arguments)  # type: ignore[operator]
+
+    def backward(self, batch: np.ndarray, is_own: np.ndarray, advantages: np.ndarray) -> np.ndarray:
+        steps = self._steps
+        settings = self._losses
+        if self._rows is None:
+            rows = rows_of(self._policy, steps.observations_at(batch))
+            places = np.arange(len(batch))
+        else:
+            rows = self._rows
+            places = batch
+        losses = np.zeros(VALUE_LOSS + 1)
+        self._call(
+            differentiate_policy_loss,
+            self._actor,
+            self.parts[0].gradient,
+            rows,
+            places[is_own],
+            batch[is_own],
+            steps.actions,
+            steps.log_probs,
+            advantages[is_own],
+            settings.clip_range,
+            settings.ent_coef,
+            self._scratch,
+            losses,
+        )
+        for critic in self.parts[1:]:
+            losses[VALUE_LOSS] = self._call(
+                differentiate_value_loss,
+                critic.network,
+                critic.gradient,
+                rows,
+                places,
+                batch,
+                steps.values,
+                steps.returns,
+                settings.clip_range_vf,
+                settings.vf_coef,
             )
-            self._critic.backward(values)
-        self.gradients = [*self._actor.gradients, *self._critic.gradients, by_log_std][: len(self.parameters)]
         return losses
 
     def step(self) -> None:
-        self._adam.step(self.gradients, self._steps.max_grad_norm)
+        length = math.sqrt(sum(squared_length(part.gradient.numbers) for part in self.parts))
+        if not math.isfinite(length):
+            raise ValueError("The gradient is not finite. Lower learning_rate, or leave normalize on.")
+        for part in self.parts:
+            part.step(min(self._losses.max_grad_norm / (length + 1e-6), 1.0))
+
+    def finish(self) -> None:
+        with interrupt_deferred():
+            for part in self.parts:
+                part.write_back()

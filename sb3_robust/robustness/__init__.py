@@ -2,7 +2,7 @@
 
 from sb3_robust.base.shared_adversary import SharedAdversaryCallback
 from sb3_robust.perturbations.actions import ActionSlip, DelayedAction, StuckAction
-from sb3_robust.perturbations.actuators import ActionGain, ActionNoise
+from sb3_robust.perturbations.actuators import ActionGain, ActionLag, ActionNoise
 from sb3_robust.perturbations.jumps import RandomJump, WorstJump
 from sb3_robust.perturbations.observations import DelayedObservation, ObservationBias, ObservationNoise
 from sb3_robust.perturbations.parameter_shift import ParameterShift
@@ -20,6 +20,7 @@ from sb3_robust.robustness.selection.choosing import Choice, choose
 
 __all__ = [
     "ActionGain",
+    "ActionLag",
     "ActionNoise",
     "ActionSlip",
     "Choice",

@@ -2,8 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -16,16 +15,21 @@ from sb3_robust.common.classes import has_own_methods
 from sb3_robust.common.spaces import Observations
 from sb3_robust.compiled.handover import Handover
 from sb3_robust.compiled.playing import Greedy, Player, greedy_player
+from sb3_robust.compiled.python_envs import PythonEnvs
+from sb3_robust.compiled.simulators import CompiledSimulators
 from sb3_robust.compiled.stacks import StepwiseOnlyError
 from sb3_robust.envs.legal_actions import MaskSource, mask_source
 from sb3_robust.envs.program import DivergedError
 from sb3_robust.envs.wrappers import time_limit_of
+from sb3_robust.kernels.jit import for_types_of
 from sb3_robust.kernels.scaling import Grid
 from sb3_robust.planning import Solution
 from sb3_robust.ppo import RobustPPO
-from sb3_robust.ppo.playing import network_player
-from sb3_robust.ppo.rows import Scale
+from sb3_robust.ppo.plain_mlp import actor_of, layout_of
+from sb3_robust.ppo.playing import Pilot, act_in_all, play_simulator
+from sb3_robust.ppo.rows import ZScores
 from sb3_robust.robustness.exact import masking_of
+from sb3_robust.robustness.plain_play import EpisodeInPlay
 from sb3_robust.robustness.scoring import Episode, Scoring
 from sb3_robust.robustness.viewing import View
 
@@ -46,47 +50,107 @@ def _greedy(model: Any, env: gym.Env, source: MaskSource | None) -> Greedy | Non
     return policy.greedy() if is_plain and fits and (source is not None or not policy.is_masked) else None
 
 
-def _compiled_form(
-    model: Any, view: View, env: gym.Env, source: MaskSource | None
-) -> Callable[[Handover], Player] | None:
-    greedy = None if view.seeing else _greedy(model, env, source)
-    if greedy is not None:
-        return partial(greedy_player, greedy)
+def _z_scores(model: object, view: View, env: gym.Env, source: MaskSource | None) -> ZScores:
+    """What stands between a network and the environment, or a ``StepwiseOnlyError`` if kernels cannot play it."""
     predict = getattr(type(model), "predict", None)
-    if predict not in (BaseAlgorithm.predict, RobustPPO.predict) or has_own_methods(model) or source or view.acting:
-        return None
-    if (model.observation_space, model.action_space) != (env.observation_space, env.action_space):
-        return None
-    if not view.seeing:
-        return partial(network_player, model.policy, Scale.none(Observations(env.observation_space).n_dimensions))
-    if [layer.kind for layer in view.seeing] != [NORMALIZE] or None not in view.seeing[0].scales():
-        return None
-    means, deviations = (part.astype(np.float64).ravel() for part in view.seeing[0].scales()[None])
-    return partial(network_player, model.policy, Scale(means, deviations, float(view.seeing[0].settings["limit"])))
-
-
-def play_compiled(model: object, view: View, env: gym.Env, seeds: list[int], scoring: Scoring) -> list[Episode]:
-    """With its most likely actions. It raises a ``StepwiseOnlyError`` if that cannot be done."""
-    source = mask_source(env, masking_of(model))
-    make_player = _compiled_form(model, view, env, source)
-    if make_player is None:
+    is_plain = predict in (BaseAlgorithm.predict, RobustPPO.predict) and not has_own_methods(model)
+    if not is_plain or not isinstance(model, BaseAlgorithm) or source or view.acting:
         raise StepwiseOnlyError("the policy has no compiled form")
-    handover = Handover([env], source)
+    if model.observation_space != env.observation_space or model.action_space != env.action_space:
+        raise StepwiseOnlyError("the spaces differ")
+    if not view.seeing:
+        return ZScores.none(int(np.prod(env.observation_space.shape or ())))
+    if [layer.kind for layer in view.seeing] != [NORMALIZE] or None not in view.seeing[0].scales():
+        raise StepwiseOnlyError("only a normalisation is compiled")
+    means, deviations = (part.astype(np.float64).ravel() for part in view.seeing[0].scales()[None])
+    return ZScores(means, deviations, float(view.seeing[0].settings["limit"]))
+
+
+def pilot_of(model: Any, view: View, env: gym.Env, n_envs: int) -> Pilot:
+    """Or a ``StepwiseOnlyError``."""
+    scores = _z_scores(model, view, env, mask_source(env, masking_of(model)))
+    layout = layout_of(model.policy)
+    return Pilot.of(actor_of(model.policy, n_envs), layout, scores)
+
+
+def _check_monitors(handover: Handover) -> None:
+    for stack in handover.envs.stacks:
+        if stack.monitor and (stack.monitor.results_writer or not stack.monitor.allow_early_resets):
+            raise StepwiseOnlyError("a Monitor wants to see the episodes")
+
+
+class CompiledPlayer:
+    """Plays where even the environment's own step is compiled. Any method may raise a ``StepwiseOnlyError``."""
+
+    def __init__(self, model: object, scoring: Scoring) -> None:
+        self._model = model
+        self._scoring = scoring
+        self._pilot: Pilot | None = None
+        self._handover: Handover | None = None
+
+    def _player_in(self, env: gym.Env, view: View) -> Player:
+        source = mask_source(env, masking_of(self._model))
+        greedy = None if view.seeing else _greedy(self._model, env, source)
+        if greedy is None:
+            self._pilot = self._pilot or pilot_of(self._model, view, env, 1)
+        handover = Handover([env], source, earlier=self._handover)
+        self._handover = handover
+        _check_monitors(handover)
+        if greedy is not None:
+            return greedy_player(greedy, handover)
+        if not isinstance(handover.envs, CompiledSimulators):
+            raise StepwiseOnlyError("networks are not compiled on tables")
+        return Player(handover, play_simulator, (self._pilot, handover.envs.arrays, handover.envs.clocks))
+
+    def play(self, env: gym.Env, view: View, seeds: list[int]) -> list[Episode]:
+        """With the policy's most likely actions."""
+        player = self._player_in(env, view)
+        observations = Observations(env.observation_space)
+        scoring = self._scoring
+        cap = scoring.cap(time_limit_of(env))
+        episodes = []
+        for seed in seeds:
+            try:
+                first, _ = env.reset(seed=seed)
+                total, was_capped = player.play(observations.flatten(first)[0], cap)
+            except (DivergedError, FloatingPointError):
+                episodes.append(Episode(math.nan, is_success=scoring.judge(math.nan, {})))
+                continue
+            episodes.append(Episode(total, was_capped, zlib.crc32(player.last_point()), scoring.judge(total, {})))
+        return episodes
+
+
+def play_in_python_envs(pilot: Pilot, episodes: Sequence[EpisodeInPlay]) -> list[Episode]:
+    """
+    Side by side, with only the environments' own steps in Python. It may raise a ``StepwiseOnlyError``.
+
+    :param episodes: They have just been reset.
+    """
+    if any(episode.result is not None or episode.is_under_a_monitor for episode in episodes):
+        raise StepwiseOnlyError("an episode needs the plain loop")
+    handover = Handover([episode.env for episode in episodes], for_network=True)
+    _check_monitors(handover)
     envs = handover.envs
-    monitor = envs.stacks[0].monitor
-    if monitor and (monitor.results_writer or not monitor.allow_early_resets):
-        raise StepwiseOnlyError("a Monitor wants to see the episodes")
-    player = make_player(handover)
-    observations = Observations(env.observation_space)
-    cap = scoring.cap(time_limit_of(env))
-    episodes = []
-    for seed in seeds:
+    if not isinstance(envs, PythonEnvs):
+        raise StepwiseOnlyError("the environments are compiled")
+    handover.load()
+    exchange = envs.exchange
+    exchange.observations[:] = [np.ravel(episode.observation) for episode in episodes]
+    act = for_types_of(act_in_all, pilot, exchange.observations, exchange.actions, 0)
+    going = dict(enumerate(episodes))
+    step = 0
+    while going:
         try:
-            first, _ = env.reset(seed=seed)
-            total, was_capped = player.play(observations.flatten(first)[0], cap)
-        except DivergedError:
-            episodes.append(Episode(math.nan, is_success=scoring.judge(math.nan, {})))
-            continue
-        ending = zlib.crc32(envs.points().tobytes())
-        episodes.append(Episode(total, was_capped, ending, scoring.judge(total, {})))
-    return episodes
+            act(pilot, exchange.observations, exchange.actions, step)
+            ended = envs.step_playing()
+        except (ValueError, OverflowError, FloatingPointError) as error:
+            # The plain loop tells a divergence, which ends only its own episode, from an error.
+            raise StepwiseOnlyError(str(error)) from None
+        step += 1
+        rewards = exchange.rewards.tolist()
+        for env, episode in list(going.items()):
+            if episode.count_step(rewards[env], envs.infos[env], env in ended):
+                episode.end_on(exchange.observations[env], is_over=env in ended)
+                envs.stop_playing(env)
+                del going[env]
+    return [episode.result for episode in episodes if episode.result is not None]

@@ -1,7 +1,7 @@
 """Chooses how one policy's episodes are played: compiled, side by side, or one at a time."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -10,7 +10,8 @@ from stable_baselines3.common.policies import BasePolicy
 
 from sb3_robust.compiled.stacks import StepwiseOnlyError
 from sb3_robust.envs.global_streams import keeping_global_streams, seed_global_streams
-from sb3_robust.robustness.compiled_play import play_compiled
+from sb3_robust.ppo.playing import Pilot
+from sb3_robust.robustness.compiled_play import CompiledPlayer, pilot_of, play_in_python_envs
 from sb3_robust.robustness.env_pool import EnvPool
 from sb3_robust.robustness.fresh_copies import FreshCopies, generators_of_model, seeding
 from sb3_robust.robustness.plain_play import EpisodeInPlay, play_function, play_model
@@ -43,6 +44,8 @@ class EpisodePlayer:
         self._deterministic = deterministic
         self._copies = None if _keeps_no_memory_of_its_own(model) else FreshCopies(model)
         self._may_compile = deterministic and self._copies is None and not isinstance(model, Rule)
+        self._compiled = CompiledPlayer(model, scoring)
+        self._may_pilot = self._may_compile
 
     def play(self, starts: Sequence[Start]) -> list[Episode]:
         with keeping_global_streams():
@@ -56,7 +59,7 @@ class EpisodePlayer:
                 size = _MOST_SIDE_BY_SIDE if is_batched else 1
                 episodes = []
                 for first in range(0, len(starts), size):
-                    episodes += self._play_together(starts[first : first + size])
+                    episodes += self._play_together(starts[first : first + size], are_independent)
                 return episodes
 
     def _play_compiled(self, starts: Sequence[Start]) -> list[Episode]:
@@ -64,7 +67,7 @@ class EpisodePlayer:
         for point, group in groupby(starts, key=lambda start: start.point):
             [env] = self._pool.at([point])
             seeds = [start.seed for start in group]
-            episodes += play_compiled(self._model, self._pool.view, env, seeds, self._scoring)
+            episodes += self._compiled.play(env, self._pool.view, seeds)
         return episodes
 
     @contextmanager
@@ -80,11 +83,28 @@ class EpisodePlayer:
         yield False
         self._pool.close()
 
-    def _play_together(self, starts: Sequence[Start]) -> list[Episode]:
+    def _begin(self, starts: Sequence[Start]) -> list[EpisodeInPlay]:
         envs = self._pool.at([start.point for start in starts])
+        seed_global_streams(starts[0].seed)
+        return [EpisodeInPlay(env, start.seed, self._scoring) for env, start in zip(envs, starts, strict=True)]
+
+    def _pilot_for(self, starts: Sequence[Start]) -> Pilot | None:
+        if self._may_pilot:
+            [env] = self._pool.at([starts[0].point])
+            try:
+                return pilot_of(self._model, self._pool.view, env, len(starts))
+            except StepwiseOnlyError:
+                self._may_pilot = False
+        return None
+
+    def _play_together(self, starts: Sequence[Start], are_independent: bool) -> list[Episode]:
+        # Only episodes that a seed decides can be begun again, if the quick way has to give up.
+        pilot = self._pilot_for(starts) if are_independent else None
+        if pilot is not None:
+            with suppress(StepwiseOnlyError):
+                return play_in_python_envs(pilot, self._begin(starts))
         seed = starts[0].seed
-        seed_global_streams(seed)
-        episodes = [EpisodeInPlay(env, start.seed, self._scoring) for env, start in zip(envs, starts, strict=True)]
+        episodes = self._begin(starts)
         if isinstance(self._model, Rule):
             rule = self._model
             with rule.for_episode(seed) as function:

@@ -79,18 +79,35 @@ class EpisodeInPlay:
             self._end(math.nan)
             return
         try:
-            self.observation, reward, terminated, truncated, self.info = self.env.step(action)
+            self.observation, reward, terminated, truncated, info = self.env.step(action)
         except _DIVERGENCES:
             self._end(math.nan)
             return
-        self._total += float(reward)
-        self._steps_left -= 1
+        is_over = terminated or truncated
+        is_last = self.count_step(float(reward), info, is_over)
         if not math.isfinite(self._total) or _holds_nan(self.observation):
             self._end(math.nan)
-        elif terminated or truncated or self._steps_left == 0:
-            if self._monitor is not None:
-                self._total = self._earned_under(self._monitor) - self._earned_before
-            self._end(self._total, was_capped=not (terminated or truncated))
+        elif is_last:
+            self.end_on(self.observation, is_over)
+
+    @property
+    def is_under_a_monitor(self) -> bool:
+        """Whether its rewards are read from a Monitor, beneath wrappers that may change them."""
+        return self._monitor is not None
+
+    def count_step(self, reward: float, info: Info, is_over: bool) -> bool:
+        """Return whether it was the last."""
+        self.info = info
+        self._total += reward
+        self._steps_left -= 1
+        return is_over or self._steps_left == 0
+
+    def end_on(self, observation: object, is_over: bool) -> None:
+        """:param is_over: Whether the environment has ended it, and not the cap."""
+        self.observation = observation
+        if self._monitor is not None:
+            self._total = self._earned_under(self._monitor) - self._earned_before
+        self._end(self._total, was_capped=not is_over)
 
     def _end(self, total: float, was_capped: bool = False) -> None:
         simulation = known_simulation_of(self.env.unwrapped)

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from sb3_robust.base.saving import load_for_playing, saved_bytes
 from sb3_robust.base.wrapping import check_has_statistics, judge_unseen_wrappers, wrapping_of
+from sb3_robust.common.processes import checked_n_jobs
 from sb3_robust.envs.independence import close_for_good
 from sb3_robust.envs.wrappers import time_limit_of
 from sb3_robust.robustness.env_pool import EnvPool
@@ -24,7 +25,7 @@ from sb3_robust.robustness.policies import as_player
 from sb3_robust.robustness.scoring import Episode, Scoring
 from sb3_robust.robustness.shifts import NOMINAL_POINT, Point, Shifts
 from sb3_robust.robustness.viewing import Spaces, View, wrapper_names
-from sb3_robust.robustness.workers import checked_n_jobs, perform_all, stop_workers
+from sb3_robust.robustness.workers import perform_all, stop_workers
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -92,6 +92,8 @@ class Shifts:
         perturbation = self.perturbations.get(name)
         multiplies = getattr(perturbation, "func", None) is ParameterShift
         is_relative = any(each.is_relative for each in self.ranges if each.name == name)
+        if any(each.is_added for each in self.ranges if each.name == name):
+            return f"{name} added"
         return f"{name} scale" if multiplies or is_relative else name
 
 

@@ -1,50 +1,34 @@
 """Makes the environments that a model is scored in, and checks the shifts before anything is played."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from sb3_robust.common import validation
-from sb3_robust.envs.independence import close_for_good
 from sb3_robust.perturbations.hardware import with_fault
+from sb3_robust.perturbations.making import maker_of
 from sb3_robust.perturbations.names import PERTURBATIONS
 from sb3_robust.perturbations.parameters import settable_values
 from sb3_robust.perturbations.parameters.attributes import Attribute
-from sb3_robust.perturbations.parameters.recipes import make_with_recipe
 from sb3_robust.perturbations.setting import free_from_draws
 from sb3_robust.planning.mdp.finite_mdp import FiniteMDP
 
-EnvSource = str | FiniteMDP | Callable[[], gym.Env]
+EnvSource = str | FiniteMDP | gym.Env | Callable[[], gym.Env]
 Perturb = Callable[[gym.Env, Any], gym.Env]
 
 
-def make_env(source: EnvSource) -> gym.Env:
-    if isinstance(source, str):
-        return gym.make(source)
-    if isinstance(source, FiniteMDP):
-        return source.to_env()
-    if not callable(source):
-        raise TypeError(
-            "env must be an id, or a class or function that makes a new environment, since each level needs its own. "
-            "Pass MyEnv or lambda: MyEnv(...), and not MyEnv()."
-        )
-    return make_with_recipe(source)
-
-
 def env_maker(source: EnvSource) -> Callable[[], gym.Env]:
-    """A function that also works in another process, which may not know an id that a script has registered."""
-    first = make_env(source)
-    close_for_good(first)
-    if isinstance(source, str):
-        return partial(gym.make, first.spec or source)
-    second = make_env(source)
-    close_for_good(second)
-    if first.unwrapped is second.unwrapped:
-        raise ValueError("env must make a new environment on each call, but returns the same one.")
-    return partial(make_env, source)
+    if isinstance(source, FiniteMDP):
+        return source.to_env
+    maker = maker_of(source) if isinstance(source, str | gym.Env) or callable(source) else None
+    if maker is None:
+        raise TypeError(
+            f"Each point needs an environment of its own, and this {type(source).__name__} cannot be made again. Pass "
+            "an id, or a class or function that makes a new environment: MyEnv or lambda: MyEnv(...), and not MyEnv()."
+        )
+    return maker
 
 
 def checked_levels(levels: Iterable[float]) -> np.ndarray:

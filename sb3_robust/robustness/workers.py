@@ -13,12 +13,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import cloudpickle
-import gymnasium as gym
 import joblib
 from joblib.externals.loky import get_reusable_executor
 
-from sb3_robust.common import validation
 from sb3_robust.common.extras import require
+from sb3_robust.envs.registry import register_specs, registered_specs
 
 _DIED = "the death of its process. Did it run out of memory?"
 # Long enough for a cluster to start a worker again.
@@ -51,19 +50,8 @@ def _attempt(job: int, work: Callable[[], Any]) -> Outcome:
         return Outcome(job, None, f"{type(error).__name__}: {error}")
 
 
-def _registered_specs() -> dict[str, bytes]:
-    """A worker has none of the ids that the user's script has registered."""
-    specs = {}
-    for name, spec in gym.registry.items():
-        with suppress(TypeError, ValueError, pickle.PicklingError):
-            specs[name] = cloudpickle.dumps(spec)
-    return specs
-
-
 def _prepare_worker(specs: dict[str, bytes]) -> None:
-    for name, pickled in specs.items():
-        with suppress(Exception):  # The worker cannot import what it names, and the job may not need it.
-            gym.registry[name] = cloudpickle.loads(pickled)
+    register_specs(specs)
     if multiprocessing.get_start_method(allow_none=True) == "loky":  # The children of a SubprocVecEnv do not know it.
         multiprocessing.set_start_method("spawn", force=True)
 
@@ -92,7 +80,7 @@ def _in_pool(jobs: dict[int, Callable[[], Any]], n_jobs: int) -> Iterator[Outcom
     left = dict(jobs)
     try:
         parallel = joblib.Parallel(n_jobs, return_as="generator_unordered", batch_size=1)
-        attempt = joblib.delayed(partial(_attempt_pickled, specs=_registered_specs()))
+        attempt = joblib.delayed(partial(_attempt_pickled, specs=registered_specs()))
         for outcome in parallel(attempt(job, _pickled(work)) for job, work in jobs.items()):
             del left[outcome.job]
             yield outcome
@@ -110,7 +98,7 @@ def _on_cluster(jobs: Sequence[Callable[[], Any]], scheduler: str) -> Iterator[O
     from distributed import Client, KilledWorker, wait
 
     with Client(scheduler, timeout=10) as client:
-        attempt = partial(_attempt_pickled, specs=_registered_specs())
+        attempt = partial(_attempt_pickled, specs=registered_specs())
         left = {client.submit(attempt, job, _pickled(work), pure=False): job for job, work in enumerate(jobs)}
         last_seen = time.monotonic()
         while left and time.monotonic() - last_seen < _PATIENCE_SECONDS:
@@ -130,13 +118,6 @@ def _on_cluster(jobs: Sequence[Callable[[], Any]], scheduler: str) -> Iterator[O
                     last_seen = time.monotonic()
         for job in left.values():
             yield Outcome(job, None, f"no worker on the cluster for {_PATIENCE_SECONDS} seconds. Has its process died?")
-
-
-def checked_n_jobs(n_jobs: int) -> int:
-    """The number of processes. -1 is one for each core."""
-    if validation.whole_number("n_jobs", n_jobs, -1) == 0:
-        raise ValueError("n_jobs must be a number of processes, or -1 for one on each core, not 0.")
-    return joblib.effective_n_jobs(int(n_jobs))
 
 
 def stop_workers(n_jobs: int) -> None:

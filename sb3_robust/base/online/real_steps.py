@@ -15,7 +15,8 @@ from sb3_robust.base.online.update_interface import (
     act_in_all,
     update_from_all,
 )
-from sb3_robust.base.vec_env_step import Stepper, last_observation, refuse_rewards
+from sb3_robust.base.vec_env_step import Stepper, last_observation
+from sb3_robust.common.spaces import refuse_rewards
 from sb3_robust.kernels.jit import for_types_of
 
 

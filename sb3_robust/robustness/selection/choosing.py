@@ -20,6 +20,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_robust.base.robust_model import RobustModel
 from sb3_robust.common import validation
 from sb3_robust.common.files import csv_of_frame, write_bytes
+from sb3_robust.common.processes import checked_n_jobs
 from sb3_robust.kernels.sets import BALLS, CONTAMINATION_SETS
 from sb3_robust.kernels.sets.action import ActionSet
 from sb3_robust.perturbations.ranges import RangesByName
@@ -33,7 +34,6 @@ from sb3_robust.robustness.selection.variants import NO_SET, ORDINARY, Variant
 from sb3_robust.robustness.selection.verdict import BASELINE, Variants, advice, eligible, finalists, gain, verdict
 from sb3_robust.robustness.shifts import read_shifts
 from sb3_robust.robustness.sources import EnvSource, Perturb, checked_levels, env_maker
-from sb3_robust.robustness.workers import checked_n_jobs
 from sb3_robust.robustness.worst_case import most_episodes
 
 _SIZES_FOR_LEVELS, _SIZES_FOR_RANGES = (0.02, 0.1, 0.2, 0.3), (0.1, 0.3)
