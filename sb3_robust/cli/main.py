@@ -17,7 +17,7 @@ from sb3_robust.zoo import register
 
 _COMMANDS = {
     "plan": "find a policy for a CSV table or log",
-    "train": "train an agent, or tune it with -optimize (rl-zoo's flags)",
+    "train": "train an agent, or tune it with -optimize (rl-zoo's flags, and --range NAME=LOW:HIGH)",
     "enjoy": "play a trained agent (rl-zoo's flags)",
     "record_video": "film a trained agent (rl-zoo's flags)",
     "plot_train": "plot the training returns (rl-zoo's flags)",
@@ -32,6 +32,19 @@ def _show_warning(message: Warning | str, *_where: Any, **_more: Any) -> None:
     print(f"sb3-robust: warning: {message}", file=sys.stderr)
 
 
+def _with_ranges_as_setting(flags: list[str]) -> list[str]:
+    """The zoo has no ``--range``, so it becomes the key ``ranges`` under the zoo's ``-params``."""
+    from sb3_robust.cli.shift_flags import as_ranges, parse_range
+
+    if not any(flag.partition("=")[0] == "--range" for flag in flags):
+        return flags
+    parser = argparse.ArgumentParser(prog="sb3-robust train", add_help=False, allow_abbrev=False)
+    parser.add_argument("--range", type=parse_range, nargs="+", action="extend")
+    parser.add_argument("-params", "--hyperparams", nargs="+", default=[])
+    given, others = parser.parse_known_args(flags)
+    return [*others, "-params", *given.hyperparams, f"ranges:{as_ranges(given.range)!r}"]
+
+
 def _run(command: str, flags: list[str]) -> None:
     if os.getcwd() not in sys.path:  # As under python -m, a module beside the user's config can be named.
         sys.path.append(os.getcwd())
@@ -42,6 +55,8 @@ def _run(command: str, flags: list[str]) -> None:
             warnings.showwarning = _show_warning
             import_module(f"sb3_robust.cli.{command}").main(flags)
         return
+    if command == "train":
+        flags = _with_ranges_as_setting(flags)
     # Later flags win. The zoo's own defaults are PPO, and a folder that it would fill by downloading.
     sys.argv = [f"sb3-robust {command}", "--algo", "robust_q", "-f", "logs", *flags]
     if command == "plot_train":

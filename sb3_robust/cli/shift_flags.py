@@ -1,7 +1,7 @@
 """The flags ``--shift`` and ``--range``, which report and sweep share."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,9 @@ import gymnasium as gym
 from sb3_robust.perturbations.names import PERTURBATIONS, wrapper_named
 from sb3_robust.perturbations.parameter_shift import ParameterShift
 from sb3_robust.perturbations.parameters import default_parameter, is_pattern
+from sb3_robust.perturbations.ranges import RangesByName
 from sb3_robust.planning import FiniteMDP
-from sb3_robust.robustness.scoring import Scoring
+from sb3_robust.robustness.scoring import Scoring, checked_costs
 from sb3_robust.robustness.shifts import Shifts, at_levels, over_ranges
 
 
@@ -32,7 +33,7 @@ def _parse_shift(text: str) -> tuple[str, list[float]]:
         raise argparse.ArgumentTypeError(f"write a shift like action_slip=0,0.1,0.2, not {text!r}") from None
 
 
-def _parse_range(text: str) -> tuple[str, tuple[float | str, ...]]:
+def parse_range(text: str) -> tuple[str, tuple[float | str, ...]]:
     name, rest = _name_and_rest(text)
     try:
         low, high, *words = rest.split(":")
@@ -41,6 +42,25 @@ def _parse_range(text: str) -> tuple[str, tuple[float | str, ...]]:
         raise argparse.ArgumentTypeError(
             f"write a range like length=0.25:2 or length=0.25:2:log, not {text!r}"
         ) from None
+
+
+def _parse_success(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def as_ranges(flags: list[tuple[str, tuple[float | str, ...]]]) -> RangesByName:
+    if len(dict(flags)) < len(flags):
+        raise ValueError("A range is named twice. Give --range once for each name.")
+    return dict(flags)
+
+
+def take_ranges_of(entry: Mapping[str, Any], arguments: argparse.Namespace) -> None:
+    """Where the flags name nothing to measure under, a config's own ranges are meant."""
+    if entry.get("ranges") and not (arguments.range or arguments.shift):
+        arguments.range = list(entry["ranges"].items())
 
 
 def add_shift_flags(parser: argparse.ArgumentParser) -> None:
@@ -52,11 +72,11 @@ def add_shift_flags(parser: argparse.ArgumentParser) -> None:
         action="extend",
         metavar="NAME=LEVELS",
         help=f"such as action_slip=0,0.1,0.2. NAME is {', '.join(PERTURBATIONS)}, or a parameter of the environment "
-        "to scale (default: action slip, and a second shift where one suits the environment)",
+        "to scale (default: the config's ranges, or else action slip and a second shift that suits the environment)",
     )
     add(
         "--range",
-        type=_parse_range,
+        type=parse_range,
         nargs="+",
         action="extend",
         metavar="NAME=LOW:HIGH",
@@ -68,6 +88,8 @@ def add_shift_flags(parser: argparse.ArgumentParser) -> None:
         "--points", type=int, help="levels of one or two ranges (default: 11, 7), or Sobol points of more (default: 32)"
     )
     add("--eval-episodes", type=int, help="episodes at each level (default: 100) or point (default: 20)")
+    add("--success", type=_parse_success, help="the least return that counts as one, or a key of the last info")
+    add("--costs", nargs="+", metavar="KEY", help="keys of the info, each summed over an episode")
     add("--no-search", action="store_true", help="keep to the grid's own points when looking for the worst")
     add("--max-episode-steps", type=int, help="the cap on an episode (default: the time limit, or else 50,000)")
     add("--already-wrapped", action="store_true", help="the environment does the work of the model's own wrappers")
@@ -79,6 +101,8 @@ def scoring_of(arguments: argparse.Namespace, shifts: Shifts, **more: Any) -> Sc
         max_episode_steps=arguments.max_episode_steps,
         already_wrapped=arguments.already_wrapped,
         search=not arguments.no_search,
+        success=arguments.success,
+        costs=checked_costs(arguments.costs),
         **more,
     )
 
@@ -109,7 +133,5 @@ def shifts_of(arguments: argparse.Namespace, make_env: Callable[[], gym.Env]) ->
         raise ValueError("A shift is named twice. List all its levels once, like action_slip=0,0.1,0.2.")
     shifts = [at_levels(make_env, named)] if named else []
     if arguments.range:
-        if len(dict(arguments.range)) < len(arguments.range):
-            raise ValueError("A range is named twice. Give --range once for each name.")
-        shifts.append(over_ranges(make_env, dict(arguments.range), arguments.relative, arguments.points))
+        shifts.append(over_ranges(make_env, as_ranges(arguments.range), arguments.relative, arguments.points))
     return shifts

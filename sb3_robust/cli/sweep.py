@@ -16,16 +16,18 @@ from matplotlib.figure import Figure
 from rl_zoo3 import ALGOS
 from rl_zoo3.utils import StoreDict
 
-from sb3_robust.cli.shift_flags import add_shift_flags, scoring_of, shifts_of
+from sb3_robust.base.robust_model import DEFAULT_CONTAMINATION
+from sb3_robust.cli.shift_flags import add_shift_flags, as_ranges, scoring_of, shifts_of, take_ranges_of
 from sb3_robust.common import validation
 from sb3_robust.common.files import csv_of_frame, png_of, write_keeping_earlier
 from sb3_robust.common.processes import checked_n_jobs
 from sb3_robust.kernels.sets import SETS, class_of, make_set, overridden
+from sb3_robust.robustness.outcomes import SUCCESS_RATE
 from sb3_robust.robustness.selection.criteria import CRITERIA
 from sb3_robust.robustness.selection.evidence import draw_evidence, summary, table_in_words
 from sb3_robust.robustness.selection.fingerprint import modules_named_in
 from sb3_robust.robustness.selection.runner import Runner
-from sb3_robust.robustness.selection.study import Study, checked_trainings
+from sb3_robust.robustness.selection.study import Study, checked_criterion, checked_trainings
 from sb3_robust.robustness.selection.variants import NO_SET, NOMINAL, ORDINARY, TRAININGS, Variant
 from sb3_robust.robustness.selection.verdict import advice, finalists, verdict
 from sb3_robust.zoo import register
@@ -42,8 +44,8 @@ def _parse(flags: list[str]) -> argparse.Namespace:
     add("--sets", nargs="+", help=f"{', '.join(SETS)}, or your.module.function (default: the config's)")
     add("--contaminations", type=float, nargs="+", metavar="R", help="default: 0 and the config's")
     add("--radii", type=float, nargs="+", metavar="RADIUS", help="for balls (default: the config's)")
-    add("--trainings", nargs="+", choices=TRAININGS, help="with --range, the ways of training (default: all)")
-    add("--criterion", choices=CRITERIA, help="the return to choose by (default: worst with --range, and else mean)")
+    add("--trainings", nargs="+", choices=TRAININGS, help="with --range, the ways of training (default: as in choose)")
+    add("--criterion", choices=CRITERIA, help="what to choose by (default: worst with --range, and else mean)")
     add("--no-baseline", action="store_true", help="leave out R = 0 trained under the first --shift")
     add("--max-cost", type=float, help="the most return that the advice may give up when nothing is shifted")
     add_shift_flags(parser)
@@ -63,6 +65,8 @@ def _read_entry(arguments: argparse.Namespace) -> dict[str, Any]:
         import_module(package)
     env_id = gym.spec(arguments.env).id
     options = {name: getattr(arguments, name) for name in ("n_timesteps", "hyperparams", "env_kwargs")}
+    if arguments.range and arguments.algo == "robust_ppo":  # It then needs no config.
+        options["hyperparams"] = {**(arguments.hyperparams or {}), "ranges": as_ranges(arguments.range)}
     manager = RobustExperimentManager(arguments, arguments.algo, env_id, "", config=arguments.conf_file, **options)
     with redirect_stdout(io.StringIO()):
         entry, _ = manager.read_hyperparameters()
@@ -82,6 +86,8 @@ def _sizes(arguments: argparse.Namespace, entry: dict[str, Any]) -> list[Variant
         return [ORDINARY]
     defaults = inspect.signature(ALGORITHMS[arguments.algo]).parameters
     own = {name: entry.get(name, defaults[name].default) for name in ("uncertainty_set", "contamination", "radius")}
+    if own["contamination"] is None and arguments.algo == "robust_ppo":
+        own["contamination"] = 0.0 if arguments.range else DEFAULT_CONTAMINATION
     given = {"contamination": arguments.contaminations, "radius": arguments.radii}
     sets = arguments.sets or [own["uncertainty_set"]]
     if arguments.radii and not any(class_of(name).size_name == "radius" for name in sets):
@@ -102,18 +108,23 @@ def _sizes(arguments: argparse.Namespace, entry: dict[str, Any]) -> list[Variant
 def _study(arguments: argparse.Namespace, entry: dict[str, Any]) -> Study:
     if arguments.range and arguments.shift:
         raise ValueError("Give --range or --shift, not both. A range can be a perturbation's: action_slip=0:0.2.")
-    [shifts], has_sets = shifts_of(arguments, unshifted_env_maker(arguments.env, entry)), arguments.algo in ALGORITHMS
-    trainings = checked_trainings(arguments.trainings, shifts)
+    [shifts] = shifts_of(arguments, unshifted_env_maker(arguments.env, entry))
+    has_sets = arguments.algo in ALGORITHMS
+    passes_ranges = arguments.algo == "robust_ppo" and bool(shifts.ranges)
+    trainings = checked_trainings(arguments.trainings, shifts, passes_ranges)
+    criterion = checked_criterion(arguments.criterion, shifts)
+    needs_episodes = arguments.success is not None or bool(arguments.costs) or criterion == SUCCESS_RATE
     if not shifts.ranges and (arguments.no_baseline or not has_sets):
         trainings = [NOMINAL]
     return Study(
         shifts,
-        scoring_of(arguments, shifts, plays_tables=False),
+        scoring_of(arguments, shifts, plays_tables=needs_episodes),
         _sizes(arguments, entry),
         trainings,
-        arguments.criterion or ("worst" if shifts.ranges else "mean"),
+        criterion,
         arguments.max_cost,
         NO_SET if has_sets else arguments.algo,
+        passes_ranges,
     )
 
 
@@ -125,7 +136,7 @@ def _build(
     for package in packages:
         import_module(package)
     manager = RobustExperimentManager(argparse.Namespace(), algo, env_id, "", seed=seed, verbose=0)
-    entry = overridden(entry, study.settings(variant))
+    entry = overridden(entry, study.settings(variant)) | study.range_keywords(variant)
     model, callbacks = manager.untrained_model(entry, partial(study.training_env, variant))
     return model, {"total_timesteps": int(entry["n_timesteps"]), "callback": callbacks}
 
@@ -158,8 +169,12 @@ def _advise(runner: Runner, evidence: pd.DataFrame, seeds: list[int]) -> None:
 def main(flags: list[str]) -> None:
     arguments = _parse(flags)
     entry = _read_entry(arguments)
-    if arguments.range and entry.get("env_wrapper"):  # The sweep alone decides what each run trains under.
-        entry["env_wrapper"] = unshifted_wrappers(entry)
+    take_ranges_of(entry, arguments)
+    if arguments.range:  # The sweep alone decides what each run trains under.
+        entry.pop("ranges", None)
+        entry.pop("parameter_adversary", None)
+        if entry.get("env_wrapper"):
+            entry["env_wrapper"] = unshifted_wrappers(entry)
     study = _study(arguments, entry)
     seeds = [validation.whole_number("A seed", seed, 0) for seed in dict.fromkeys(arguments.seeds)]
     settings = (arguments.algo, arguments.env, entry, arguments.gym_packages)

@@ -38,7 +38,13 @@ _STEPS_IN_A_ROLLOUT = 4096
 _MOST_VALUES_TO_REMEMBER = 256
 _NO_MEMORY = {"history": 0, "traces": ()}
 
-NOTHING_DRAWN: Mapping[str, tuple[float, float]] = {}
+
+class _NothingDrawn(dict[str, tuple[float, float]]):
+    def __reduce__(self) -> str:
+        return "NOTHING_DRAWN"  # A copy is this object itself.
+
+
+NOTHING_DRAWN = _NothingDrawn()
 """As ``ranges``, this very object asks for the defaults that go with ranges, in the nominal environment."""
 
 

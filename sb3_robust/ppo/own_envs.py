@@ -121,30 +121,33 @@ def is_compiled(make_env: MakeEnv) -> bool:
         close_for_good(env)
 
 
-def usual_n_envs(make_env: MakeEnv, n_jobs: int = 1) -> int:
-    """With ranges."""
+def counts_for(make_env: MakeEnv, n_envs: int | None, n_jobs: int) -> tuple[int, int]:
+    """How many environments to train in, and in how many processes. Those that disturb each other get one each."""
     if is_compiled(make_env):
-        return _N_COMPILED_ENVS
-    return max(_N_PYTHON_ENVS, n_jobs) if are_independent(make_env, make_env, for_training=True) else n_jobs
+        return n_envs or _N_COMPILED_ENVS, 1
+    if n_envs is not None and n_envs <= n_jobs:
+        return n_envs, n_envs
+    is_shareable = are_independent(make_env, make_env, for_training=True)
+    collect_closed()
+    if is_shareable:
+        return n_envs or max(_N_PYTHON_ENVS, n_jobs), n_jobs
+    if n_envs is not None and n_envs > _MOST_PROCESSES:
+        raise ValueError(
+            "Copies of this environment disturb each other, as on a shared engine, or do not repeat under their "
+            f"seeds. So each needs a process, and n_envs may be at most {_MOST_PROCESSES}."
+        )
+    return n_envs or n_jobs, n_envs or n_jobs
 
 
 def _made_anew(make_env: MakeEnv, settings: EnvSettings) -> VecEnv:
     make = partial(_training_env, make_env, settings.ranges, settings.adversary)
-    n_jobs = settings.n_jobs
-    n_envs = settings.n_envs or n_jobs
-    if settings.n_envs is None and settings.ranges is not None:
-        n_envs = usual_n_envs(make, n_jobs)
-    if n_envs > 1 and is_compiled(make):
-        n_jobs = 1
-    elif n_envs > n_jobs and settings.n_envs is not None and not are_independent(make, make, for_training=True):
-        if n_envs > _MOST_PROCESSES:
-            raise ValueError(
-                "Copies of this environment disturb each other, as on a shared engine, or do not repeat under their "
-                f"seeds. So each needs a process, and n_envs may be at most {_MOST_PROCESSES}."
-            )
-        n_jobs = n_envs
-    collect_closed()
-    env = DummyVecEnv([make] * n_envs) if min(n_jobs, n_envs) == 1 else ParallelEnvs([make] * n_envs, n_jobs)
+    n_envs = settings.n_envs
+    if n_envs is None and settings.ranges is None:
+        n_envs = settings.n_jobs
+    n_jobs = 1
+    if n_envs != 1:
+        n_envs, n_jobs = counts_for(make, n_envs, settings.n_jobs)
+    env = DummyVecEnv([make] * n_envs) if n_jobs == 1 else ParallelEnvs([make] * n_envs, n_jobs)
     env.seed()  # Copies of one Simulator would otherwise draw alike. A model's seed takes its place.
     return env
 

@@ -15,7 +15,9 @@ from sb3_robust.robustness.curves import RobustnessCurve, robustness_curve
 from sb3_robust.robustness.exact_callback import ExactErrorCallback
 from sb3_robust.robustness.grids import RobustnessGrid, robustness_grid
 from sb3_robust.robustness.maps import plot_maps
+from sb3_robust.robustness.margins import RobustnessMargin, robustness_margin
 from sb3_robust.robustness.plots import plot_curves
+from sb3_robust.robustness.recording import record
 from sb3_robust.robustness.selection.choosing import Choice, choose
 
 __all__ = [
@@ -37,6 +39,7 @@ __all__ = [
     "RobustnessCallback",
     "RobustnessCurve",
     "RobustnessGrid",
+    "RobustnessMargin",
     "SharedAdversaryCallback",
     "StuckAction",
     "WorstJump",
@@ -45,6 +48,8 @@ __all__ = [
     "list_parameters",
     "plot_curves",
     "plot_maps",
+    "record",
     "robustness_curve",
     "robustness_grid",
+    "robustness_margin",
 ]

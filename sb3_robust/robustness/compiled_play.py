@@ -96,6 +96,8 @@ class CompiledPlayer:
         handover = Handover([env], source, earlier=self._handover)
         self._handover = handover
         _check_monitors(handover)
+        if self._scoring.reads_infos:
+            raise StepwiseOnlyError("compiled steps have no info")
         if greedy is not None:
             return greedy_player(greedy, handover)
         if not isinstance(handover.envs, CompiledSimulators):

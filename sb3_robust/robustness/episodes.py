@@ -14,7 +14,7 @@ from sb3_robust.ppo.playing import Pilot
 from sb3_robust.robustness.compiled_play import CompiledPlayer, pilot_of, play_in_python_envs
 from sb3_robust.robustness.env_pool import EnvPool
 from sb3_robust.robustness.fresh_copies import FreshCopies, generators_of_model, seeding
-from sb3_robust.robustness.plain_play import EpisodeInPlay, play_function, play_model
+from sb3_robust.robustness.plain_play import EpisodeInPlay, Step, play_function, play_model
 from sb3_robust.robustness.policies import Rule
 from sb3_robust.robustness.scoring import Episode, Scoring
 from sb3_robust.robustness.shifts import Point
@@ -62,6 +62,12 @@ class EpisodePlayer:
                     episodes += self._play_together(starts[first : first + size], are_independent)
                 return episodes
 
+    def record(self, start: Start) -> list[Step]:
+        steps: list[Step] = []
+        with keeping_global_streams(), self._envs_as_they_may_be_used():
+            self._play_plainly(self._begin([start], steps), start.seed)
+        return steps
+
     def _play_compiled(self, starts: Sequence[Start]) -> list[Episode]:
         episodes = []
         for point, group in groupby(starts, key=lambda start: start.point):
@@ -83,10 +89,10 @@ class EpisodePlayer:
         yield False
         self._pool.close()
 
-    def _begin(self, starts: Sequence[Start]) -> list[EpisodeInPlay]:
+    def _begin(self, starts: Sequence[Start], steps: list[Step] | None = None) -> list[EpisodeInPlay]:
         envs = self._pool.at([start.point for start in starts])
         seed_global_streams(starts[0].seed)
-        return [EpisodeInPlay(env, start.seed, self._scoring) for env, start in zip(envs, starts, strict=True)]
+        return [EpisodeInPlay(env, start.seed, self._scoring, steps) for env, start in zip(envs, starts, strict=True)]
 
     def _pilot_for(self, starts: Sequence[Start]) -> Pilot | None:
         if self._may_pilot:
@@ -103,8 +109,9 @@ class EpisodePlayer:
         if pilot is not None:
             with suppress(StepwiseOnlyError):
                 return play_in_python_envs(pilot, self._begin(starts))
-        seed = starts[0].seed
-        episodes = self._begin(starts)
+        return self._play_plainly(self._begin(starts), starts[0].seed)
+
+    def _play_plainly(self, episodes: list[EpisodeInPlay], seed: int) -> list[Episode]:
         if isinstance(self._model, Rule):
             rule = self._model
             with rule.for_episode(seed) as function:

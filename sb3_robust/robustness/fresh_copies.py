@@ -190,6 +190,10 @@ class FreshCopies(Generic[Policy]):
         variables = [_Variable(kind, name) for name in names if is_plain and not name.startswith(("__", "_abc"))]
         return [*kind.__bases__, *methods, *self._note(variables)]
 
+    def snapshot(self) -> Policy:
+        """A copy that stays as it is when the object is changed. A function is itself."""
+        return copy.deepcopy(self._policy, dict(self._not_copied))
+
     @contextmanager
     def for_episode(self, seed: int) -> Iterator[Policy]:
         """Afterwards the user's own objects are as they were."""

@@ -10,10 +10,12 @@ from matplotlib.figure import Figure
 
 from sb3_robust.perturbations.ranges import Range
 from sb3_robust.robustness.plots import add_legend
+from sb3_robust.robustness.replays import Replay
 from sb3_robust.robustness.shifts import Point, Shifts
-from sb3_robust.robustness.summaries import column_of, ranges_that_matter
+from sb3_robust.robustness.summaries import column_of
 
-_N_BINS, _PANELS_A_ROW, _MOST_PANELS = 5, 3, 6
+_PANELS_A_ROW = 3
+_MOST_SLICES = 11
 _WORST = {"marker": "X", "color": "tab:red", "markeredgecolor": "white", "markersize": 13, "linestyle": ""}
 
 Tables = Mapping[str, pd.DataFrame]
@@ -21,32 +23,29 @@ Tables = Mapping[str, pd.DataFrame]
 
 
 def _panels(figure: Figure, count: int) -> list[Axes]:
-    n_columns, n_rows = min(count, _PANELS_A_ROW), math.ceil(count / _PANELS_A_ROW)
-    width, height = (6, 4.5) if count == 1 else (4.4, 3.8)
+    n_columns = 2 if count == 4 else min(count, _PANELS_A_ROW)
+    n_rows = math.ceil(count / n_columns)
+    width, height = (6, 4.5) if count == 1 else (4.4, 3.4)
     figure.set(figwidth=width * n_columns, figheight=height * n_rows, layout_engine="constrained")
     return [figure.add_subplot(n_rows, n_columns, place + 1) for place in range(count)]
 
 
-def _lowest_along(each: Range, table: pd.DataFrame) -> pd.DataFrame:
-    """The lowest point of each stretch of the range. The ends hold the corners, and so are stretches of their own."""
-    values = table[column_of(each.name)]
-    stretches = np.searchsorted(each.levels(_N_BINS + 1), values) + (values == each.high)
-    return table.loc[table["mean"].fillna(-np.inf).groupby(stretches).idxmin()]
-
-
-def _draw_lines(ax: Axes, column: str, tables: Tables, each: Range | None, has_others: bool) -> None:
-    for name, table in tables.items():
+def _draw_lines(ax: Axes, shifts: Shifts, name: str, tables: Tables, marks: list[tuple[float, float]]) -> None:
+    """:param marks: The worst points, as this name's value and the return."""
+    column = column_of(name)
+    for label, table in tables.items():
         table = table.dropna(subset=column).sort_values(column)
-        shown = _lowest_along(each, table) if each and has_others else table
-        [line] = ax.plot(shown[column], shown["mean"], marker="o", gid=name)
-        if has_others:
-            ax.plot(table[column], table["mean"], ".", color=line.get_color(), alpha=0.25)
-        else:
-            ax.fill_between(table[column], table["low"], table["high"], color=line.get_color(), alpha=0.15)
-    if each and each.low <= each.nominal <= each.high:
-        ax.axvline(each.nominal, color="0.4", linestyle=":", gid="nominal")
-    ax.set_xscale("log" if each and each.is_log else "linear")
-    ax.set_ylabel("mean return, and its lowest" if has_others else "mean return, with 95% interval")
+        [line] = ax.plot(table[column], table["mean"], marker="o", gid=label)
+        ax.fill_between(table[column], table["low"], table["high"], color=line.get_color(), alpha=0.15)
+    for each in shifts.ranges:
+        if each.name == name and each.low <= each.nominal <= each.high:
+            ax.axvline(each.nominal, color="0.4", linestyle=":", gid="nominal")
+        if each.name == name and each.is_log:
+            ax.set_xscale("log")
+    if marks:
+        ax.plot(*np.transpose(marks), gid="worst", **_WORST)  # type: ignore[arg-type]
+    ax.set_xlabel(shifts.label(name), parse_math=False)
+    ax.set_ylabel("mean return, with 95% interval")
     ax.grid(True, alpha=0.3)
 
 
@@ -74,7 +73,8 @@ def _draw_heat_map(ax: Axes, shifts: Shifts, across: Range, up: Range, table: pd
 def _draw_heat_maps(
     figure: Figure, shifts: Shifts, varying: list[Range], tables: Tables, worst: Mapping[str, tuple[Point, float]]
 ) -> None:
-    means, panels = pd.concat(tables.values())["mean"], _panels(figure, len(tables))
+    means = pd.concat(tables.values())["mean"]
+    panels = _panels(figure, len(tables))
     for ax, (name, table) in zip(panels, tables.items(), strict=True):
         _draw_heat_map(ax, shifts, varying[0], varying[1], table, worst[name][0])
         # The colours span at least 2% of the returns' size, so that a tiny difference does not look like a cliff.
@@ -86,23 +86,56 @@ def _draw_heat_maps(
 
 def draw_points(figure: Figure, shifts: Shifts, tables: Tables, worst: Mapping[str, tuple[Point, float]]) -> Figure:
     """
-    Lines for levels or for one range, heat maps for two, and for more the lowest return along those that matter most.
+    Lines for levels or for one range, and heat maps for two.
 
     :param worst: For each name, the worst point and the return there, to be marked.
     """
-    varying = [each for each in shifts.ranges if each.low < each.high] or shifts.ranges[:1]
+    varying = [shifts.ranges[place] for place in shifts.varying] or shifts.ranges[:1]
     if len(varying) == 2:
         _draw_heat_maps(figure, shifts, varying, tables, worst)
         return figure
-    shown: dict[str, Range | None] = dict.fromkeys(shifts.perturbations)
-    shown |= {each.name: each for each in ranges_that_matter(varying, list(tables.values()), _MOST_PANELS)}
-    for ax, (name, each) in zip(_panels(figure, len(shown)), shown.items(), strict=True):
-        _draw_lines(ax, column_of(name), tables, each, len(varying) > 2)
+    names = [*shifts.perturbations, *(each.name for each in varying)]
+    for ax, name in zip(_panels(figure, len(names)), names, strict=True):
         marks = [(dict(point)[name], mean) for point, mean in worst.values() if name in dict(point)]
-        if marks:
-            ax.plot(*np.transpose(marks), gid="worst", **_WORST)  # type: ignore[arg-type]
-        ax.set_xlabel(shifts.label(name), parse_math=False)
+        _draw_lines(ax, shifts, name, tables, marks)
     add_legend(figure.axes[0])
-    if len(varying) > _MOST_PANELS:
-        figure.suptitle(f"The {_MOST_PANELS} of {len(varying)} ranges that matter most")
+    return figure
+
+
+def _draw_effects(ax: Axes, names: list[str], effects: Tables) -> None:
+    height = 0.8 / len(effects)
+    for place, table in enumerate(effects.values()):
+        shown = table.loc[names]
+        rows = np.arange(len(names)) - 0.4 + (place + 0.5) * height
+        ax.barh(rows, shown["effect"], height, color=f"C{place}")
+        ax.hlines(rows, shown["low"], shown["high"], color="black", linewidth=1)
+    ax.set_yticks(range(len(names)), names, parse_math=False)
+    ax.invert_yaxis()
+    ax.set_xlabel("gain in return from low end to high end")
+    ax.set_title("Effect over the ranges", fontsize="medium")
+    ax.grid(True, axis="x", alpha=0.3)
+
+
+def draw_effects_and_slices(figure: Figure, shifts: Shifts, replays: Mapping[str, Replay]) -> Figure:
+    """For more than two ranges. Each policy's lines go through its own worst point."""
+    varying = [shifts.ranges[place].name for place in shifts.varying]
+    effects = {label: replay.effects for label, replay in replays.items()}
+    sizes = pd.concat([table.loc[varying, "effect"].abs().fillna(np.inf) for table in effects.values()], axis=1)
+    names = list(sizes.max(axis=1).nlargest(_MOST_SLICES).index)
+    first, *panels = _panels(figure, 1 + len(names))
+    _draw_effects(first, names, effects)
+    slices = {label: replay.slices(names) for label, replay in replays.items()}
+    for ax, name in zip(panels, names, strict=True):
+        tables = {label: own[name] for label, own in slices.items()}
+        marks = []
+        for label, table in tables.items():
+            value = dict(replays[label].worst_point)[name]
+            marks.append((value, table.loc[table[column_of(name)] == value, "mean"].iloc[0]))
+        if ax is not panels[0]:
+            ax.sharey(panels[0])
+        _draw_lines(ax, shifts, name, tables, marks)
+        ax.set_title("Through the worst point", fontsize="medium")
+    add_legend(panels[0])
+    if len(varying) > len(names):
+        figure.suptitle(f"The {len(names)} of {len(varying)} ranges that matter most")
     return figure

@@ -1,10 +1,14 @@
 """Means and gains, with their 95% intervals."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
+
+# An event that was never seen in n episodes may still, at 97.5%, be expected so often in n.
+UNSEEN_EVENTS = -math.log(0.025)
 
 
 class Estimate(NamedTuple):
@@ -30,6 +34,23 @@ def mean_of(samples: np.ndarray) -> Estimate:
     mean = float(samples.mean())
     margin = half_width(samples)
     return Estimate(mean, mean - margin, mean + margin)
+
+
+def rate_of(samples: np.ndarray) -> Estimate:
+    """Clopper and Pearson's interval. Samples that are shares vary less than 0 and 1, so it holds for those too."""
+    n_successes = float(samples.sum())
+    n_failures = len(samples) - n_successes
+    low = stats.beta.ppf(0.025, n_successes, n_failures + 1) if n_successes > 0 else 0.0
+    high = stats.beta.ppf(0.975, n_successes + 1, n_failures) if n_failures > 0 else 1.0
+    return Estimate(n_successes / len(samples), float(low), float(high))
+
+
+def cost_of(samples: np.ndarray, highest: float) -> Estimate:
+    """:param highest: The cost of the dearest episode anywhere. One like it may have been missed here."""
+    mean, low, high = mean_of(samples)
+    if (samples >= 0).all() and low < 0:
+        low = 0.0
+    return Estimate(mean, low, mean + math.hypot(high - mean, UNSEEN_EVENTS * max(highest - mean, 0.0) / len(samples)))
 
 
 def welch_half_width(one: np.ndarray, other: np.ndarray, tail: float = 0.025) -> float:

@@ -1,10 +1,11 @@
 """The plain loop: reset, act, step, and add up the environment's own rewards. Every shortcut must give its result."""
 
+import copy
 import math
 import pickle
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
@@ -32,6 +33,13 @@ def _holds_nan(value: object) -> bool:
     return isinstance(value, dict) and any(map(_holds_nan, value.values()))
 
 
+def _cost_of(key: str, value: object) -> float:
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf" or np.isnan(array).any():
+        raise ValueError(f"costs names {key!r}, which must be a number in the info, and is {value!r:.60}.")
+    return float(array.sum())
+
+
 def _monitor_under_wrappers(env: gym.Env) -> Monitor | None:
     """As in SB3, a Monitor has the environment's own rewards, whatever the wrappers outside make of them."""
     has_wrapper_outside = False
@@ -42,15 +50,26 @@ def _monitor_under_wrappers(env: gym.Env) -> Monitor | None:
     return None
 
 
+class Step(NamedTuple):
+    observation: object
+    """The one that the action answered."""
+    action: object
+    reward: float
+    terminated: bool
+    truncated: bool
+    info: Info
+
+
 class EpisodeInPlay:
     """
     One episode in one environment.
 
+    :param steps: A list to record each step in.
     :ivar observation: The latest, and ``info`` likewise.
     :ivar result: None until it is over.
     """
 
-    def __init__(self, env: gym.Env, seed: int, scoring: Scoring) -> None:
+    def __init__(self, env: gym.Env, seed: int, scoring: Scoring, steps: list[Step] | None = None) -> None:
         self.env = env
         self.observation: Any = None
         self.info: Info = {}
@@ -58,6 +77,8 @@ class EpisodeInPlay:
         self._scoring = scoring
         self._steps_left = scoring.cap(time_limit_of(env))
         self._total = 0.0
+        self._costs: dict[str, float] = {}
+        self._steps = steps
         self._monitor = _monitor_under_wrappers(env)
         try:
             self.observation, self.info = env.reset(seed=seed)
@@ -74,12 +95,24 @@ class EpisodeInPlay:
         under_way = 0.0 if monitor.needs_reset else sum(monitor.rewards)
         return sum(monitor.episode_returns[self._n_episodes_before :]) + under_way
 
+    def _step_env(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
+        if self._steps is None:
+            return self.env.step(action)
+        seen, chosen = copy.deepcopy((self.observation, action))  # Either may be changed in place.
+        earned = 0.0 if self._monitor is None else self._earned_under(self._monitor)
+        result = self.env.step(action)
+        _, reward, terminated, truncated, info = result
+        if self._monitor is not None:
+            reward = self._earned_under(self._monitor) - earned
+        self._steps.append(Step(seen, chosen, float(reward), bool(terminated), bool(truncated), dict(info)))
+        return result
+
     def step(self, action: Any) -> None:
         if _holds_nan(action):
             self._end(math.nan)
             return
         try:
-            self.observation, reward, terminated, truncated, info = self.env.step(action)
+            self.observation, reward, terminated, truncated, info = self._step_env(action)
         except _DIVERGENCES:
             self._end(math.nan)
             return
@@ -99,6 +132,9 @@ class EpisodeInPlay:
         """Return whether it was the last."""
         self.info = info
         self._total += reward
+        for key in self._scoring.costs:
+            if info.get(key) is not None:
+                self._costs[key] = self._costs.get(key, 0.0) + _cost_of(key, info[key])
         self._steps_left -= 1
         return is_over or self._steps_left == 0
 
@@ -114,7 +150,8 @@ class EpisodeInPlay:
         if not math.isfinite(total) or (simulation is not None and simulation.take_divergences() > 0):
             total = math.nan
         ending = zlib.crc32(pickle.dumps(self.observation))
-        self.result = Episode(total, was_capped, ending, self._scoring.judge(total, self.info))
+        costs = tuple(self._costs.get(key, math.nan) for key in self._scoring.costs)
+        self.result = Episode(total, was_capped, ending, self._scoring.judge(total, self.info), costs)
 
 
 def play_function(act: Callable[[Any], Any], episode: EpisodeInPlay) -> Episode:

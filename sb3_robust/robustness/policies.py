@@ -22,6 +22,9 @@ from sb3_robust.planning.mdp.policy_files import loaded
 from sb3_robust.planning.mdp.policy_forms import Form, form_of
 from sb3_robust.robustness.fresh_copies import FreshCopies, state_of
 
+Policy = object
+"""A model, a function, an object with ``predict``, a plan, a table, or the path of an exported file."""
+
 
 class Rule:
     """A function from one observation to an action. It plays one episode at a time, each as a fresh copy of itself."""

@@ -21,8 +21,9 @@ from sb3_robust.envs.wrappers import time_limit_of
 from sb3_robust.robustness.env_pool import EnvPool
 from sb3_robust.robustness.episodes import EpisodePlayer, Start
 from sb3_robust.robustness.exact import exact_return, policy_to_score
-from sb3_robust.robustness.policies import as_player
-from sb3_robust.robustness.scoring import Episode, Scoring
+from sb3_robust.robustness.plain_play import Step
+from sb3_robust.robustness.policies import Policy, as_player
+from sb3_robust.robustness.scoring import Episode, Scoring, cost_column
 from sb3_robust.robustness.shifts import NOMINAL_POINT, Point, Shifts
 from sb3_robust.robustness.viewing import Spaces, View, wrapper_names
 from sb3_robust.robustness.workers import perform_all, stop_workers
@@ -55,12 +56,14 @@ class Scorer:
     :param n_jobs: The number of processes.
     """
 
-    def __init__(self, policy: Any, shifts: Shifts, scoring: Scoring, n_jobs: int = 1, bar: tqdm | None = None) -> None:
+    def __init__(
+        self, policy: Policy, shifts: Shifts, scoring: Scoring, n_jobs: int = 1, bar: tqdm | None = None
+    ) -> None:
         self.shifts = shifts
         self.scoring = scoring
-        self._policy = policy
+        self.policy = policy
         self._bar = bar
-        self._n_jobs = checked_n_jobs(n_jobs)
+        self.n_jobs = checked_n_jobs(n_jobs)
         self._episodes: dict[Request, list[Episode]] = {}
         self._exact: dict[Point, float | None] = {}
         self._may_be_cut = True
@@ -84,7 +87,7 @@ class Scorer:
         """Return the spaces of the environment with nothing shifted."""
         env = self.shifts.make_env()
         try:
-            self.model = as_player(self._policy, env)
+            self.model = as_player(self.policy, env)
         finally:
             close_for_good(env)
         if not self.scoring.already_wrapped:
@@ -101,7 +104,7 @@ class Scorer:
 
     def __exit__(self, *_error: object) -> None:
         self._pool.close()
-        stop_workers(self._n_jobs)
+        stop_workers(self.n_jobs)
 
     def starts_of(self, request: Request) -> list[Start]:
         if len(self._seeds) < request.numbers.stop:
@@ -140,6 +143,17 @@ class Scorer:
         exact = self._exact_at(point)
         return float(np.mean([episode.total for episode in self._episodes[request]])) if exact is None else exact
 
+    def success_rate(self, point: Point) -> float:
+        """On the first episodes."""
+        request = Request(point, range(self.scoring.n_episodes))
+        self._play([request], True)
+        return float(np.mean([episode.is_success == 1 for episode in self._episodes[request]]))
+
+    def record(self, point: Point, number: int) -> list[Step]:
+        """The steps of one of the seeded episodes."""
+        [start] = self.starts_of(Request(point, range(number, number + 1)))
+        return self.player.record(start)
+
     def outcome(self, point: Point, numbers: range) -> object:
         """It is equal for two points at which each of these episodes went alike."""
         request = Request(point, numbers)
@@ -160,6 +174,19 @@ class Scorer:
         """Whether anything has told what a success is."""
         return not all(math.isnan(episode.is_success) for episode in self.all_episodes())
 
+    def highest_costs(self) -> dict[str, float]:
+        """In any episode so far. A key that no info has held is left out."""
+        highest: dict[str, float] = {}
+        for episode in self.all_episodes():
+            for key, cost in zip(self.scoring.costs, episode.costs, strict=False):
+                if not math.isnan(cost):
+                    highest[key] = max(cost, highest.get(key, cost))
+        return highest
+
+    def keys_of_infos(self) -> list[str]:
+        """Those of one episode."""
+        return list(dict.fromkeys(key for step in self.record(self.shifts.points[0], 0) for key in step.info))
+
     def lowest_return(self) -> float:
         """Of any episode so far that did not diverge."""
         return float(pd.Series([episode.total for episode in self.all_episodes()], dtype=float).min())
@@ -174,7 +201,8 @@ class Scorer:
         A row for each episode at each point.
 
         :param numbers: Which of the seeded episodes to play. By default the first.
-        :return: The columns ``point`` (its place in ``points``), ``exact`` (or NaN), and those of an Episode.
+        :return: The columns ``point`` (its place in ``points``), ``exact`` (or NaN), those of an Episode, and one
+            for each cost.
         """
         numbers = numbers or range(self.scoring.n_episodes)
         return self._score([[Request(point, numbers)] for point in points], self.scoring.plays_tables)
@@ -195,14 +223,19 @@ class Scorer:
             exact = self._exact_at(request.point)
             episodes = self._episodes[request] or [Episode(exact or 0.0)]
             rows += [(place, np.nan if exact is None else exact, *episode) for episode in episodes]
-        return pd.DataFrame(rows, columns=["point", "exact", *Episode._fields])
+        table = pd.DataFrame(rows, columns=["point", "exact", *Episode._fields])
+        all_costs = table.pop("costs")
+        for place, key in enumerate(self.scoring.costs):
+            # Some environments tell of a cost only when there is one.
+            table[cost_column(key)] = np.nan_to_num([costs[place] if costs else 0.0 for costs in all_costs])
+        return table
 
     def for_each(self, items: Sequence[Item], work: Callable[["Scorer", Item], Result]) -> list[Result]:
         """``work(scorer, item)`` for each item, on all the processes. What they play is remembered here."""
-        if self._n_jobs == 1 or len(items) <= 1:
+        if self.n_jobs == 1 or len(items) <= 1:
             return [work(self, item) for item in items]
-        n_jobs = min(self._n_jobs, len(items))
-        job = partial(Scorer._work_elsewhere, portable(self._policy), self.shifts, self.scoring, work)
+        n_jobs = min(self.n_jobs, len(items))
+        job = partial(Scorer._work_elsewhere, portable(self.policy), self.shifts, self.scoring, work)
         results: list[Any] = [None] * len(items)
         for outcome in perform_all([partial(job, items[first::n_jobs]) for first in range(n_jobs)], n_jobs, None):
             if outcome.error is not None:

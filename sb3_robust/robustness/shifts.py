@@ -3,9 +3,8 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -19,12 +18,21 @@ from sb3_robust.perturbations.setting import Setting
 from sb3_robust.robustness.sources import Perturb, check_shift, checked_levels, name_of_perturbation, with_shift
 
 MAX_POINTS = 10_000
-N_UNIFORM_POINTS = 64
-_DEFAULT_LEVELS, _DEFAULT_SOBOL_POINTS, _MOST_CORNERS = {0: 1, 1: 11, 2: 7}, 32, 64
+_DEFAULT_LEVELS = {0: 1, 1: 11, 2: 7}
+_DEFAULT_SOBOL_POINTS = 32
+_MOST_CORNERS = 64
 
 Point = tuple[tuple[str, float], ...]
 """A value for each range, or one perturbation's name and its level."""
 NOMINAL_POINT: Point = ()
+
+
+class PointOfRanges(dict[str, float]):
+    """Values that mean something only with the words of their ranges, as when they multiply a parameter."""
+
+    def __init__(self, point: Point = (), ranges: Iterable[Range] = ()) -> None:
+        super().__init__(point)
+        self.words = {each.name: each.words for each in ranges}
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,7 @@ class Shifts:
     points: list[Point]
     ranges: list[Range] = field(default_factory=list)
     perturbations: dict[str, Perturb] = field(default_factory=dict)
+    n_uniform_points: int = 64
 
     def shifted(self, env: gym.Env, point: Point) -> gym.Env:
         if point == NOMINAL_POINT:
@@ -49,11 +58,28 @@ class Shifts:
         """The places of the ranges that are not fixed at one value."""
         return [place for place, each in enumerate(self.ranges) if each.low < each.high]
 
+    def with_value(self, point: Point, place: int, value: float) -> Point:
+        """:param value: Of the range at that place."""
+        values = [own for _, own in point]
+        values[place] = value
+        return point_of(self.ranges, values)
+
+    def as_dict(self, point: Point) -> dict[str, float]:
+        """For users. ``record`` takes it."""
+        if any(each.is_relative or each.is_added or "shared" in each.words for each in self.ranges):
+            return PointOfRanges(point, self.ranges)
+        return dict(point)
+
+    def with_ranges(self, ranges: list[Range], points: int | None) -> "Shifts":
+        """Other ends for the same ranges."""
+        shifts = replace(self, ranges=ranges, points=grid_points(ranges, points))
+        if self.is_independence_known:
+            vars(shifts)["are_envs_independent"] = self.are_envs_independent
+        return shifts
+
     def moved(self, point: Point, place: int, position: float) -> Point:
         """:param position: Of the range at that place, from 0 to 1."""
-        values = [value for _, value in point]
-        values[place] = self.ranges[place].at(min(max(position, 0.0), 1.0))
-        return point_of(self.ranges, values)
+        return self.with_value(point, place, self.ranges[place].at(min(max(position, 0.0), 1.0)))
 
     def make_at(self, point: Point) -> gym.Env:
         return self.shifted(self.make_env(), point)
@@ -71,7 +97,7 @@ class Shifts:
     def uniform_points(self) -> list[Point]:
         """Spread evenly over the ranges, as randomization draws them."""
         points = []
-        for positions in qmc.Sobol(len(self.ranges), seed=2).random(N_UNIFORM_POINTS).tolist():
+        for positions in qmc.Sobol(len(self.ranges), seed=2).random(self.n_uniform_points).tolist():
             values = [each.at(position) for each, position in zip(self.ranges, positions, strict=True)]
             points.append(point_of(self.ranges, values))
         return points
@@ -148,7 +174,7 @@ def at_levels(make_env: Callable[[], gym.Env], named: Mapping[str, tuple[Perturb
 
 def read_shifts(
     make_env: Callable[[], gym.Env],
-    perturbation: Any,
+    perturbation: Perturb | Mapping[Perturb, Iterable[float]] | None,
     levels: Iterable[float] | None,
     ranges: RangesByName | None,
     relative: bool,
@@ -163,10 +189,11 @@ def read_shifts(
         raise ValueError("relative and points go with ranges. Pass ranges, or leave them out.")
     if perturbation is None or isinstance(perturbation, Mapping) == (levels is not None):
         raise ValueError("Pass ranges, or a perturbation and its levels, or a dict from perturbations to their levels.")
-    named: dict[str, Any] = {}
-    for each, own_levels in perturbation.items() if levels is None else [(perturbation, levels)]:
+    named: dict[str, tuple[Perturb, Iterable[float]]] = {}
+    given = list(perturbation.items()) if isinstance(perturbation, Mapping) else [(perturbation, levels)]
+    for each, own_levels in given:
         if isinstance(each, str) and levels is None:
             raise TypeError(f"A perturbation is a wrapper, not a name like {each!r}. For ranges, write ranges={{...}}.")
         name = name_of_perturbation(each)
-        named[f"{name} {len(named) + 1}" if name in named else name] = (each, own_levels)
+        named[f"{name} {len(named) + 1}" if name in named else name] = (each, own_levels)  # type: ignore[assignment]
     return at_levels(make_env, named)

@@ -1,10 +1,13 @@
 """The figures that follow from scored episodes, and from the scores of several seeds."""
 
+import textwrap
+
 import numpy as np
 import pandas as pd
 
 from sb3_robust.perturbations.ranges import Range
 from sb3_robust.robustness.intervals import half_width
+from sb3_robust.robustness.scoring import cost_column
 from sb3_robust.robustness.shifts import Point
 
 _OWN_COLUMNS = (
@@ -20,12 +23,19 @@ _OWN_COLUMNS = (
     "is_on_grid",
 )
 _MOST_IN_WORDS = 6
+_WIDTH = 120
+TOO_WIDE = "The ranges may be too wide: they may hold points that nothing can handle."
 
 
 def _summary(episodes: pd.DataFrame, confidence: float) -> dict[str, float]:
-    returns, exact, successes = (episodes[name].to_numpy() for name in ("total", "exact", "is_success"))
-    mean, margin = (returns.mean(), half_width(returns, confidence)) if np.isnan(exact[0]) else (exact[0], 0.0)
-    return {
+    returns = episodes["total"].to_numpy()
+    successes = episodes["is_success"].to_numpy()
+    mean = episodes["exact"].iloc[0]
+    margin = 0.0
+    if np.isnan(mean):
+        mean = returns.mean()
+        margin = half_width(returns, confidence)
+    summary = {
         "mean": mean,
         "low": mean - margin,
         "high": mean + margin,
@@ -35,6 +45,7 @@ def _summary(episodes: pd.DataFrame, confidence: float) -> dict[str, float]:
         "n_capped": int(episodes["was_capped"].sum()),
         "n_diverged": int(np.isnan(returns).sum()),
     }
+    return summary | {name: episodes[name].mean() for name in episodes if name.startswith(cost_column(""))}
 
 
 def by_point(episodes: pd.DataFrame, confidence: float = 0.95) -> pd.DataFrame:
@@ -90,3 +101,7 @@ def limits_in_words(n_capped: int, n_diverged: int, idle: list[str]) -> list[str
     if n_diverged:
         lines.append(f"{n_diverged:,} episodes diverged or had no finite return. They score NaN, which is the worst.")
     return lines
+
+
+def wrapped(sentences: str) -> str:
+    return textwrap.fill(sentences, _WIDTH, break_on_hyphens=False, break_long_words=False)

@@ -22,6 +22,12 @@ def requests_at(points: list[Point], scoring: Scoring) -> list[Request]:
     return [Request(point, range(first, first + count)) for point, first in zip(points, firsts, strict=False)]
 
 
+def means_at(scorer: Scorer, points: list[Point], column: str = "total") -> np.ndarray:
+    """Of a few episodes at each point. Those at the same place of two lists have the same seeds."""
+    episodes = scorer.score_apart(requests_at(points, scorer.scoring), wants_episodes=column != "total")
+    return np.array([values.mean() for values in _by_point(episodes, column)])
+
+
 def samples_of(scorer: Scorer, column: str = "total") -> np.ndarray:
     """
     Independent samples whose mean is that over the ranges or the levels. Those of two policies are paired.
@@ -29,10 +35,8 @@ def samples_of(scorer: Scorer, column: str = "total") -> np.ndarray:
     :param column: Of ``Scorer.score``.
     """
     shifts = scorer.shifts
-    is_return = column == "total"
     if shifts.ranges:
-        episodes = scorer.score_apart(requests_at(shifts.uniform_points, scorer.scoring), not is_return)
-        return np.array([values.mean() for values in _by_point(episodes, column)])
+        return means_at(scorer, shifts.uniform_points, column)
     by_point = np.broadcast_arrays(*_by_point(scorer.score(shifts.points), column))
     return np.array([shifts.mean_over_points(row) for row in np.transpose(by_point)])
 

@@ -1,24 +1,26 @@
 """Finds a policy's worst point, and measures it there on episodes that chose nothing."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from sb3_robust.robustness.intervals import UNSEEN_EVENTS
 from sb3_robust.robustness.scorer import Scorer
 from sb3_robust.robustness.scoring import MAX_EPISODES, Scoring
-from sb3_robust.robustness.shifts import N_UNIFORM_POINTS, Point, Shifts
+from sb3_robust.robustness.shifts import Point, Shifts
 from sb3_robust.robustness.summaries import by_point
 from sb3_robust.robustness.uniform import episodes_at_each_point
 
 # So many of the grid's lowest points are played again. The chosen one then gets as many episodes as they had together.
 _N_FINALISTS = 5
 # The search may try so many points, and so many more for each range. The lowest three starts get these shares.
-_BUDGET, _BUDGET_A_RANGE, _SHARES = 40, 16, (0.5, 0.25, 0.25)
+_BUDGET = 40
+_BUDGET_A_RANGE = 16
+_SHARES = (0.5, 0.25, 0.25)
 _SMALLEST_STEP = 1 / 512
-# An event that was never seen in n episodes may still, at 97.5%, be expected so often in n.
-_UNSEEN_EVENTS = -math.log(0.025)
 
 
 class Worst(NamedTuple):
@@ -42,7 +44,7 @@ def most_episodes(shifts: Shifts, scoring: Scoring) -> int:
     n_episodes = scoring.n_episodes
     total = n_points * n_episodes
     if shifts.ranges:
-        total += N_UNIFORM_POINTS * episodes_at_each_point(scoring)
+        total += shifts.n_uniform_points * episodes_at_each_point(scoring)
     if total > MAX_EPISODES:
         raise ValueError(
             f"Scoring would play {total:,} episodes, where the limit is {MAX_EPISODES:,}. Use fewer points or episodes."
@@ -55,57 +57,86 @@ def rank(mean: float) -> float:
     return -math.inf if math.isnan(mean) else mean
 
 
+def _rank_of_point(scorer: Scorer, point: Point) -> tuple[float, float]:
+    """The lower, the worse."""
+    success_rate = scorer.success_rate(point) if scorer.scoring.ranks_by_success else 0.0
+    return success_rate, rank(scorer.mean(point))
+
+
 def _descend(scorer: Scorer, start_and_budget: tuple[Point, int]) -> list[Point]:
     """Change one range at a time: to each end, and then by a step that halves. Return all that was tried."""
-    shifts, (lowest, budget) = scorer.shifts, start_and_budget
+    lowest, budget = start_and_budget
+    shifts = scorer.shifts
     varying = shifts.varying
-    # Where the grid has every combination of levels, only the space between them is left.
-    first_step = 0.5 / (len(shifts.points) ** (1 / len(varying)) - 1) if len(varying) <= 2 else 0.25
-    tried, step, n_fruitless = {lowest: scorer.mean(lowest)}, 1.0, 0
+    first_step = 0.25
+    if len(varying) <= 2:  # The grid has every combination of levels, so only the space between them is left.
+        first_step = 0.5 / (len(shifts.points) ** (1 / len(varying)) - 1)
+    tried = {lowest: _rank_of_point(scorer, lowest)}
+    step = 1.0
+    n_fruitless = 0
     while step >= _SMALLEST_STEP and n_fruitless < 3:
         before = lowest
         for place in varying:
             position = shifts.ranges[place].position_of(lowest[place][1])
             for change in (-step, step):
-                if len(tried) > budget or math.isnan(tried[lowest]):
+                if len(tried) > budget or math.isnan(scorer.mean(lowest)):
                     return list(tried)
                 point = shifts.moved(lowest, place, position + change)
-                tried[point] = scorer.mean(point)
-                if rank(tried[point]) < tried[lowest]:
+                tried[point] = _rank_of_point(scorer, point)
+                if tried[point] < tried[lowest]:
                     lowest = point
         n_fruitless = n_fruitless + 1 if lowest == before else 0
         step = min(step / 2, first_step)
     return list(tried)
 
 
+def lowest_on_grid(scorer: Scorer) -> list[Point]:
+    scorer.score(scorer.shifts.points)
+    return sorted(scorer.shifts.points, key=partial(_rank_of_point, scorer))[:_N_FINALISTS]
+
+
 def lowest_points(scorer: Scorer) -> tuple[list[Point], list[Point]]:
     """The finalists for the worst point, and all the points that the search tried beside the grid's."""
     shifts = scorer.shifts
-    scorer.score(shifts.points)
-    finalists = sorted(shifts.points, key=lambda point: rank(scorer.mean(point)))[:_N_FINALISTS]
+    finalists = lowest_on_grid(scorer)
     if not (scorer.scoring.search and shifts.varying) or math.isnan(scorer.mean(finalists[0])):
         return finalists, []
     starts = [(point, int(share * _budget(shifts))) for point, share in zip(finalists, _SHARES, strict=False)]
     paths = scorer.for_each(starts, _descend)
-    finalists += [min(path, key=lambda point: rank(scorer.mean(point))) for path in paths]
+    finalists += [min(path, key=partial(_rank_of_point, scorer)) for path in paths]
     tried = dict.fromkeys(point for path in paths for point in path)
     return list(dict.fromkeys(finalists)), [point for point in tried if point not in shifts.points]
 
 
 def pick_worst(scorer: Scorer, finalists: list[Point]) -> Point:
     """The lowest of many means is partly bad luck, so the finalists play new episodes too."""
-    n = scorer.scoring.n_episodes
-    means = by_point(scorer.score(finalists, range(n, 2 * n)))["mean"] + [scorer.mean(each) for each in finalists]
-    return finalists[int(np.argmin(means.map(rank)))]
+    n_episodes = scorer.scoring.n_episodes
+    again = by_point(scorer.score(finalists, range(n_episodes, 2 * n_episodes)))
+    ranks = {}
+    for point, mean, success_rate in zip(finalists, again["mean"], again["success_rate"].fillna(0.0), strict=True):
+        first_rate, first_mean = _rank_of_point(scorer, point)
+        ranks[point] = (first_rate + success_rate * scorer.scoring.ranks_by_success, first_mean + rank(mean))
+    return min(ranks, key=ranks.__getitem__)
+
+
+def fresh_episodes(scoring: Scoring) -> range:
+    """The numbers of those that have had no part in finding the worst point."""
+    return range(2 * scoring.n_episodes, (2 + _N_FINALISTS) * scoring.n_episodes)
 
 
 def measure_worst(scorer: Scorer, finalists: list[Point]) -> Worst:
     """Its interval allows for the lowest return of any episode so far, though this point's own met nothing like it."""
-    point, n = pick_worst(scorer, finalists), scorer.scoring.n_episodes
-    episodes = scorer.score([point], range(2 * n, (2 + _N_FINALISTS) * n))
+    point = pick_worst(scorer, finalists)
+    n_episodes = scorer.scoring.n_episodes
+    episodes = scorer.score([point], fresh_episodes(scorer.scoring))
     mean, low, high = by_point(episodes).loc[0, ["mean", "low", "high"]]
-    if math.isnan(scorer.mean(point)) or scorer.score([point], range(n, 2 * n))["total"].isna().any():
+    if scorer.score([point], range(n_episodes, 2 * n_episodes))["total"].isna().any() or math.isnan(scorer.mean(point)):
         return Worst(point, math.nan, math.nan, math.nan, episodes)
     if episodes["exact"].isna().all():
-        low = mean - math.hypot(mean - low, _UNSEEN_EVENTS * (mean - scorer.lowest_return()) / len(episodes))
+        low = mean - math.hypot(mean - low, UNSEEN_EVENTS * (mean - scorer.lowest_return()) / len(episodes))
     return Worst(point, float(mean), float(low), float(high), episodes)
+
+
+def worst_episode(worst: Worst, scoring: Scoring) -> int:
+    """The number of the lowest one at the worst point."""
+    return fresh_episodes(scoring)[int(np.argmin(worst.episodes["total"].map(rank)))]

@@ -10,7 +10,7 @@ from sb3_robust.common import validation
 # YAML 1.1 wants a dot and a signed exponent, and reads 1e-2 and 1.0e5 as text.
 _EXPONENT_FORM = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 _WRAPPING_KEYS = ("env_wrapper", "vec_env_wrapper", "monitor_kwargs", "normalize", "frame_stack")
-_ZOO_KEYS = ("policy", "n_timesteps", "n_envs", "env_kwargs", "callback", *_WRAPPING_KEYS)
+_ZOO_KEYS = ("policy", "n_timesteps", "n_envs", "env_kwargs", "callback", "ranges", *_WRAPPING_KEYS)
 _READ_AS_PYTHON = ("policy_kwargs", "replay_buffer_class", "replay_buffer_kwargs", "monitor_kwargs", "normalize")
 _SET_BY_FLAGS = {"seed": "--seed", "verbose": "--verbose", "device": "--device", "tensorboard_log": "-tb"}
 

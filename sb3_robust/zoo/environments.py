@@ -29,6 +29,14 @@ def unshifted_wrappers(entry: dict[str, Any]) -> list[Any]:
     return [each for each in _as_list(entry.get("env_wrapper")) if _class_and_keywords(each)[0] not in left_out]
 
 
+def wrap_in_ranges(entry: dict[str, Any]) -> None:
+    """For an algorithm that does not take ``ranges`` itself, that key stands for a wrapper."""
+    ranges = entry.pop("ranges", None)
+    if ranges is not None:
+        wrapper = {"sb3_robust.robustness.DomainRandomization": {"ranges": ranges}}
+        entry["env_wrapper"] = [*_as_list(entry.get("env_wrapper")), wrapper]
+
+
 def share_any_adversary(entry: dict[str, Any]) -> None:
     """Add the callback to an entry that has a parameter adversary."""
     callbacks = _as_list(entry.get("callback"))

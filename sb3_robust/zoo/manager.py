@@ -7,6 +7,7 @@ With ``playback``, this is all that knows the zoo's private methods.
 
 import copy
 from collections import OrderedDict
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -27,19 +28,23 @@ from stable_baselines3.common.callbacks import (
 )
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_robust.base.parallel_envs import ParallelEnvs
 from sb3_robust.base.robust_model import RobustModel
 from sb3_robust.base.saving import saving
 from sb3_robust.base.wrapping import with_wrapping_recorded, wrapping_of
 from sb3_robust.common.classes import replaced
+from sb3_robust.common.processes import checked_n_jobs
 from sb3_robust.dqn import RobustDQN
 from sb3_robust.envs.legal_actions import InfoMasks, MaskSource, mask_source
 from sb3_robust.kernels.sets import overridden
+from sb3_robust.perturbations.ranges import RangesByName
 from sb3_robust.ppo import RobustPPO
+from sb3_robust.ppo.own_envs import counts_for, randomize_in_place, randomized
 from sb3_robust.q_learning import RobustQLearning
 from sb3_robust.sac import RobustSAC
 from sb3_robust.tdc import RobustTDC
 from sb3_robust.zoo.config import clean_entry
-from sb3_robust.zoo.environments import share_any_adversary
+from sb3_robust.zoo.environments import share_any_adversary, unshifted_env_maker, wrap_in_ranges
 
 ALGORITHMS: dict[str, type[RobustModel]] = {
     "robust_q": RobustQLearning,
@@ -48,6 +53,8 @@ ALGORITHMS: dict[str, type[RobustModel]] = {
     "robust_sac": RobustSAC,
     "robust_ppo": RobustPPO,
 }
+
+_STEPS_WITH_RANGES = 1_000_000
 
 
 class MaskableTrialEvalCallback(TrialEvalCallback, MaskableEvalCallback):
@@ -59,7 +66,8 @@ class _Save(BaseCallback):
 
     def __init__(self, folder: str, name: str) -> None:
         super().__init__()
-        self._folder, self._name = folder, name
+        self._folder = folder
+        self._name = name
 
     def _on_step(self) -> bool:
         with saving(self.model, Path(self._folder, self._name.format(steps=self.num_timesteps))) as file:
@@ -69,6 +77,8 @@ class _Save(BaseCallback):
 
 class RobustExperimentManager(exp_manager.ExperimentManager):
     _use_masking: bool | None = None
+    _ranges: RangesByName | None = None
+    _n_processes = 1
 
     @property
     def _is_ours(self) -> bool:
@@ -78,13 +88,20 @@ class RobustExperimentManager(exp_manager.ExperimentManager):
         if not self._is_ours:
             return super().read_hyperparameters()
         config = Path(self.config)
-        if config.parent.name == "hyperparams" and config.parent.parent in Path(rl_zoo3.__file__).parents:
+        is_built_in = config.parent.name == "hyperparams" and config.parent.parent in Path(rl_zoo3.__file__).parents
+        if is_built_in:
             self.config = str(files("sb3_robust.zoo_configs") / f"{self.algo}.yml")
         flags = {**self._tuned_settings(), **(self.custom_hyperparams or {})}
 
         # The zoo would let the flag's keywords replace the config's, and so drop a time limit.
-        from_flag, self.env_kwargs, self.custom_hyperparams = self.env_kwargs, {}, None
-        entry = clean_entry(ALGORITHMS[self.algo], overridden(self._read_entry(), flags))
+        from_flag = self.env_kwargs
+        self.env_kwargs = {}
+        self.custom_hyperparams = None
+        if is_built_in and self.algo == "robust_ppo" and "ranges" in flags:
+            entry = self._built_in_entry_for_ranges(from_flag)
+        else:
+            entry = self._read_entry()
+        entry = clean_entry(ALGORITHMS[self.algo], overridden(entry, flags))
         self.custom_hyperparams = flags
         if flags:
             print(f"Overridden by flags: {flags}")
@@ -111,8 +128,18 @@ class RobustExperimentManager(exp_manager.ExperimentManager):
         except LookupError:
             raise ValueError(f"There is no trial {trial_id} of a study {self.study_name!r} there.") from None
 
+    def _built_in_entry_for_ranges(self, env_kwargs: dict[str, Any]) -> dict[str, Any]:
+        """RobustPPO's own defaults, unless the built-in config has settings that were chosen for ranges."""
+        entry = yaml.safe_load(Path(self.config).read_text()).get(self.env_name.gym_id, {})
+        if "ranges" in entry:
+            return entry
+        with gym.make(self.env_name.gym_id, **env_kwargs) as env:
+            is_dict = isinstance(env.observation_space, gym.spaces.Dict)
+        return {"policy": "MultiInputPolicy" if is_dict else "MlpPolicy", "n_timesteps": _STEPS_WITH_RANGES}
+
     def _read_entry(self) -> dict[str, Any]:
-        env_id, path = self.env_name.gym_id, Path(self.config)
+        env_id = self.env_name.gym_id
+        path = Path(self.config)
         if path.suffix in (".yml", ".yaml"):
             try:
                 with open(path, encoding="utf-8") as file:
@@ -132,15 +159,35 @@ class RobustExperimentManager(exp_manager.ExperimentManager):
         return super().read_hyperparameters()[0]
 
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
+        own = {}
+        if self.algo == "robust_ppo":
+            self._place_envs(hyperparams)
+            if hyperparams.get("normalize") is False:  # The zoo takes this key for itself.
+                own["normalize"] = False
+        else:
+            wrap_in_ranges(hyperparams)
         share_any_adversary(hyperparams)
         if not self._is_ours:
             return super()._preprocess_hyperparams(hyperparams)
         takes_masks = "use_masking" in ALGORITHMS[self.algo].keywords()
         self._use_masking = hyperparams.get("use_masking") if takes_masks else False
         # The algorithms read learning_rate themselves: the zoo crashes on None, and takes any name_0.1 for lin_0.1.
-        rate = {"learning_rate": hyperparams.pop("learning_rate")} if "learning_rate" in hyperparams else {}
+        if "learning_rate" in hyperparams:
+            own["learning_rate"] = hyperparams.pop("learning_rate")
         settings, *rest = super()._preprocess_hyperparams(hyperparams)
-        return {**settings, **rate}, *rest
+        return settings | own, *rest
+
+    def _place_envs(self, entry: dict[str, Any]) -> None:
+        """The zoo makes RobustPPO's environments, so it makes as many as the model would, in as many processes."""
+        self._ranges = entry.get("ranges")
+        n_jobs = checked_n_jobs(entry.pop("n_jobs", 1))
+        if self._ranges is None and n_jobs == 1:
+            return
+        make_env = unshifted_env_maker(self.env_name.gym_id, entry)
+        n_envs = entry.get("n_envs", n_jobs if self._ranges is None else None)
+        entry["n_envs"], self._n_processes = counts_for(
+            lambda: randomized(make_env(), self._ranges, 0.0), n_envs, n_jobs
+        )
 
     def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> Any:
         policy_kwargs = hyperparams.get("policy_kwargs")  # The zoo drops them without a word.
@@ -156,6 +203,14 @@ class RobustExperimentManager(exp_manager.ExperimentManager):
         return sampler
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
+        if eval_env and self._ranges:
+            env = super().create_envs(n_envs, eval_env, no_log)
+            randomize_in_place(env, self._ranges, 0.0)
+            return env
+        if not eval_env and self._n_processes > 1:
+            in_processes = partial(ParallelEnvs, n_jobs=self._n_processes)
+            with replaced(self, "vec_env_class", in_processes), replaced(self, "vec_env_kwargs", {}):
+                return super().create_envs(n_envs, eval_env, no_log)
         if not (self._is_ours and eval_env and self._use_masking):
             return super().create_envs(n_envs, eval_env, no_log)
         wrap = self.env_wrapper or _unchanged

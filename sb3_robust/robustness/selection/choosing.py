@@ -24,33 +24,37 @@ from sb3_robust.common.processes import checked_n_jobs
 from sb3_robust.kernels.sets import BALLS, CONTAMINATION_SETS
 from sb3_robust.kernels.sets.action import ActionSet
 from sb3_robust.perturbations.ranges import RangesByName
+from sb3_robust.ppo import RobustPPO
+from sb3_robust.robustness.outcomes import SUCCESS_RATE
 from sb3_robust.robustness.plots import new_figure
-from sb3_robust.robustness.scoring import Scoring, Success
+from sb3_robust.robustness.policies import Policy
+from sb3_robust.robustness.scoring import Costs, Scoring, Success, checked_costs
 from sb3_robust.robustness.selection.criteria import score_policy
-from sb3_robust.robustness.selection.evidence import draw_evidence, summary, table_in_words
+from sb3_robust.robustness.selection.evidence import both_rounds_in_words, draw_evidence, summary, table_in_words
 from sb3_robust.robustness.selection.runner import Runner
-from sb3_robust.robustness.selection.study import Study, checked_trainings
+from sb3_robust.robustness.selection.study import Study, checked_criterion, checked_trainings
 from sb3_robust.robustness.selection.variants import NO_SET, ORDINARY, Variant
 from sb3_robust.robustness.selection.verdict import BASELINE, Variants, advice, eligible, finalists, gain, verdict
 from sb3_robust.robustness.shifts import read_shifts
 from sb3_robust.robustness.sources import EnvSource, Perturb, checked_levels, env_maker
 from sb3_robust.robustness.worst_case import most_episodes
 
-_SIZES_FOR_LEVELS, _SIZES_FOR_RANGES = (0.02, 0.1, 0.2, 0.3), (0.1, 0.3)
+_SIZES_FOR_LEVELS = (0.02, 0.1, 0.2, 0.3)
+_SIZES_FOR_RANGES = (0.1, 0.3)
 
 
 @dataclass(frozen=True)
 class Choice:
     """
-    What :func:`choose` returns. ``print`` gives the evidence and the advice.
+    What :func:`choose` returns. ``print`` gives the advice and the evidence.
 
     :ivar settings: The algorithm's keywords that won, such as ``{"uncertainty_set": "action", "contamination": 0.2}``.
         They are empty for an algorithm that has no R.
     :ivar model: Trained as chosen: the best of the fresh seeds. Its environment has the wrappers that it trained in.
     :ivar advice: The reason, in words.
-    :ivar evidence: A row for each candidate and seed, with its ``worst``, ``mean`` and ``unshifted`` return, and its
-        return at each point.
-    :ivar confirmation: The same for the finalists on fresh seeds, and for the ``baseline``. These rows decide.
+    :ivar evidence: A row for each candidate and seed, with its ``worst``, ``mean`` and ``unshifted`` return, its
+        successes and costs, and its return at each point. The ``baseline`` has rows too.
+    :ivar confirmation: The same for the finalists and the ``baseline`` on fresh seeds. These rows decide.
     :ivar randomization: None, or the keywords of the :class:`DomainRandomization` to train under.
     :ivar gain_over_baseline: The 95% interval of the chosen way's gain over the ``baseline``, or None without one.
     :ivar failures: A sentence for each run that failed.
@@ -68,9 +72,8 @@ class Choice:
     _variants: Variants = field(repr=False)
 
     def __str__(self) -> str:
-        first, fresh = (table_in_words(self._study, each) for each in (self.evidence, self.confirmation))
-        parts = [f"All candidates:\n{first}", f"Again, on fresh seeds:\n{fresh}", *self.failures, self.advice]
-        return "\n\n".join(parts)
+        table = both_rounds_in_words(self._study, self.evidence, self.confirmation)
+        return "\n\n".join([self.advice, table, *self.failures])
 
     def plot(self) -> Figure:
         """
@@ -99,6 +102,8 @@ def _sizes(algorithm: Any, candidates: Mapping[Any, Iterable[float]] | None, has
     if candidates is None:
         if not is_robust:
             return []
+        if has_ranges and issubclass(algorithm, RobustPPO):  # Beside the ranges, the action adversary only costs.
+            return [ORDINARY]
         names = [name for name in algorithm.uncertainty_sets if name in CONTAMINATION_SETS]
         candidates = {ActionSet.name: _SIZES_FOR_RANGES} if has_ranges else dict.fromkeys(names, _SIZES_FOR_LEVELS)
     if not isinstance(candidates, Mapping):
@@ -123,10 +128,12 @@ def _build(
     def make_env() -> gym.Env:
         return study.training_env(variant, study.shifts.make_env())
 
-    settings = copy.deepcopy(settings) | study.settings(variant)
+    settings = copy.deepcopy(settings) | study.settings(variant) | study.range_keywords(variant)
     if not (variant.uncertainty_set in BALLS and BALLS[variant.uncertainty_set].uses_distance):
         settings.pop("set_kwargs", None)
-    if isinstance(algorithm, type):
+    if study.passes_ranges:
+        model = algorithm(env=make_env, seed=seed, **settings)
+    elif isinstance(algorithm, type):
         model = algorithm(env=make_env(), seed=seed, **settings)
     else:
         model = algorithm(make_env, seed, **settings)
@@ -164,12 +171,27 @@ def _nothing_to_choose(runner: Runner, evidence: pd.DataFrame) -> ValueError:
     )
 
 
+def _with_baseline(rows: pd.DataFrame, baseline_rows: list[dict[str, object]]) -> pd.DataFrame:
+    return pd.DataFrame(rows.to_dict("records") + baseline_rows)
+
+
+def _rows_of_baseline(baseline: Policy, study: Study, seeds: range) -> list[dict[str, object]]:
+    """It meets the episodes of the runs with these seeds."""
+    if baseline is None:
+        return []
+    scorings = [replace(study.scoring, seed=seed) for seed in seeds]
+    return [
+        {"candidate": BASELINE, "seed": each.seed, **score_policy(baseline, study.shifts, each)} for each in scorings
+    ]
+
+
 def _conclude(runner: Runner, evidence: pd.DataFrame, fresh: pd.DataFrame) -> Choice:
     study = runner.study
     chosen = verdict(study, fresh, runner.variants, evidence)
     if chosen is None:
         raise _nothing_to_choose(runner, fresh)
-    variant, rows = runner.variants[chosen], fresh[fresh["candidate"] == chosen]
+    variant = runner.variants[chosen]
+    rows = fresh[fresh["candidate"] == chosen]
     seed = int(rows.loc[rows[study.criterion].idxmax(), "seed"])
     has_baseline = (fresh["candidate"] == BASELINE).any()
     return Choice(
@@ -206,12 +228,13 @@ def choose(
     n_jobs: int = -1,
     scheduler: str | None = None,
     progress_bar: bool = True,
-    baseline: Any = None,
+    baseline: Policy = None,
     folder: str | os.PathLike[str] | None = None,
     search: bool = True,
     max_episode_steps: int | None = None,
     already_wrapped: bool = False,
     success: Success = None,
+    costs: Costs = None,
     **settings: Any,
 ) -> Choice:
     """
@@ -231,10 +254,11 @@ def choose(
     :param relative: Whether a parameter's range multiplies its value.
     :param points: The size of the grid, as for :func:`robustness_grid`.
     :param trainings: With ranges, the ways of training to compare. By default all of "nominal", "randomized",
-        "adversary" (randomized, with ``adversary=0.5``) and "worst_point" (that of the nominal models).
-    :param criterion: "worst" or "mean" return. By default "worst" with ranges, and "mean" with levels.
-    :param candidates: From sets to sizes. With ranges, the default is ``{"action": [0.1, 0.3]}``. With levels, it is
-        the algorithm's contamination sets at 0.02, 0.1, 0.2 and 0.3.
+        "adversary" (randomized, with ``adversary=0.5``) and "worst_point" (that of the nominal models). RobustPPO gets
+        the ranges as its own ``ranges``, with the defaults that go with those, and by default tries the first three.
+    :param criterion: "worst" or "mean" return, or "success_rate". By default "worst" with ranges, and else "mean".
+    :param candidates: From sets to sizes. With ranges, the default is ``{"action": [0.1, 0.3]}``, and none for
+        RobustPPO. With levels, it is the algorithm's contamination sets at 0.02, 0.1, 0.2 and 0.3.
     :param max_cost: The most return that a candidate may give up when nothing is shifted.
     :param n_seeds: For each candidate, and again for the fresh runs.
     :param seed: The first of ``2 * n_seeds`` seeds.
@@ -247,7 +271,9 @@ def choose(
     :param search: With ranges, whether to search on from the lowest points of each model's grid.
     :param max_episode_steps: The cap on a scored episode. By default the time limit or, without one, 50,000.
     :param already_wrapped: As for :func:`robustness_curve`.
-    :param success: As for :func:`robustness_grid`. The evidence then has each candidate's ``success_rate``.
+    :param success: As for :func:`robustness_grid`. The evidence then has each candidate's ``success_rate`` over
+        the whole, and its ``worst success_rate`` at its worst point.
+    :param costs: As for :func:`robustness_grid`. The evidence then has ``cost KEY`` and ``worst cost KEY``.
     :param settings: The algorithm's other arguments. ``set_kwargs`` goes only to the sets that take it.
     :return: The settings, the way of training and a trained model, with the evidence.
     """
@@ -257,37 +283,50 @@ def choose(
     clash = settings.keys() & {"uncertainty_set", "contamination", "radius"}
     if sizes and clash:
         raise TypeError(f'choose sets {min(clash)} itself. To narrow it, pass candidates={{"action": [0.1, 0.2]}}.')
+    passes_ranges = isinstance(algorithm, type) and issubclass(algorithm, RobustPPO)
+    if passes_ranges and "parameter_adversary" in settings:
+        raise TypeError('choose sets parameter_adversary itself. To narrow it, pass trainings=["adversary"].')
     ordinary = NO_SET
     if not sizes:
-        sizes, ordinary = [ORDINARY], algorithm.__name__ if isinstance(algorithm, type) else "your model"
-    n_seeds, seed = validation.whole_number("n_seeds", n_seeds, 2), validation.whole_number("seed", seed, 0)
-    total_timesteps, n_jobs = validation.whole_number("total_timesteps", total_timesteps), checked_n_jobs(n_jobs)
+        sizes = [ORDINARY]
+        ordinary = algorithm.__name__ if isinstance(algorithm, type) else "your model"
+    n_seeds = validation.whole_number("n_seeds", n_seeds, 2)
+    seed = validation.whole_number("seed", seed, 0)
+    total_timesteps = validation.whole_number("total_timesteps", total_timesteps)
+    n_jobs = checked_n_jobs(n_jobs)
     shifts = read_shifts(env_maker(env), perturbation, levels, ranges, relative, points)
-    n_episodes = shifts.default_episodes if n_eval_episodes is None else n_eval_episodes
+    criterion = checked_criterion(criterion, shifts)
     scoring = Scoring(
-        n_episodes, 0, max_episode_steps, None, success, already_wrapped, search, plays_tables=success is not None
+        shifts.default_episodes if n_eval_episodes is None else n_eval_episodes,
+        max_episode_steps=max_episode_steps,
+        success=success,
+        already_wrapped=already_wrapped,
+        search=search,
+        plays_tables=success is not None or bool(costs) or criterion == SUCCESS_RATE,
+        costs=checked_costs(costs),
     )
-    criterion = criterion or ("worst" if shifts.ranges else "mean")
-    study = Study(shifts, scoring, sizes, checked_trainings(trainings, shifts), criterion, max_cost, ordinary)
+    trainings = checked_trainings(trainings, shifts, passes_ranges)
+    study = Study(shifts, scoring, sizes, trainings, criterion, max_cost, ordinary, passes_ranges)
+    if passes_ranges and not shifts.ranges:
+        settings = {"history": 0, "traces": (), **settings}  # With one world to train in, there is none to tell apart.
     if isinstance(algorithm, type):
         settings = {"policy": _default_policy(algorithm, shifts.make_env), **settings}
     identity = (algorithm, settings, total_timesteps)
     runner = Runner(partial(_build, *identity, study), identity, study, n_jobs, scheduler)
 
-    first_seeds, fresh_seeds = range(seed, seed + n_seeds), range(seed + n_seeds, seed + 2 * n_seeds)
+    first_seeds = range(seed, seed + n_seeds)
+    fresh_seeds = range(seed + n_seeds, seed + 2 * n_seeds)
     n_runs = n_seeds * study.most_variants()
     print(
         f"choose will make at most {n_runs:,} runs of {total_timesteps:,} steps, and score each on at most "
         f"{most_episodes(shifts, scoring):,} episodes.",
         flush=True,
     )
-    own_rows = [
-        {"candidate": BASELINE, "seed": each, **score_policy(baseline, shifts, replace(scoring, seed=each))}
-        for each in (() if baseline is None else fresh_seeds)
-    ]
+    baseline_on_first = _rows_of_baseline(baseline, study, first_seeds)
+    baseline_on_fresh = _rows_of_baseline(baseline, study, fresh_seeds)
     with _kept_in(folder) as path, runner.working_in(path, n_seeds, progress_bar):
         evidence = runner.run_all(first_seeds)
         if eligible(study, evidence, runner.variants).empty:
             raise _nothing_to_choose(runner, evidence)
         fresh = runner.run(finalists(study, evidence, runner.variants), fresh_seeds)
-        return _conclude(runner, evidence, pd.DataFrame(fresh.to_dict("records") + own_rows))
+        return _conclude(runner, _with_baseline(evidence, baseline_on_first), _with_baseline(fresh, baseline_on_fresh))

@@ -1,33 +1,50 @@
 """What a trained model is scored by. Each criterion is a column of the evidence, and higher is better."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from sb3_robust.robustness.idle import idle_names
+from sb3_robust.robustness.outcomes import SUCCESS_RATE, outcomes_of
+from sb3_robust.robustness.policies import Policy
 from sb3_robust.robustness.scorer import Scorer
-from sb3_robust.robustness.scoring import Scoring
+from sb3_robust.robustness.scoring import Scoring, cost_column
 from sb3_robust.robustness.shifts import NOMINAL_POINT, Shifts
 from sb3_robust.robustness.summaries import by_point
 from sb3_robust.robustness.uniform import samples_of
 from sb3_robust.robustness.worst_case import lowest_points, measure_worst
 
-
-def _worst(scorer: Scorer) -> float:
-    if not scorer.shifts.ranges:
-        return float(np.min([scorer.mean(point) for point in scorer.shifts.points]))
-    finalists, _ = lowest_points(scorer)
-    return measure_worst(scorer, finalists).mean
+RETURNS = ("worst", "mean")
+CRITERIA = (*RETURNS, SUCCESS_RATE)
 
 
-def _mean(scorer: Scorer) -> float:
-    if scorer.shifts.ranges:
-        return float(samples_of(scorer).mean())
-    return scorer.shifts.mean_over_points(scorer.mean(point) for point in scorer.shifts.points)
+def criterion_in_words(criterion: str) -> str:
+    return "success rate" if criterion == SUCCESS_RATE else f"{criterion} return"
 
 
-CRITERIA: dict[str, Callable[[Scorer], float]] = {"worst": _worst, "mean": _mean}
+def outcome_columns(scoring: Scoring) -> list[str]:
+    """The evidence's columns for successes and costs, over the whole and at the worst point."""
+    names = [SUCCESS_RATE, *map(cost_column, scoring.costs)]
+    return [column for name in names for column in (name, f"worst {name}")]
+
+
+def _returns_and_outcomes(scorer: Scorer) -> dict[str, float]:
+    shifts = scorer.shifts
+    scoring = scorer.scoring
+    worst = None
+    if shifts.ranges:
+        worst = measure_worst(scorer, lowest_points(scorer)[0])
+        row = {"worst": worst.mean, "mean": float(samples_of(scorer).mean())}
+    else:
+        means = [scorer.mean(point) for point in shifts.points]
+        row = {"worst": float(np.min(means)), "mean": shifts.mean_over_points(means)}
+    row["unshifted"] = scorer.mean(NOMINAL_POINT)
+    has_successes = scoring.success is not None or (scoring.plays_tables and scorer.has_successes())
+    if has_successes or scoring.costs:
+        worst = worst or measure_worst(scorer, lowest_points(scorer)[0])
+        for name, figures in outcomes_of(scorer, worst, has_successes, {}).iterrows():
+            column = name if name == SUCCESS_RATE else cost_column(name)
+            row[column] = figures["mean"]
+            row[f"worst {column}"] = figures["worst"]
+    return row
 
 
 def point_columns(shifts: Shifts) -> list[str]:
@@ -37,13 +54,10 @@ def point_columns(shifts: Shifts) -> list[str]:
     return [f"{name} {level!r}" for [(name, level)] in shifts.points]
 
 
-def score_policy(policy: Any, shifts: Shifts, scoring: Scoring) -> dict[str, Any]:
+def score_policy(policy: Policy, shifts: Shifts, scoring: Scoring) -> dict[str, object]:
     """One row of the evidence."""
     with Scorer(policy, shifts, scoring) as scorer:
-        row: dict[str, Any] = {name: criterion(scorer) for name, criterion in CRITERIA.items()}
-        row["unshifted"] = scorer.mean(NOMINAL_POINT)
-        if scorer.has_successes() and scoring.success is not None:
-            row["success_rate"] = float(samples_of(scorer, "is_success").mean())
+        row: dict[str, object] = dict(_returns_and_outcomes(scorer))
         row["n_capped"], row["n_diverged"] = scorer.count_limits()
         row["idle"] = idle_names(scorer)
         summary = by_point(scorer.score(shifts.points))

@@ -4,13 +4,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sb3_robust.robustness.grid_plots import draw_points
-from sb3_robust.robustness.intervals import half_width
-from sb3_robust.robustness.selection.criteria import CRITERIA, point_columns
+from sb3_robust.robustness.intervals import half_width, mean_of
+from sb3_robust.robustness.outcomes import SUCCESS_RATE
+from sb3_robust.robustness.selection.criteria import RETURNS, outcome_columns, point_columns
 from sb3_robust.robustness.selection.study import Study
-from sb3_robust.robustness.selection.verdict import Variants
+from sb3_robust.robustness.selection.verdict import BASELINE, Variants
 from sb3_robust.robustness.summaries import idle_in_all, limits_in_words, with_points
 
 
@@ -20,63 +22,104 @@ def _over_seeds(evidence: pd.DataFrame, columns: list[str]) -> tuple[pd.DataFram
     return by_candidate.agg(lambda scores: scores.mean(skipna=False)), by_candidate.agg(half_width)
 
 
-def _shown_columns(study: Study) -> list[str]:
-    return [*CRITERIA, "unshifted"] if study.shifts.ranges else point_columns(study.shifts)
+def _return_columns(study: Study) -> list[str]:
+    return [*RETURNS, "unshifted"] if study.shifts.ranges else point_columns(study.shifts)
+
+
+def _outcomes_in(study: Study, evidence: pd.DataFrame) -> list[str]:
+    return [name for name in outcome_columns(study.scoring) if name in evidence]
+
+
+def _cells(study: Study, evidence: pd.DataFrame) -> pd.DataFrame:
+    means, margins = _over_seeds(evidence, _return_columns(study) + _outcomes_in(study, evidence))
+    # One seed gives no interval.
+    return means.map("{:.4g}".format) + margins.map(lambda each: "" if np.isnan(each) else f" +- {round(each, 9):.3g}")
+
+
+def _with_limits(cells: pd.DataFrame, evidence: pd.DataFrame) -> str:
+    limits = limits_in_words(int(evidence["n_capped"].sum()), int(evidence["n_diverged"].sum()), idle_in_all(evidence))
+    return "\n".join([cells.rename_axis(None).to_string(col_space=14), *limits])
 
 
 def table_in_words(study: Study, evidence: pd.DataFrame) -> str:
-    columns = _shown_columns(study) + [name for name in ["success_rate"] if name in evidence]
-    means, margins = _over_seeds(evidence, columns)
-    # One seed gives no interval.
-    cells = means.map("{:.4g}".format) + margins.map(lambda each: "" if np.isnan(each) else f" +- {round(each, 9):.3g}")
-    limits = limits_in_words(int(evidence["n_capped"].sum()), int(evidence["n_diverged"].sum()), idle_in_all(evidence))
-    return "\n".join([cells.rename_axis(None).to_string(col_space=16), *limits])
+    return _with_limits(_cells(study, evidence), evidence)
+
+
+def both_rounds_in_words(study: Study, first: pd.DataFrame, fresh: pd.DataFrame) -> str:
+    """One table: the finalists on their fresh seeds, and then the other candidates."""
+    cells = _cells(study, fresh).assign(seeds="fresh")
+    others = _cells(study, first).assign(seeds="first").drop(cells.index, errors="ignore")
+    return _with_limits(pd.concat([cells, others]), pd.concat([first, fresh]))
+
+
+def _with_intervals(rows: pd.DataFrame, columns: list[str]) -> dict[str, float]:
+    figures = {}
+    for column in columns:
+        figures[column], figures[f"{column}_low"], figures[f"{column}_high"] = mean_of(rows[column].to_numpy(float))
+    return figures
+
+
+def _rows_for_levels(study: Study, rows: pd.DataFrame, name: str, sizes: dict[str, Any]) -> list[dict[str, Any]]:
+    contamination = "" if sizes["contamination"] == "" else float(sizes["contamination"])
+    summaries = []
+    for column, [(shift, level)] in zip(point_columns(study.shifts), study.shifts.points, strict=True):
+        row = {"set": name, "contamination": contamination, "shift": shift, "level": level}
+        row |= mean_of(rows[column].to_numpy(float))._asdict()
+        row["median"] = rows[column].median()
+        row["n_seeds"] = len(rows)
+        row["n_capped"] = int(np.nansum(rows.get(f"n_capped at {column}", 0)))
+        summaries.append(row | {"radius": sizes["radius"]})
+    return summaries
 
 
 def summary(study: Study, evidence: pd.DataFrame, variants: Variants) -> pd.DataFrame:
     """What ``sweep.csv`` holds: a row for each candidate or, with levels, for each candidate and level."""
-    means, margins = _over_seeds(evidence, _shown_columns(study))
     summaries = []
     for label, rows in evidence.groupby("candidate", sort=False):
-        variant = variants[label]
-        sizes = {name: variant.settings.get(name, "") for name in ("contamination", "radius")}
-        intervals = {
-            column: (mean, mean - margins.loc[label, column], mean + margins.loc[label, column])
-            for column, mean in means.loc[label].items()
-        }
+        variant = variants.get(label)
+        name = BASELINE if variant is None else variant.name
+        settings = {} if variant is None else variant.settings
+        sizes = {size: settings.get(size, "") for size in ("contamination", "radius")}
+        outcomes = _with_intervals(rows, _outcomes_in(study, evidence))
         if study.shifts.ranges:
-            row: dict[str, Any] = {"training": variant.training, "set": variant.name, **sizes}
-            for column, interval in intervals.items():
-                row |= dict(zip((column, f"{column}_low", f"{column}_high"), interval, strict=True))
-            summaries.append(row | {"n_seeds": len(rows), "n_capped": int(rows["n_capped"].sum())})
-            continue
-        for column, [(shift, level)] in zip(intervals, study.shifts.points, strict=True):
-            contamination = float(sizes["contamination"]) if "contamination" in variant.settings else ""
-            row = {"set": variant.name, "contamination": contamination, "shift": shift, "level": level}
-            row |= dict(zip(("mean", "low", "high"), intervals[column], strict=True))
-            n_capped = int(np.nansum(rows.get(f"n_capped at {column}", 0)))
-            counts = {"median": rows[column].median(), "n_seeds": len(rows), "n_capped": n_capped}
-            summaries.append(row | counts | {"radius": sizes["radius"]})
+            row = {"training": BASELINE if variant is None else variant.training, "set": name, **sizes}
+            row |= _with_intervals(rows, _return_columns(study))
+            summaries.append(row | {"n_seeds": len(rows), "n_capped": int(rows["n_capped"].sum())} | outcomes)
+        else:
+            summaries += [row | outcomes for row in _rows_for_levels(study, rows, name, sizes)]
     return pd.DataFrame(summaries)
+
+
+def _draw_side_by_side(ax: Axes, evidence: pd.DataFrame, columns: dict[str, str], label: str) -> None:
+    """:param columns: From each to its name in the legend."""
+    means, margins = _over_seeds(evidence, list(columns))
+    rows = np.arange(len(means))
+    for (column, name), offset in zip(columns.items(), (-0.1, 0.1), strict=True):
+        ax.errorbar(means[column], rows + offset, xerr=margins[column], fmt="o", label=name)
+    ax.set_yticks(rows, means.index, parse_math=False)
+    ax.set_ylim(len(rows) - 0.5, -0.5)
+    ax.set_xlabel(f"{label}, with its 95% interval over seeds")
+    ax.grid(True, alpha=0.3)
+    ax.legend()
 
 
 def draw_evidence(figure: Figure, study: Study, evidence: pd.DataFrame) -> Figure:
     """With levels, a curve for each candidate. With ranges, each candidate's criteria side by side."""
-    means, margins = _over_seeds(evidence, _shown_columns(study))
     if not study.shifts.ranges:
+        means, margins = _over_seeds(evidence, _return_columns(study))
         tables = {}
         for label in means.index:
-            mean, margin = means.loc[label].to_numpy(), margins.loc[label].to_numpy()
+            mean = means.loc[label].to_numpy()
+            margin = margins.loc[label].to_numpy()
             figures = pd.DataFrame({"mean": mean, "low": mean - margin, "high": mean + margin})
             tables[label] = with_points(study.shifts.points, figures)
         return draw_points(figure, study.shifts, tables, {})
-    figure.set(figwidth=8, figheight=1.5 + 0.35 * len(means), layout_engine="constrained")
-    ax, rows = figure.subplots(), np.arange(len(means))
-    for name, offset in zip(CRITERIA, np.linspace(-0.1, 0.1, len(CRITERIA)), strict=True):
-        ax.errorbar(means[name], rows + offset, xerr=margins[name], fmt="o", label=name)
-    ax.set_yticks(rows, means.index, parse_math=False)
-    ax.invert_yaxis()
-    ax.set_xlabel("return over the ranges, with its 95% interval over seeds")
-    ax.grid(True, alpha=0.3)
-    ax.legend()
+    n_panels = 2 if SUCCESS_RATE in evidence else 1
+    height = 1.5 + 0.35 * evidence["candidate"].nunique()
+    figure.set(figwidth=4 + 4 * n_panels, figheight=height, layout_engine="constrained")
+    [axes] = figure.subplots(1, n_panels, sharey=True, squeeze=False)
+    _draw_side_by_side(axes[0], evidence, {"worst": "worst", "mean": "mean"}, "return over the ranges")
+    if SUCCESS_RATE in evidence:
+        columns = {f"worst {SUCCESS_RATE}": "at the worst point", SUCCESS_RATE: "over the ranges"}
+        _draw_side_by_side(axes[1], evidence, columns, "success rate")
     return figure

@@ -22,6 +22,7 @@ from sb3_robust.base.shared_adversary import SharedAdversaryCallback, adversarie
 from sb3_robust.base.statistics import restore_statistics
 from sb3_robust.base.wrapping import wrapping_of
 from sb3_robust.common.files import check_writable, write_bytes
+from sb3_robust.robustness.outcomes import SUCCESS_RATE, check_keys_are_held
 from sb3_robust.robustness.scorer import Scorer
 from sb3_robust.robustness.selection.criteria import CRITERIA, score_policy
 from sb3_robust.robustness.selection.fingerprint import digest, fingerprint
@@ -62,6 +63,14 @@ def _perform(
         th.set_num_threads(n_threads)
 
 
+def _check_criterion_and_keys(study: Study, scorer: Scorer) -> None:
+    check_keys_are_held([scorer])
+    if study.criterion == SUCCESS_RATE and study.scoring.success is None:
+        scorer.score(study.shifts.points)
+        if not scorer.has_successes():
+            raise ValueError("To choose by the success rate, pass success: a least return, or a key of the info.")
+
+
 class Runner:
     """
     Trains and scores what its folder does not hold yet. Making one checks every setting, and trains nothing.
@@ -72,14 +81,19 @@ class Runner:
     """
 
     def __init__(self, build: Build, identity: Any, study: Study, n_jobs: int, scheduler: str | None) -> None:
-        self.study, self._build, self._n_jobs, self._scheduler = study, build, n_jobs, scheduler
+        self.study = study
+        self._build = build
+        self._n_jobs = n_jobs
+        self._scheduler = scheduler
         self.variants: dict[str, Variant] = {}
         self.failures: list[str] = []
         self.n_runs = self.n_reused = 0
         for variant in study.sizes:
             model, _ = build(variant, 0)
-            with closing(model.get_env()), Scorer(model, study.shifts, study.scoring):
+            with closing(model.get_env()), Scorer(model, study.shifts, study.scoring) as scorer:
                 saved_bytes(model)
+                if variant == study.sizes[0]:
+                    _check_criterion_and_keys(study, scorer)
         self._training = digest(__version__, identity, fingerprint(study.shifts.make_env))
         shifts = study.shifts
         self._scoring = digest(shifts.points, shifts.ranges, shifts.perturbations, study.scoring, list(CRITERIA))

@@ -11,6 +11,8 @@ import pandas as pd
 from sb3_robust.common import validation
 from sb3_robust.perturbations.randomization import DomainRandomization
 from sb3_robust.perturbations.setting import Setting
+from sb3_robust.ppo.defaults import NOTHING_DRAWN
+from sb3_robust.robustness.outcomes import SUCCESS_RATE
 from sb3_robust.robustness.scoring import Scoring
 from sb3_robust.robustness.selection.criteria import CRITERIA, point_columns
 from sb3_robust.robustness.selection.variants import (
@@ -31,12 +33,15 @@ from sb3_robust.robustness.worst_case import most_episodes
 ADVERSARY_SHARE = 0.5
 
 
-def checked_trainings(trainings: Iterable[str] | None, shifts: Shifts) -> list[str]:
+def checked_trainings(trainings: Iterable[str] | None, shifts: Shifts, passes_ranges: bool) -> list[str]:
+    """:param passes_ranges: As in a Study. A model that learns to tell the worlds apart gains nothing at one point."""
     if not shifts.ranges:
         if trainings is not None:
             raise ValueError("The ways of training go with ranges. Give ranges, or leave trainings out.")
         return [NOMINAL, UNDER_SHIFT]
-    given = list(TRAININGS) if trainings is None else [trainings] if isinstance(trainings, str) else list(trainings)
+    if trainings is None:
+        return [NOMINAL, RANDOMIZED, ADVERSARY] if passes_ranges else list(TRAININGS)
+    given = [trainings] if isinstance(trainings, str) else list(trainings)
     if not given:
         raise ValueError(f"trainings is empty. Name one or more of {', '.join(TRAININGS)}.")
     for each in given:
@@ -44,11 +49,18 @@ def checked_trainings(trainings: Iterable[str] | None, shifts: Shifts) -> list[s
     return [each for each in TRAININGS if each in given]
 
 
+def checked_criterion(criterion: str | None, shifts: Shifts) -> str:
+    if criterion is None:
+        return "worst" if shifts.ranges else "mean"
+    return validation.one_of("criterion", SUCCESS_RATE if criterion == "success" else criterion, CRITERIA)
+
+
 @dataclass(frozen=True)
 class Study:
     """
     :ivar sizes: The sets and sizes to try, with the ordinary learner if that is wanted.
     :ivar ordinary: What to call the learner with no set.
+    :ivar passes_ranges: Whether the model takes the ranges itself, as RobustPPO does, in place of a wrapper.
     """
 
     shifts: Shifts
@@ -58,9 +70,9 @@ class Study:
     criterion: str
     max_cost: float | None
     ordinary: str
+    passes_ranges: bool = False
 
     def __post_init__(self) -> None:
-        validation.one_of("criterion", self.criterion, CRITERIA)
         if self.max_cost is not None:
             validation.number("max_cost", self.max_cost, 0.0)
         if len({self.label(each) for each in self.sizes}) < len(self.sizes):
@@ -120,7 +132,18 @@ class Study:
         ranges = {each.name: each.as_written(fixed.get(each.name)) for each in self.shifts.ranges}
         return {"ranges": ranges, "adversary": ADVERSARY_SHARE} if variant.training == ADVERSARY else {"ranges": ranges}
 
+    def range_keywords(self, variant: Variant) -> dict[str, object]:
+        """Those of a model that takes the ranges itself."""
+        if not self.passes_ranges:
+            return {}
+        randomization = self.randomization(variant)
+        if randomization is None:
+            return {"ranges": NOTHING_DRAWN}
+        return {"ranges": randomization["ranges"], "parameter_adversary": randomization.get("adversary", 0.0)}
+
     def training_env(self, variant: Variant, env: gym.Env) -> gym.Env:
+        if self.passes_ranges and self.randomization(variant):
+            return env
         if variant.training in (RANDOMIZED, ADVERSARY):
             return DomainRandomization(env, **self.randomization(variant) or {})
         # The Setting tells a privileged critic that nothing is drawn.

@@ -1,6 +1,5 @@
 """From the evidence to a choice. The evidence is a DataFrame with a row for each candidate and seed."""
 
-import textwrap
 from collections.abc import Mapping
 
 import numpy as np
@@ -8,6 +7,8 @@ import pandas as pd
 
 from sb3_robust.kernels.sets import name_of
 from sb3_robust.robustness.intervals import Estimate, half_width, welch_half_width
+from sb3_robust.robustness.outcomes import SUCCESS_RATE
+from sb3_robust.robustness.selection.criteria import criterion_in_words
 from sb3_robust.robustness.selection.study import ADVERSARY_SHARE, Study
 from sb3_robust.robustness.selection.variants import (
     ADVERSARY,
@@ -20,13 +21,15 @@ from sb3_robust.robustness.selection.variants import (
     WORST_POINT,
     Variant,
 )
-from sb3_robust.robustness.summaries import with_interval
+from sb3_robust.robustness.summaries import TOO_WIDE, with_interval, wrapped
 
 BASELINE = "baseline"
 """The label of the user's own policy."""
 # Shares of the returns' size. Exact scores can have no noise at all, so a smaller gain than the first counts as none.
 # A plainer way may give up the second. And while the noise could hide the third, the question is still open.
-_LEAST_GAIN, _MOST_GIVEN_UP, _WORTHWHILE_GAIN = 0.01, 0.05, 0.1
+_LEAST_GAIN = 0.01
+_MOST_GIVEN_UP = 0.05
+_WORTHWHILE_GAIN = 0.1
 # Thinner than the usual 2.5%: if training fails now and then, five seeds with no failure understate the noise.
 _TAIL = 0.015
 _PAIRED_SHARE = 0.1
@@ -45,7 +48,9 @@ def _rows(evidence: pd.DataFrame, label: str) -> pd.DataFrame:
     return evidence[evidence["candidate"] == label]
 
 
-def _size_of_returns(rows: pd.DataFrame) -> float:
+def _size_of_scores(rows: pd.DataFrame, criterion: str) -> float:
+    if criterion == SUCCESS_RATE:
+        return 1.0
     return float(rows[["worst", "mean"]].mean().abs().max())
 
 
@@ -63,7 +68,7 @@ def gain(evidence: pd.DataFrame, criterion: str, label: str, over: str) -> Estim
     if own.index.equals(other.index):
         # The runs of one seed meet the same episodes. Where their luck is most of the noise, the pairs show more.
         noise = min(noise, half_width(own - other, 1 - 2 * _PAIRED_SHARE * tail))
-    noise = max(noise, _LEAST_GAIN * _size_of_returns(_rows(evidence, over)))
+    noise = max(noise, _LEAST_GAIN * _size_of_scores(_rows(evidence, over), criterion))
     return Estimate(difference, difference - noise, difference + noise)
 
 
@@ -112,7 +117,12 @@ def _recommendation(study: Study, variant: Variant) -> str:
     settings = ", ".join(f"{key}={name_of(value)}" for key, value in variant.settings.items())
     if not variant.size:
         settings = "contamination=0" if study.ordinary == NO_SET else study.ordinary
-    return f"Use {settings}, trained {_TRAINED[variant.training]}." if study.shifts.ranges else f"Use {settings}."
+    if not study.shifts.ranges:
+        return f"Use {settings}."
+    if study.passes_ranges and variant.training in (RANDOMIZED, ADVERSARY):
+        share = study.range_keywords(variant)["parameter_adversary"]
+        return f"Use {settings}, with these ranges and parameter_adversary={share:g}."
+    return f"Use {settings}, trained {_TRAINED[variant.training]}."
 
 
 def _returns_in_words(rows: pd.DataFrame) -> str:
@@ -122,7 +132,8 @@ def _returns_in_words(rows: pd.DataFrame) -> str:
 
 def _finding(study: Study, evidence: pd.DataFrame, chosen: str, other: str, is_plainer: bool) -> str:
     """How the choice stands beside another finalist, or the user's own policy."""
-    found, other_rows = gain(evidence, study.criterion, chosen, other), _rows(evidence, other)
+    found = gain(evidence, study.criterion, chosen, other)
+    other_rows = _rows(evidence, other)
     if np.isnan(found.mean) or other_rows["n_diverged"].any():
         return "some of its episodes diverged."
     if np.isinf(found.low):
@@ -134,7 +145,7 @@ def _finding(study: Study, evidence: pd.DataFrame, chosen: str, other: str, is_p
         why = "Keep it" if other == BASELINE else "It was left out of the choice"
         return f"the choice is worse than that, with a gain of {figures}. {why}."
     hidden_gain = found.high if is_plainer else -found.low
-    if hidden_gain > _WORTHWHILE_GAIN * _size_of_returns(other_rows):
+    if hidden_gain > _WORTHWHILE_GAIN * _size_of_scores(other_rows, study.criterion):
         return f"the choice's gain is {figures}, so these seeds are too few to tell."
     return f"the choice's gain is {figures}, so {'switching' if is_plainer else 'more robustness'} buys nothing here."
 
@@ -142,22 +153,27 @@ def _finding(study: Study, evidence: pd.DataFrame, chosen: str, other: str, is_p
 def advice(study: Study, evidence: pd.DataFrame, variants: Variants, chosen: str) -> str:
     """The choice, and whether its gain over each of the others is shown."""
     where = "ranges" if study.shifts.ranges else "levels"
+    criterion = criterion_in_words(study.criterion)
     text = _recommendation(study, variants[chosen])
     baseline = _rows(evidence, BASELINE)[study.criterion].mean(skipna=False)
     if baseline >= _rows(evidence, chosen)[study.criterion].mean():
-        text = f"Keep your baseline: no way of training beat its {study.criterion} return. Among those, u{text[1:]}"
+        text = f"Keep your baseline: no way of training beat its {criterion}. Among those, u{text[1:]}"
     text += f" Over the {where} it has {_returns_in_words(_rows(evidence, chosen))}."
     price = cost(study, evidence, chosen)
     if variants[chosen] != ORDINARY and not np.isnan(price):
         text += f" With nothing shifted it {'costs' if price >= 0 else 'gains'} {abs(price):.4g}."
     names = {study.label(ORDINARY): "Plain training", study.label(RANDOMIZED_ALONE): "Randomization alone"}
     names[BASELINE] = "Your baseline"
-    paragraphs, labels = [text], list(evidence["candidate"].unique())
+    paragraphs = [text]
+    labels = list(evidence["candidate"].unique())
     for other in labels:
         if other != chosen:
             is_plainer = other == BASELINE or labels.index(other) < labels.index(chosen)
             paragraphs.append(
                 f"{names.get(other, other)} has {_returns_in_words(_rows(evidence, other))}. "
-                f"In the {study.criterion} return, {_finding(study, evidence, chosen, other, is_plainer)}"
+                f"In the {criterion}, {_finding(study, evidence, chosen, other, is_plainer)}"
             )
-    return "\n".join(textwrap.fill(paragraph, 100) for paragraph in paragraphs)
+    at_worst = evidence.get(f"worst {SUCCESS_RATE}")
+    if study.shifts.ranges and at_worst is not None and at_worst.groupby(evidence["candidate"]).mean().max() < 0.5:
+        paragraphs.append(f"No policy succeeds at its worst point. {TOO_WIDE}")
+    return "\n".join(wrapped(paragraph) for paragraph in paragraphs)
