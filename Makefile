@@ -23,7 +23,7 @@ test: install docs
 	$(BIN)/python -m compileall -q sb3_robust
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-KERNEL_TESTS := rollout sets planning envs/test_simulator.py base/test_masks.py robustness/test_curves.py q_learning tdc ppo
+KERNEL_TESTS := compiled kernels planning envs/test_simulator.py base/test_masks.py robustness/test_curves.py q_learning tdc ppo
 
 test-bounds: install
 	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(KERNEL_TESTS:%=tests/%)

@@ -7,11 +7,13 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
+from torch import nn
 
 from sb3_robust.ppo.losses import discount_rewards, estimate_advantages
 from sb3_robust.ppo.network import Network, evaluate
 from sb3_robust.ppo.plain_mlp import critic_of, rows_of
 from sb3_robust.ppo.policy import HistoryPolicy
+from sb3_robust.ppo.scaling import RewardScaling
 
 # Values are found for so many rows at a time, which stay in the processor's cache.
 _VALUE_ROWS = 128
@@ -65,6 +67,17 @@ def _rows_in(policy: ActorCriticPolicy, buffer: RolloutBuffer) -> Iterator[np.nd
             yield rows_of(policy, flat(seen, first))
 
 
+def _scale_rewards(scaling: RewardScaling, value_net: nn.Linear, buffer: RolloutBuffer, returns: np.ndarray) -> None:
+    """The critic's last layer is scaled too, so that its values stay the same in the environment's units (PopArt)."""
+    has_learned = scaling.count.item() > 0 and scaling.mean.item() != 0
+    old_deviation = scaling.deviation
+    scaling.update(returns)
+    buffer.rewards /= scaling.deviation
+    if has_learned and all(tensor.requires_grad for tensor in value_net.parameters()):
+        for tensor in value_net.parameters():
+            tensor.detach().mul_(old_deviation / scaling.deviation)
+
+
 def learn_scales(
     policy: HistoryPolicy, adversary: HistoryPolicy, buffer: RolloutBuffer, returns: np.ndarray | None
 ) -> None:
@@ -79,8 +92,7 @@ def learn_scales(
                 policy.input_scaling.update(rows)
         adversary.input_scaling.copy_from(policy.input_scaling)
     if policy.reward_scaling is not None and returns is not None:
-        policy.reward_scaling.update(returns)
-        buffer.rewards /= policy.reward_scaling.deviation
+        _scale_rewards(policy.reward_scaling, policy.value_net, buffer, returns)
 
 
 def _values_by_kernel(critic: Network, rows: np.ndarray) -> np.ndarray:

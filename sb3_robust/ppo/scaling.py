@@ -10,17 +10,28 @@ from sb3_robust.ppo.losses import sum_columns
 LARGEST_SCORE = 10.0
 # An input that varies by less than this share of its size shows only float32's rounding.
 _LEAST_VARIATION = 3e-7
+# The first episodes fail wildly. Were they to count in full, all that a good policy sees and earns would look tiny.
+_INPUT_RECENCY = 8
+_REWARD_RECENCY = 16
+# Where rewards have died out, their scale must not shrink without end.
+_LEAST_SHARE_OF_DEVIATION = 1e-4
 
 
 class RunningMoments(nn.Module):
-    """The mean and the variance of each column of all the rows that it has been shown."""
+    """
+    The mean and the variance of each column of the rows that it has been shown.
+
+    :param recency: New rows weigh so many times what they would in a plain mean. So it is about the last
+        ``1 / recency`` of the rows that count, however long the run.
+    """
 
     mean: th.Tensor
     variance: th.Tensor
     count: th.Tensor
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, recency: float) -> None:
         super().__init__()
+        self._recency = recency
         self.register_buffer("mean", th.zeros(width))
         self.register_buffer("variance", th.zeros(width))
         self.register_buffer("count", th.zeros(()))
@@ -31,7 +42,7 @@ class RunningMoments(nn.Module):
         new_squares = np.zeros(len(self.mean))
         sum_columns(rows, new_mean, new_squares)
         old_mean = self.mean.cpu().numpy().astype(np.float64)
-        old_count = self.count.item()
+        old_count = self.count.item() / self._recency
         count = old_count + len(rows)
         distance = new_mean - old_mean
         squares = old_count * self.variance.cpu().numpy().astype(np.float64) + new_squares
@@ -40,7 +51,7 @@ class RunningMoments(nn.Module):
             raise ValueError("An observation or a return is too large to be scaled: its square must fit a float32.")
         self.mean.copy_(th.from_numpy(old_mean + distance * len(rows) / count))
         self.variance.copy_(th.from_numpy(squares / count))
-        self.count.fill_(count)
+        self.count.add_(len(rows))
 
     def copy_from(self, other: "RunningMoments") -> None:
         self.mean.copy_(other.mean)
@@ -61,7 +72,7 @@ class InputScaling(RunningMoments):
     is_scaled: th.Tensor
 
     def __init__(self, is_scaled: np.ndarray) -> None:
-        super().__init__(len(is_scaled))
+        super().__init__(len(is_scaled), _INPUT_RECENCY)
         self.register_buffer("is_scaled", th.tensor(is_scaled))
 
     def terms(self) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
@@ -84,8 +95,16 @@ class InputScaling(RunningMoments):
 class RewardScaling(RunningMoments):
     """Of the running discounted return."""
 
+    largest_variance: th.Tensor
+
     def __init__(self) -> None:
-        super().__init__(1)
+        super().__init__(1, _REWARD_RECENCY)
+        self.register_buffer("largest_variance", th.zeros(1))
+
+    def update(self, rows: np.ndarray) -> None:
+        super().update(rows)
+        self.largest_variance.clamp_(min=self.variance)
+        self.variance.clamp_(min=_LEAST_SHARE_OF_DEVIATION**2 * self.largest_variance)
 
     @property
     def deviation(self) -> float:

@@ -201,3 +201,23 @@ def test_a_divergence_does_not_spoil_later_episodes_where_reset_only_sets_the_st
     ranges = {"dof_armature.hip": (0.01, 1000), "actuator_kp.servo": (1e7, 1e7)}
     grid = robustness_grid(lambda _: np.ones(6), SetsItsState, ranges, 2, 1, max_episode_steps=20)
     assert grid.table["mean"].isna().tolist() == [True, False]
+
+
+LIMITED = ROBOT.replace('kp="3"', 'kp="3" forcerange="-0.8 0.8"')
+
+
+@pytest.mark.parametrize(
+    ("xml", "ranges", "before", "after"),
+    [
+        (LIMITED, {"actuator_forcelimit.servo": (0.25, 0.25, "relative")}, "-0.8 0.8", "-0.2 0.2"),
+        (ROBOT, {"density": (50, 50)}, "<option ", '<option density="50" '),
+        (ROBOT, {"viscosity": (2, 2)}, "<option ", '<option viscosity="2" '),
+        (ROBOT, {"wind.y": (9, 9), "density": (5, 5)}, "<option ", '<option wind="0 9 0" density="5" '),
+        (ROBOT, {"dof_damping.hip": (0.3, 0.3, "added")}, 'damping="0.1"', 'damping="0.4"'),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_force_limits_the_medium_and_added_ranges_are_an_edit_of_the_file(xml, ranges, before, after):
+    expected = trajectory(Robot(xml.replace(before, after)))
+    np.testing.assert_allclose(trajectory(DomainRandomization(Robot(xml), ranges)), expected, atol=1e-9)
+    assert not np.allclose(trajectory(Robot(xml)), expected, atol=1e-5)

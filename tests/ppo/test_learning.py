@@ -85,7 +85,9 @@ def test_a_history_tells_the_actor_what_a_privileged_critic_never_does(history, 
     if history:  # At the start, only the draw tells which return will come.
         rows = model.policy.first_rows(th.zeros(2, 1))
         rows[:, -1] = th.tensor([-0.25, 0.25]) * 12**0.5
-        np.testing.assert_allclose(model.policy.predict_values(rows).detach().ravel(), [1, 4], atol=0.1)
+        np.testing.assert_allclose(
+            model._value_scale * model.policy.predict_values(rows).detach().ravel(), [1, 4], atol=0.1
+        )
 
 
 def test_the_draw_moves_the_critic_and_the_adversary_but_not_the_actor():

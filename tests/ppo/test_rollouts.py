@@ -13,14 +13,12 @@ from stable_baselines3.common import callbacks as sb3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv, FakeImageEnv, IdentityEnvMultiBinary
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
-from threadpoolctl import ThreadpoolController
 from worlds import DRONE, DRONE_RANGES, SEEING, SMALL, randomized, small, walk
 
 from helpers import Recorder, assert_same_model
 from sb3_robust import RobustPPO
 from sb3_robust.envs import Simulator
-from sb3_robust.ppo.network import Network
-from sb3_robust.ppo.rollout import Rollouts
+from sb3_robust.ppo.rollout import RobustRollouts
 from sb3_robust.robustness import DomainRandomization, SharedAdversaryCallback
 
 
@@ -40,7 +38,7 @@ def pendulums():
 @pytest.mark.parametrize("uncertainty_set", ["action", "global"])
 def test_stepwise_at_zero_it_is_ppo_bit_for_bit(policy, make_env, settings, uncertainty_set):
     theirs = PPO(policy, make_env(), seed=3, **SMALL | settings).learn(256)
-    own = {"contamination": 0, "uncertainty_set": uncertainty_set, "rollout": "stepwise"}
+    own = {"contamination": 0, "uncertainty_set": uncertainty_set, "rollout": "stepwise", "normalize": False}
     ours = RobustPPO(policy, make_env(), seed=3, **SMALL | settings | own).learn(256)
     th.testing.assert_close(ours.policy.state_dict(), theirs.policy.state_dict(), rtol=0, atol=0)
 
@@ -49,11 +47,14 @@ FAULTS = {
     **dict.fromkeys(["action_noise", "stuck_action", "action_slip", "observation_noise", "observation_bias"], (0, 0.2)),
     **dict.fromkeys(["delayed_action", "delayed_observation"], (0, 3, "int")),
     "action_gain": (0.8, 1.1),
+    "action_lag": (0, 3),
 }
+SHORT = {"max_episode_steps": 25}
 WORLDS = {
     "drone": lambda: randomized(env_kwargs={"max_episode_steps": 25}),
     "faults": lambda: randomized(ranges=DRONE_RANGES | FAULTS),
     "cart_pole": lambda: randomized("CartPole-v1", {"length": (0.2, 2, "log"), "action_slip": (0, 0.3)}),
+    "python": lambda: randomized("Pendulum-v1", {"m": (0.5, 2)} | FAULTS, normalizes=False, env_kwargs=SHORT),
     "walk": lambda: randomized(walk, {"luck": (0.1, 0.9)}, normalizes=False),
 }
 
@@ -113,8 +114,8 @@ def test_the_adversary_plays_its_share_and_the_history_holds_the_agents_own_acti
 
 
 def test_the_usual_callbacks_fire_on_time_and_few_steps_are_real(monkeypatch, capsys):
-    real, step = [], Rollouts._step
-    monkeypatch.setattr(Rollouts, "_step", lambda *arguments: real.append(1) or step(*arguments))
+    real, step = [], RobustRollouts._step
+    monkeypatch.setattr(RobustRollouts, "_step", lambda *arguments: real.append(1) or step(*arguments))
     evaluation = sb3.EvalCallback(randomized(n_envs=1), n_eval_episodes=1, eval_freq=100, log_path=".", verbose=0)
     callbacks = [evaluation, sb3.CheckpointCallback(250, "."), SharedAdversaryCallback()]
     model = small(randomized(), verbose=1, **SEEING).learn(2048, callbacks, log_interval=None)
@@ -155,8 +156,6 @@ def test_the_parameter_adversary_is_shared_with_no_callback(rollout):
 @pytest.mark.parametrize(
     ("make_env", "settings", "reason"),
     [
-        (lambda: "Pendulum-v1", {}, "PendulumEnv"),
-        (lambda: "FrozenLake-v1", {}, "tables"),
         (lambda: VecMonitor(DummyVecEnv([lambda: gym.make(DRONE)])), {}, "VecMonitor"),
         (lambda: DRONE, {"use_sde": True}, "gSDE"),
         (lambda: DRONE, {"policy_kwargs": {"activation_fn": th.nn.ELU}}, "Tanh or ReLU"),
@@ -215,16 +214,3 @@ def test_nothing_is_kept_for_each_step():
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] - peaks[0] < 100_000
-
-
-def test_no_product_wakes_numpys_other_threads(monkeypatch):
-    pools, threads, forward = ThreadpoolController().select(user_api="blas"), [], Network.forward
-
-    def watched(*arguments):
-        threads.append(min(pool.num_threads for pool in pools.lib_controllers))
-        return forward(*arguments)
-
-    monkeypatch.setattr(Network, "forward", watched)
-    with pools.limit(limits=2):
-        small(randomized(), rollout="compiled").learn(256)
-    assert set(threads) == {1}

@@ -11,7 +11,7 @@ from sb3_robust.robustness import DomainRandomization
 DRONE = "sb3_robust/Drone-v0"
 DRONE_RANGES = {"mass": (0.7, 1.4), "wind": (-1.5, 1.5), "delay": (0, 2, "int")}
 SMALL = {"n_steps": 32, "batch_size": 64, "n_epochs": 2, "policy_kwargs": {"net_arch": [16]}}
-SEEING = {"history": 2, "privileged_critic": True}
+SEEING = {"history": 2, "traces": (3,), "privileged_critic": True}
 
 
 def small(env, **settings):
