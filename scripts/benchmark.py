@@ -41,7 +41,7 @@ TABLES = ("FrozenLake8x8-v1", "Taxi-v4")
 N_COMPILED, N_STEPWISE, N_DQN, N_STATES = 20_000_000, 50_000, 4000, (1000, 100_000, 1_000_000)
 _FIRST_LEARN = """
 import time
-from sb3_robust import RobustQLearning, RobustTDC
+from sb3_robust import RobustPPO, RobustQLearning, RobustTDC
 began = time.perf_counter()
 {}.learn(5000)
 print(time.perf_counter() - began)
@@ -233,6 +233,15 @@ def _print_libraries(shrink: int, n_rounds: int, libraries_python: str) -> None:
         print("\nNone of bettermdptools, MushroomRL and gymnax is installed. See --libraries-python.")
 
 
+def _print_ppo(shrink: int, n_rounds: int, libraries_python: str) -> None:
+    _print_speeds(ppo.comparisons(shrink), n_rounds)
+    if find_spec("mujoco") and shrink == 1:  # In a short round, starting the processes would be all.
+        _print_row("the one call, hopper, `n_jobs=2`", "`n_jobs=1`", ppo.with_two_jobs(shrink, n_rounds), 1.5)
+    times = ppo.against_rejax(libraries_python, shrink, n_rounds)
+    if times is not None:
+        _print_row("CartPole-v1, 128 environments", "rejax", times, 1)
+
+
 def _print_logs(shrink: int) -> None:
     print("\n| rows of a log | from arrays, s | peak, MB | from a CSV file, s |\n|--:|--:|--:|--:|")
     for n_rows in (10_000, 1_000_000 // shrink, 10_000_000 // shrink):
@@ -273,7 +282,11 @@ def _print_growth(shrink: int) -> None:
 
 def _print_compile_costs() -> None:
     print("\n| first `learn` | compiling, s | from the cache, s |\n|---|--:|--:|")
-    for model in ('RobustQLearning("TabularPolicy", "Taxi-v4")', 'RobustTDC("LinearPolicy", "Taxi-v4")'):
+    for model in (
+        'RobustQLearning("TabularPolicy", "Taxi-v4")',
+        'RobustTDC("LinearPolicy", "Taxi-v4")',
+        'RobustPPO("MlpPolicy", "CartPole-v1", ranges={"length": (0.25, 1)})',
+    ):
         with tempfile.TemporaryDirectory() as cache:
             command = [sys.executable, "-c", _FIRST_LEARN.format(model)]
             environment = {**os.environ, "NUMBA_CACHE_DIR": cache}
@@ -291,7 +304,7 @@ def main() -> None:
         "--libraries-python",
         type=os.path.abspath,
         default=sys.executable,
-        help="one with bettermdptools, mushroom-rl or gymnax",
+        help="one with bettermdptools, mushroom-rl, gymnax or rejax",
     )
     arguments = parser.parse_args()
     shrink, n_rounds = (50, 1) if arguments.quick else (1, 3)
@@ -302,7 +315,7 @@ def main() -> None:
         "start-up": lambda: _print_speeds(_starting_up(), n_rounds, "ms"),
         "networks": lambda: _print_speeds(_with_networks(shrink), n_rounds),
         "sac": lambda: _print_speeds(sac.comparisons(shrink), n_rounds, "ms"),
-        "ppo": lambda: _print_speeds(ppo.comparisons(shrink), n_rounds),
+        "ppo": lambda: _print_ppo(shrink, n_rounds, arguments.libraries_python),
         "ppo-memory": lambda: ppo.print_memory(shrink),
         "planning": lambda: _print_speeds(_in_planning(shrink), n_rounds, "ms"),
         "libraries": lambda: _print_libraries(shrink, n_rounds, arguments.libraries_python),

@@ -2,26 +2,56 @@
 
 import argparse
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import torch as th
 from matplotlib.figure import Figure
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
-from measure_ppo import DRONE, FIRST_SEED, WAYS, ranges_of, train
-from sb3_robust.robustness import compare, robustness_grid
+from measure_ppo import FIRST_SEED
+from plants import PLANTS
+from sb3_robust import RobustPPO
+from sb3_robust.robustness import DomainRandomization, compare, robustness_grid, robustness_margin
 
-# Each title, and its way of training. With no adversary, RobustPPO is PPO, and only quicker.
-DRONES = {"no randomization": "nominal", "PPO with randomization": "PPO, randomized", "RobustPPO": "all three"}
+DRONE = "sb3_robust/Drone-v0"
+RANGES = dict(PLANTS["drone"].ranges)
 # The picture varies the mass and the wind. The rest is at its hardest: uneven motors, and the longest delay.
 FIXED = {"left_gain": (0.85, 0.85), "right_gain": (1.1, 1.1), "delay": (2, 2, "int")}
+_SUCCESS = 100
 
 
-def draw(models: dict[str, Any], n_eval_episodes: int, path: Path) -> None:
+def usual_ppo(n_frames: int, seed: int) -> PPO:
+    """SB3's PPO with domain randomization, and with the sizes and the step that RobustPPO chooses."""
+    env: VecEnv = VecNormalize(make_vec_env(lambda: DomainRandomization(gym.make(DRONE), RANGES), 128, seed))
+    if n_frames > 1:
+        env = VecFrameStack(env, n_frames)
+    sizes: dict[str, Any] = {"n_steps": 32, "batch_size": 512, "n_epochs": 4, "policy_kwargs": {"log_std_init": -0.5}}
+    return PPO("MlpPolicy", env, LinearSchedule(3e-3, 0.0, 1.0), seed=seed, device="cpu", **sizes)
+
+
+def one_call(seed: int) -> RobustPPO:
+    return RobustPPO("MlpPolicy", DRONE, ranges=RANGES, seed=seed)
+
+
+DRONES: dict[str, Callable[[int], PPO]] = {
+    "PPO, randomized": partial(usual_ppo, 1),
+    "and a frame stack": partial(usual_ppo, 4),
+    "RobustPPO": one_call,
+}
+
+
+def draw(models: dict[str, PPO], n_eval_episodes: int, path: Path) -> None:
     figure = Figure(figsize=(11, 3.8), layout="constrained")
     axes = figure.subplots(1, len(models), sharey=True)
     for ax, (title, model) in zip(axes, models.items(), strict=True):
-        grid = robustness_grid(model, DRONE, ranges_of(DRONE) | FIXED, 9, n_eval_episodes, search=False)
+        grid = robustness_grid(model, DRONE, RANGES | FIXED, 9, n_eval_episodes, search=False)
         means = grid.table.pivot_table("mean", "wind", "mass")
         cells = ax.pcolormesh(means.columns, means.index, means, vmin=0, vmax=200)
         ax.set_title(title)
@@ -34,23 +64,25 @@ def draw(models: dict[str, Any], n_eval_episodes: int, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--n-steps", type=int, default=3_000_000)
-    parser.add_argument("--n-eval-episodes", type=int, default=20)
+    parser.add_argument("--n-steps", type=int, default=1_000_000)
+    parser.add_argument("--n-eval-episodes", type=int, default=10)
     parser.add_argument("--seed", type=int, default=FIRST_SEED)
     parser.add_argument("--picture", type=Path, default=Path("results/demo/drone.png"))
     arguments = parser.parse_args()
     th.set_num_threads(1)
 
-    print(f"A drone must hover, with parameters anywhere in {ranges_of(DRONE)}.")
-    print("This takes about five minutes. Most of that is SB3's PPO, and some is to compile the kernels once.\n")
+    print(f"A drone must hover, with parameters anywhere in {RANGES}.")
+    print("This takes about three minutes. Most of that is SB3's PPO, and some is to compile the kernels once.\n")
     models = {}
-    for title, name in DRONES.items():
+    for title, make_model in DRONES.items():
         print(f"Training {title} for {arguments.n_steps:,} steps", end=": ", flush=True)
         began = time.perf_counter()
-        models[title] = train(DRONE, WAYS[DRONE][name], arguments.seed, arguments.n_steps)
+        models[title] = make_model(arguments.seed).learn(arguments.n_steps)
         print(f"{time.perf_counter() - began:.0f} s")
 
-    print(f"\n{compare(models, DRONE, ranges_of(DRONE), n_eval_episodes=arguments.n_eval_episodes)}")
+    judging: dict[str, Any] = {"success": _SUCCESS, "n_eval_episodes": arguments.n_eval_episodes}
+    print(f"\nAn episode succeeds if it earns {_SUCCESS} of 200.\n\n{compare(models, DRONE, RANGES, **judging)}")
+    print(f"\nRobustPPO's margin. {robustness_margin(models['RobustPPO'], DRONE, RANGES, **judging)}")
     draw(models, arguments.n_eval_episodes, arguments.picture)
     print(f"\nThe picture is {arguments.picture}.")
 

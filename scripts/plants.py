@@ -30,14 +30,14 @@ def _readings(count: int) -> spaces.Box:
 # Hidden behind those are the set-point again, the temperature, and the last eight commands.
 
 
-def _heater_reset(state: Vector, parameters: Vector, rng: Generator) -> None:
+def heater_reset(state: Vector, parameters: Vector, rng: Generator) -> None:
     set_point = rng.uniform(-0.4, 0.4)
     state[0] = -set_point
     state[1] = set_point
     state[2] = set_point
 
 
-def _heater_step(state: Vector, action: Vector, parameters: Vector, rng: Generator) -> tuple[float, bool]:
+def heater_step(state: Vector, action: Vector, parameters: Vector, rng: Generator) -> tuple[float, bool]:
     gain, lag, dead_time, load = parameters
     commands = state[4:]
     for age in range(len(commands) - 1, 0, -1):
@@ -54,14 +54,14 @@ def _heater_step(state: Vector, action: Vector, parameters: Vector, rng: Generat
 
 def heater() -> Simulator:
     nominal = {"gain": 1.5, "lag": 10.0, "dead_time": 2, "load": 0.0}
-    return Simulator(_heater_reset, _heater_step, _readings(2), spaces.Box(-1, 1, (1,)), nominal, 200, state_size=12)
+    return Simulator(heater_reset, heater_step, _readings(2), spaces.Box(-1, 1, (1,)), nominal, 200, state_size=12)
 
 
 # The reactor: an exothermic stirred tank, to be held at its unstable point of 350 K by the jacket's temperature.
 # It shows both temperatures. Hidden are the true temperature, the concentration and the jacket's temperature.
 
 
-def _reactor_reset(state: Vector, parameters: Vector, rng: Generator) -> None:
+def reactor_reset(state: Vector, parameters: Vector, rng: Generator) -> None:
     state[2] = rng.uniform(348, 352)
     state[3] = rng.uniform(0.49, 0.51)
     state[4] = 300
@@ -69,7 +69,7 @@ def _reactor_reset(state: Vector, parameters: Vector, rng: Generator) -> None:
     state[1] = state[4]
 
 
-def _reactor_step(state: Vector, action: Vector, parameters: Vector, rng: Generator) -> tuple[float, bool]:
+def reactor_step(state: Vector, action: Vector, parameters: Vector, rng: Generator) -> tuple[float, bool]:
     cooling, activity, feed_temperature, feed_strength, noise = parameters
     temperature, concentration, jacket = state[2:]
     for _ in range(10):
@@ -91,19 +91,19 @@ def _reactor_step(state: Vector, action: Vector, parameters: Vector, rng: Genera
 def reactor() -> Simulator:
     nominal = {"cooling": 1.0, "activity": 1.0, "feed_temperature": 350.0, "feed_strength": 1.0, "noise": 0.0}
     jacket = spaces.Box(270, 330, (1,))
-    return Simulator(_reactor_reset, _reactor_step, _readings(2), jacket, nominal, 120, state_size=5)
+    return Simulator(reactor_reset, reactor_step, _readings(2), jacket, nominal, 120, state_size=5)
 
 
 # The gantry crane brings its load to the origin. It shows the trolley's place and speed, and the rope's angle and its
 # rate. Hidden are the last three commands.
 
 
-def _crane_reset(state: Vector, parameters: Vector, rng: Generator) -> None:
+def crane_reset(state: Vector, parameters: Vector, rng: Generator) -> None:
     state[0] = rng.uniform(-1.5, 1.5)
     state[2] = rng.uniform(-0.1, 0.1)
 
 
-def _crane_step(state: Vector, action: Vector, parameters: Vector, rng: Generator) -> tuple[float, bool]:
+def crane_step(state: Vector, action: Vector, parameters: Vector, rng: Generator) -> tuple[float, bool]:
     load, rope, drag, slope, delay = parameters
     command = action[0] if delay < 1 else state[3 + int(delay)]
     state[6] = state[5]
@@ -125,19 +125,19 @@ def _crane_step(state: Vector, action: Vector, parameters: Vector, rng: Generato
 
 def crane() -> Simulator:
     nominal = {"load": 1.0, "rope": 1.0, "drag": 1.0, "slope": 0.0, "delay": 0}
-    return Simulator(_crane_reset, _crane_step, _readings(4), spaces.Box(-1, 1, (1,)), nominal, 200, state_size=7)
+    return Simulator(crane_reset, crane_step, _readings(4), spaces.Box(-1, 1, (1,)), nominal, 200, state_size=7)
 
 
 # Lane keeping, with the linear bicycle model. It shows the offset, the heading and the yaw rate. Hidden are the
 # sideways slip and the wheel's angle.
 
 
-def _lane_reset(state: Vector, parameters: Vector, rng: Generator) -> None:
+def lane_reset(state: Vector, parameters: Vector, rng: Generator) -> None:
     state[0] = rng.uniform(-0.8, 0.8)
     state[1] = rng.uniform(-0.03, 0.03)
 
 
-def _lane_step(state: Vector, action: Vector, parameters: Vector, rng: Generator) -> tuple[float, bool]:
+def lane_step(state: Vector, action: Vector, parameters: Vector, rng: Generator) -> tuple[float, bool]:
     speed, front, rear, bend, lag = parameters
     for _ in range(5):
         _, heading, yaw_rate, slip, wheel = state
@@ -155,7 +155,7 @@ def _lane_step(state: Vector, action: Vector, parameters: Vector, rng: Generator
 
 def lane() -> Simulator:
     nominal = {"speed": 20.0, "front": 1.0, "rear": 1.0, "bend": 0.0, "lag": 0.1}
-    return Simulator(_lane_reset, _lane_step, _readings(3), spaces.Box(-1, 1, (1,)), nominal, 200, state_size=5)
+    return Simulator(lane_reset, lane_step, _readings(3), spaces.Box(-1, 1, (1,)), nominal, 200, state_size=5)
 
 
 PLANTS = {

@@ -25,7 +25,7 @@ def test_a_short_demo_scores_its_three_drones_and_draws_them(script):
 
 
 def test_the_measurement_of_ppo_keeps_the_runs_that_it_has(script):
-    flags = ("--envs", "CartPole-v1", "--ways", "randomized", "--n-steps", "4000", "--n-seeds")
+    flags = ("--problems", "heater", "--ways", "stack", "--n-steps", "4000", "--n-seeds")
     first, second = script("measure_ppo.py", *flags, "1"), script("measure_ppo.py", *flags, "2")
     assert "'seed': 10" in first and "'seed': 10" not in second and "'seed': 11" in second
     assert len(Path("results/ppo.csv").read_text().splitlines()) == 3

@@ -17,16 +17,19 @@ def cpu_seconds() -> float:
     return time.process_time() + times.children_user + times.children_system
 
 
-def _seconds_per_step(work: Work) -> float:
+def _seconds_per_step(work: Work, clock: Callable[[], float]) -> float:
     run = work()
-    began = cpu_seconds()
+    began = clock()
     n_steps = run()
-    return (cpu_seconds() - began) / n_steps
+    return (clock() - began) / n_steps
 
 
-def compare(work: Work, baseline: Work, n_rounds: int) -> tuple[float, float, float]:
+def compare(
+    work: Work, baseline: Work, n_rounds: int, clock: Callable[[], float] = cpu_seconds
+) -> tuple[float, float, float]:
     """The medians of each one's seconds per step, and of how many times faster ``work`` is, over alternating rounds."""
-    ours, theirs = np.array([(_seconds_per_step(work), _seconds_per_step(baseline)) for _ in range(n_rounds)]).T
+    rounds = [(_seconds_per_step(work, clock), _seconds_per_step(baseline, clock)) for _ in range(n_rounds)]
+    ours, theirs = np.transpose(rounds)
     return float(np.median(ours)), float(np.median(theirs)), float(np.median(theirs / ours))
 
 

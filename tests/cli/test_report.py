@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from helpers import read_tensorboard
-from sb3_robust import RobustQLearning
+from sb3_robust import RobustPPO, RobustQLearning
 from sb3_robust.cli.main import main
 from sb3_robust.robustness import robustness_grid
 
@@ -93,3 +93,26 @@ def test_groups_work_in_a_config_and_in_flags_and_the_zoo_shares_the_adversary()
     main(f"report logs/ppo/CartPole-v1_1 {flags}".split())
     points = pd.read_csv("out/grid.csv")[["masspole", "masscart"]]
     assert points.to_numpy().tolist() == [[0.5, 0.5], [0.5, 2], [2, 0.5], [2, 2]]
+
+
+def test_ranges_need_no_config_and_the_report_has_the_whole_verdict():
+    ranges = "--range length=0.25:1 masspole=0.05:0.5 action_slip=0:0.1"
+    main(f"train --algo robust_ppo --env CartPole-v1 {ranges} -n 4096 -params gamma:0.9 --eval-freq -1".split())
+    run = Path("logs/robust_ppo/CartPole-v1_1")
+    model = RobustPPO.load(run / "CartPole-v1")
+    assert (model.n_envs, model.traces, model.contamination, model.gamma) == (128, (6, 30), 0, 0.9)
+    assert model.ranges["length"] == (0.25, 1)
+    main(["report", str(run), "--success", "12", "--eval-episodes", "1", "--points", "2"])
+    names = {"grid.csv", "grid.png", "effects.csv", "outcomes.csv", "worst.csv", "worst.png", "report.txt"}
+    assert {path.name for path in (run / "report").iterdir()} == names
+    assert set(pd.read_csv(run / "report/effects.csv")["range"]) == set(model.ranges)
+    text = (run / "report/report.txt").read_text()
+    assert "success rate" in text and ("of the ranges" in text or "no margin" in text)
+
+
+def test_a_sweep_of_robust_ppo_passes_the_ranges_to_the_model():
+    flags = "--range length=0.25:1 -n 256 -params n_steps:2 batch_size:256 --eval-episodes 1 --points 2"
+    main(f"sweep --algo robust_ppo --env CartPole-v1 --seeds 0 --n-jobs 1 {flags} -o out".split())
+    assert pd.read_csv("out/sweep.csv")["training"].tolist() == ["nominal", "randomized", "adversary"]
+    model = RobustPPO.load(next(Path("out/runs").glob("*adversary*.zip")))
+    assert (model.ranges, model.parameter_adversary, model.n_envs) == ({"length": (0.25, 1)}, 0.5, 128)

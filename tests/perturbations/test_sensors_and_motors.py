@@ -40,10 +40,16 @@ def test_a_pattern_gives_each_motor_its_own_draw():
     np.testing.assert_allclose(seen[0], 0.5 * np.array(gains))
 
 
+class Keyed(Echo):
+    observation_space = spaces.Dict(speed=spaces.Box(-9, 9, (1,), np.float64), tilt=spaces.Box(-9, 9, (2,), np.float64))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return {"speed": np.zeros(1), "tilt": np.zeros(2)}, {}
+
+
 def test_a_sensor_is_named_by_its_key():
-    space = spaces.Dict(speed=spaces.Box(-9, 9, (1,), np.float64), tilt=spaces.Box(-9, 9, (2,), np.float64))
-    env = gym.wrappers.TransformObservation(Echo(), lambda seen: {"speed": seen[:1], "tilt": seen[1:]}, space)
-    first, _ = DomainRandomization(env, {"observation_noise.tilt": (1, 1)}).reset(seed=0)
+    first, _ = DomainRandomization(Keyed(), {"observation_noise.tilt": (1, 1)}).reset(seed=0)
     assert not first["speed"].any() and first["tilt"].all()
 
 
@@ -54,6 +60,8 @@ def test_an_entry_that_is_not_there_is_refused():
 
 @pytest.mark.parametrize("steps", [0, 2.5])
 def test_a_lag_follows_a_step_with_its_time_constant(steps):
-    seen, _ = readings(ActionLag(Echo(), steps), 6)
+    env = ActionLag(Echo(), steps)
+    env.reset(seed=0)
+    seen = np.array([env.step(np.full(3, action))[0] for action in [0.0] + 6 * [0.5]])[1:]
     left = np.exp(-np.arange(1, 7) / steps) if steps else 0
     np.testing.assert_allclose(seen[:, 0], 0.5 * (1 - left))

@@ -42,13 +42,13 @@ class Tank(gym.Env):
         return self._reading(), -self._price * abs(self._level), False, self._n_steps == 20, {}
 
 
-class TankWithSecret(gym.ObservationWrapper):
+class TankWithSecret(Tank):
     def __init__(self, load=0.0):
-        super().__init__(Tank(load))
-        self.observation_space = spaces.Dict(level=self.env.observation_space, secret=spaces.Box(-9, 9, (1,)))
+        super().__init__(load)
+        self.observation_space = spaces.Dict(level=self.observation_space, secret=spaces.Box(-9, 9, (1,)))
 
-    def observation(self, observation):
-        return {"level": observation, "secret": np.float32([self.env._drift])}
+    def _reading(self):
+        return {"level": super()._reading(), "secret": np.float32([self._drift])}
 
 
 @pytest.fixture(scope="module")

@@ -103,7 +103,14 @@ class Fragile(gym.Env):
 
 def in_processes(n_jobs):
     return RobustPPO(
-        "MlpPolicy", Fragile, ranges={"size": (0, 1)}, n_envs=4, n_steps=64, batch_size=64, n_jobs=n_jobs, seed=0
+        "MlpPolicy",
+        Fragile,
+        ranges={"action_gain": (0.5, 1)},
+        n_envs=4,
+        n_steps=64,
+        batch_size=64,
+        n_jobs=n_jobs,
+        seed=0,
     )
 
 

@@ -1,6 +1,7 @@
 """Successes, costs, effects, recorded steps and margins, on a world in which each is known."""
 
 import pickle
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -121,7 +122,7 @@ def test_plot_worst_shows_what_differs_most_or_what_is_named(grid):
 
 def test_a_comparison_has_gains_outcomes_and_one_episode_under_each_policy():
     policies = {"old": rests, "new": lambda _: [0.5]}
-    result = compare(policies, lambda: Oven(luck=0.1), RANGES, points=0, n_eval_episodes=2, success=5, costs="fuel")
+    result = compare(policies, partial(Oven, luck=0.1), RANGES, points=0, n_eval_episodes=2, success=5, costs="fuel")
     np.testing.assert_allclose(result.gains.loc["new"], 0.5)
     assert result.outcomes.loc[("new", "fuel"), "worst"] == 2
     assert str(result).startswith("new has the highest") and "may be too wide" in str(result)
@@ -221,7 +222,7 @@ def test_choose_goes_by_the_success_rate_and_shows_the_baseline_everywhere():
     assert "baseline" in pd.read_csv("choice.csv")["set"].tolist()
 
 
-def test_under_the_one_call_the_callback_logs_keeps_the_best_model_and_changes_no_learning():
+def test_under_the_one_call_the_callback_logs_keeps_the_best_model():
     def model():
         return RobustPPO(
             "MlpPolicy", Oven, ranges={"heat": (0, 1)}, n_steps=16, batch_size=64, tensorboard_log="tb", seed=0
@@ -236,7 +237,9 @@ def test_under_the_one_call_the_callback_logs_keeps_the_best_model_and_changes_n
     assert 0.5 <= rate.value <= 0.7 and fuel.value == 2
     best = robustness_grid(RobustPPO.load("best_robust_model"), Oven, {"heat": (0, 1)}, 7, 2, search=False)
     assert best.worst_return == pytest.approx(callback.best_worst_return)
-    np.testing.assert_allclose(trained.predict_values(np.ones(8)), model().learn(2048).predict_values(np.ones(8)), 1e-3)
+    # With more episodes it evaluates at other moments, and those play no part in what is learned.
+    again = model().learn(2048, RobustnessCallback(Oven, ranges={"heat": (0, 1)}, n_eval_episodes=9))
+    assert again.predict_values(np.ones(8)) == trained.predict_values(np.ones(8))
 
 
 def test_with_a_frequency_the_callback_keeps_to_it_for_any_model():
