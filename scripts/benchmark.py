@@ -38,7 +38,10 @@ from sb3_robust.robustness import DomainRandomization
 Comparison = tuple[str, Work, str, Work, float | None]
 """A name and its work, the baseline's name and work, and the target."""
 TABLES = ("FrozenLake8x8-v1", "Taxi-v4")
-N_COMPILED, N_STEPWISE, N_DQN, N_STATES = 20_000_000, 50_000, 4000, (1000, 100_000, 1_000_000)
+N_COMPILED = 20_000_000
+N_STEPWISE = 50_000
+N_DQN = 4000
+N_STATES = (1000, 100_000, 1_000_000)
 _FIRST_LEARN = """
 import time
 from sb3_robust import RobustPPO, RobustQLearning, RobustTDC
@@ -49,7 +52,8 @@ print(time.perf_counter() - began)
 
 
 def _on_tables(shrink: int) -> Iterator[Comparison]:
-    n_compiled, n_stepwise = N_COMPILED // shrink, N_STEPWISE // shrink
+    n_compiled = N_COMPILED // shrink
+    n_stepwise = N_STEPWISE // shrink
     variants: list[tuple[str, dict[str, Any], float]] = [
         ("defaults", {}, 300),
         ("`action`", {"uncertainty_set": "action"}, 200),
@@ -98,7 +102,8 @@ def _zoo_settings(algo: str, env_id: str) -> dict[str, Any]:
 
 
 def _starting_up() -> Iterator[Comparison]:
-    name, importing = "importing stable_baselines3", python_process("-c", "import stable_baselines3")
+    name = "importing stable_baselines3"
+    importing = python_process("-c", "import stable_baselines3")
     yield "`sb3-robust --help`", python_process("-m", "sb3_robust", "--help"), name, importing, 4
     yield "importing `sb3_robust.planning`", python_process("-c", "import sb3_robust.planning"), name, importing, None
     with tempfile.TemporaryDirectory() as folder:
@@ -109,7 +114,8 @@ def _starting_up() -> Iterator[Comparison]:
 
 
 def _with_continuous_states(shrink: int) -> Iterator[Comparison]:
-    n_stepwise, pole = N_STEPWISE // 2 // shrink, "CartPole-v1"
+    n_stepwise = N_STEPWISE // 2 // shrink
+    pole = "CartPole-v1"
     work = learning(RobustQLearning, pole, N_COMPILED // 2 // shrink, **_zoo_settings("robust_q", pole))
     yield f"RobustQLearning, {pole}", work, "no learning", stepping(pole, n_stepwise), 150
     for env_id in (pole, "MountainCar-v0", "Acrobot-v1", "sb3_robust/Reservoir-v0", "sb3_robust/Inventory-v0"):
@@ -138,7 +144,8 @@ def _with_continuous_states(shrink: int) -> Iterator[Comparison]:
 
 
 def _under_randomization(shrink: int) -> Iterator[Comparison]:
-    pole, n_steps = "CartPole-v1", N_COMPILED // 8 // shrink
+    pole = "CartPole-v1"
+    n_steps = N_COMPILED // 8 // shrink
     ranges = {"length": (0.125, 4), "force_mag": (2, 20), "masspole": (0.1, 1)}
     for algorithm, algo in ((RobustQLearning, "robust_q"), (RobustTDC, "robust_tdc")):
         settings = _zoo_settings(algo, pole)
@@ -207,7 +214,10 @@ def _digits(value: float) -> str:
 
 def _print_row(name: str, baseline: str, times: Any, target: float | None = None, scale: float = 1e6) -> None:
     ours, theirs, ratio = times
-    verdict = "" if target is None else f"{target:g}" + ("" if ratio >= target else " (missed)")
+    if target is None:
+        verdict = ""
+    else:
+        verdict = f"{target:g}" + ("" if ratio >= target else " (missed)")
     cells = (name, _digits(ours * scale), baseline, _digits(theirs * scale), _digits(ratio), verdict)
     print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -274,7 +284,8 @@ def _print_growth(shrink: int) -> None:
         RobustQLearning("TabularPolicy", mdp.to_env(), seed=0).learn(N_COMPILED // shrink)
         _, peak_bytes = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        run, began = work(), time.perf_counter()
+        run = work()
+        began = time.perf_counter()
         n_steps = run()
         figures = ((time.perf_counter() - began) / n_steps * 1e6, table_bytes / 1e6, (peak_bytes - table_bytes) / 1e6)
         print(f"| {mdp.n_states:,} | {' | '.join(map(_digits, figures))} |", flush=True)

@@ -38,7 +38,9 @@ def main() -> None:
         figures = []
         for problem, (gamma, _) in PROBLEMS.items():
             nominal = next(iter(worlds[problem].values()))
-            options = {"distance": steps_apart} if (name, problem) == ("wasserstein", "lake") else None
+            options = None
+            if (name, problem) == ("wasserstein", "lake"):
+                options = {"distance": steps_apart}
             policy = solve(nominal, gamma, set_kwargs=options, **sized(name, size))
             returns = (episode_return(world, policy) for world in worlds[problem].values())
             figures += [f"{each:.3f}" if problem == "lake" else f"{each:.0f}" for each in returns]

@@ -29,7 +29,8 @@ def compare_signs(state: np.ndarray, action: int, parameters: np.ndarray, rng: n
 
 def steer(state: np.ndarray, action: int, parameters: np.ndarray, rng: np.random.Generator) -> Any:
     """The state is a puck's position and then its velocity. An action pushes along one axis, one way or the other."""
-    n_axes, distance = len(state) // 2, 0.0
+    n_axes = len(state) // 2
+    distance = 0.0
     state[n_axes + action // 2] += 0.4 * (action % 2) - 0.2
     for axis in range(n_axes):
         state[n_axes + axis] = min(max(0.9 * state[n_axes + axis], -1.0), 1.0)
@@ -40,7 +41,8 @@ def steer(state: np.ndarray, action: int, parameters: np.ndarray, rng: np.random
 
 def serve(state: np.ndarray, action: int, parameters: np.ndarray, rng: np.random.Generator) -> Any:
     """The state is the lengths of some queues. An action serves one, and waiting costs more in the later ones."""
-    state[action], cost = max(state[action] - 1, 0.0), 0.0
+    state[action] = max(state[action] - 1, 0.0)
+    cost = 0.0
     for queue in range(len(state)):
         state[queue] = min(state[queue] + (rng.random() < 0.1), 10.0)
         cost += (queue + 1) * state[queue] / 100
@@ -87,7 +89,8 @@ def shortfall(algorithm: Any, env_id: str, n_steps: int, seed: int) -> float:
     """Of the greedy policy's exact robust value from the optimum, in percent."""
     policy = next(iter(algorithm.policy_aliases))
     model = algorithm(policy, gym.make(env_id, max_episode_steps=200), seed=seed).learn(n_steps, log_interval=None)
-    mdp, settings = FiniteMDP.from_env(env_id), {"gamma": model.gamma, **model.set_settings}
+    mdp = FiniteMDP.from_env(env_id)
+    settings = {"gamma": model.gamma, **model.set_settings}
     best = solve(mdp, **settings).start_value
     return 100 * (best - evaluate(mdp, model, **settings).start_value) / abs(best)
 

@@ -51,7 +51,9 @@ def _with_no_gain(n_states: int = 10, n_actions: int = 4) -> FiniteMDP:
 
 def _small_cases() -> Iterator[Case]:
     for name, make in PROBLEMS.items():
-        mdp, scale = make(), 10 if name == "FrozenLake" else 1  # Its episodes are short.
+        # Its episodes are short.
+        mdp = make()
+        scale = 10 if name == "FrozenLake" else 1
         for n_episodes in (10, 100):
             yield Case(f"{name}, uniform", mdp, _uniform(mdp), scale * n_episodes)
     alike = _with_no_gain()
@@ -74,7 +76,8 @@ def _rare_loss_cases() -> Iterator[Case]:
     }
     crash = {0: {0: [(1.0, 0, 1.0, False)], 1: [(0.99, 0, 1.09, False), (0.01, 0, 1.09, True)]}}
     fine = {0: {0: [(1.0, 0, 0.0, True)], 1: [(0.98, 0, 1.0, True), (0.02, 0, -49.0, True)]}}
-    wearing, crashing = FiniteMDP.from_table(wear, [0.8, 0.2]), FiniteMDP.from_table(crash, [1])
+    wearing = FiniteMDP.from_table(wear, [0.8, 0.2])
+    crashing = FiniteMDP.from_table(crash, [1])
     fined = FiniteMDP.from_table(fine, [1])
     for n_episodes in (25, 200):
         yield Case("rare wear", wearing, _uniform(wearing), n_episodes, 5, 0.9)
@@ -91,7 +94,8 @@ def _sepsis_cases() -> Iterator[Case]:
 def _measure(case: Case, seeds: range) -> str:
     logged = evaluate(case.mdp, case.logger, case.gamma, 0).start_value
     results: dict[str | None, list[list[float]]] = {None: [], "auto": []}
-    n_rows, value_holds = [], []
+    n_rows = []
+    value_holds = []
     for seed in seeds:
         log = problems.draw_log(case.mdp, case.logger, case.n_episodes, case.max_steps, seed)
         n_rows.append(len(log["state"]))

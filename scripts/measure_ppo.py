@@ -71,6 +71,7 @@ def policy_for(name: str, way: str, seed: int, n_steps: int | None) -> object:
     if way == "standing":  # It is paid for staying up, and for nothing else.
         unpaid = partial(gym.make, "Hopper-v5", forward_reward_weight=0.0)
         return RobustPPO("MlpPolicy", unpaid, ranges=problem.ranges, seed=seed).learn(n_steps // 10)
+    settings: dict[str, Any]
     if way in _WITHOUT_RANGES:
         settings = zoo_settings("CartPole-v1") | {"contamination": _WITHOUT_RANGES[way]}
     else:
@@ -104,7 +105,10 @@ def main() -> None:
     arguments = parser.parse_args()
     th.set_num_threads(1)
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    rows = pd.read_csv(arguments.output).to_dict("records") if arguments.output.exists() else []
+    if arguments.output.exists():
+        rows = pd.read_csv(arguments.output).to_dict("records")
+    else:
+        rows = []
     finished = {(row["problem"], row["way"], row["seed"]) for row in rows}
     for name in arguments.problems:
         for way in WAYS_BY_PROBLEM[name]:

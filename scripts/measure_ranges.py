@@ -35,7 +35,9 @@ def zoo_settings(env_id: str) -> dict[str, Any]:
 
 def show_ppo(env_id: str, seeds: range) -> None:
     """What most people would do: PPO under randomization. With R = 0, RobustPPO is PPO, and is quicker."""
-    ranges, worst, means = PROBLEMS[env_id], [], []
+    ranges = PROBLEMS[env_id]
+    worst = []
+    means = []
     for seed in seeds:
         env = VecNormalize(make_vec_env(lambda: DomainRandomization(gym.make(env_id), ranges), 128))
         model = RobustPPO(

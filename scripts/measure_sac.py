@@ -56,7 +56,8 @@ TRAININGS = {
 
 def train(env_id: str, training: Training, seed: int) -> SAC:
     entry = yaml.safe_load((files("sb3_robust.zoo_configs") / "robust_sac.yml").read_text())[env_id]
-    n_steps, n_envs = int(entry.pop("n_timesteps")), entry.pop("n_envs")
+    n_steps = int(entry.pop("n_timesteps"))
+    n_envs = entry.pop("n_envs")
     entry["policy_kwargs"] = eval(entry["policy_kwargs"])  # As the zoo reads it.
     entry["learning_rate"] = step_size("learning_rate", entry["learning_rate"])
     wrapper: Wrapper | None = None
@@ -91,7 +92,10 @@ def score(model: SAC, env_id: str, n_episodes: int) -> dict[str, float]:
 
 def cell(values: list[float]) -> str:
     """The mean over the seeds with its 95% t interval, and the median."""
-    margin = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values) if len(values) > 1 else np.nan
+    if len(values) > 1:
+        margin = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    else:
+        margin = np.nan
     return f"{np.mean(values):.0f} ± {margin:.0f} ({np.median(values):.0f})"
 
 
@@ -107,7 +111,8 @@ def main() -> None:
     warnings.filterwarnings("ignore", "The interval may be too narrow")  # The intervals here are over the seeds.
     rows = {}
     for name in arguments.trainings:
-        training, scores = TRAININGS[name], []
+        training = TRAININGS[name]
+        scores = []
         for seed in range(arguments.seeds):
             path = arguments.folder / arguments.env / f"{name}_{seed}.zip"
             if not path.exists():
@@ -117,11 +122,10 @@ def main() -> None:
             if arguments.episodes:
                 kept = path.with_name(f"{path.stem}_{arguments.episodes}_episodes.json")
                 if not kept.exists():
-                    model = (
-                        SAC.load(path, device="cpu")
-                        if training.settings is None
-                        else RobustSAC.load(path, device="cpu")
-                    )
+                    if training.settings is None:
+                        model = SAC.load(path, device="cpu")
+                    else:
+                        model = RobustSAC.load(path, device="cpu")
                     kept.write_text(json.dumps(score(model, arguments.env, arguments.episodes)))
                 scores.append(json.loads(kept.read_text()))
         if scores:

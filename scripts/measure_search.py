@@ -28,7 +28,11 @@ AGENTS = {"nominal": (False, 0.0), "action 0.3": (False, 0.3), "randomized, acti
 
 def train(env_id: str, agent: str, n_steps: int, seed: int) -> RobustTDC:
     is_randomized, contamination = AGENTS[agent]
-    env = DomainRandomization(gym.make(env_id), PROBLEMS[env_id]) if is_randomized else gym.make(env_id)
+    env: gym.Env
+    if is_randomized:
+        env = DomainRandomization(gym.make(env_id), PROBLEMS[env_id])
+    else:
+        env = gym.make(env_id)
     settings = {"uncertainty_set": "action", "contamination": contamination, **zoo_settings(env_id)}
     return RobustTDC(env=env, seed=seed, **settings).learn(n_steps, log_interval=None)
 
@@ -77,11 +81,13 @@ def with_many_ranges(step: Callable[..., tuple[float, bool]], seed: int) -> dict
         parameters = {f"part{number}": 0.5 for number in range(100)}
         return Simulator(_start, step, gym.spaces.Discrete(1), gym.spaces.Discrete(1), parameters)
 
-    model, found = RobustQLearning("TabularPolicy", make_env(), seed=seed), {}
+    model = RobustQLearning("TabularPolicy", make_env(), seed=seed)
+    found = {}
     for name, search in (("grid", False), ("search", True)):
         began = time.process_time()
         grid = robustness_grid(model, make_env, {"part*": (0, 1)}, seed=seed, search=search)
-        found[name], found[f"points of {name}"] = grid.worst_return, len(grid.table) + grid.n_searched
+        found[name] = grid.worst_return
+        found[f"points of {name}"] = len(grid.table) + grid.n_searched
     return found | {"seconds": time.process_time() - began}
 
 
@@ -98,7 +104,12 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="short training and a coarse grid: a look, not a result")
     arguments = parser.parse_args()
     for env_id in arguments.envs:
-        n_steps, n_levels = (5000, 3) if arguments.quick else (1_000_000, DENSE_LEVELS[env_id])
+        if arguments.quick:
+            n_steps = 5000
+            n_levels = 3
+        else:
+            n_steps = 1_000_000
+            n_levels = DENSE_LEVELS[env_id]
         rows = {}
         for agent, seed in itertools.product(AGENTS, arguments.seeds):
             rows[agent, seed] = worst_returns(train(env_id, agent, n_steps, seed), env_id, n_levels, seed)

@@ -49,7 +49,10 @@ def run_study(study: Study, truth: pd.Series, spreads: pd.Series, noise: Callabl
 def measure(noise: Noise, n_studies: int, seed: int) -> dict[str, float]:
     shifts = over_ranges(env_maker("FrozenLake-v1"), {"action_slip": (0, 0.1)}, False, 2)
     study = Study(shifts, Scoring(1), SIZES, list(TRAININGS), "worst", None, NO_SET)
-    generator, seen, lost, n_claims = np.random.default_rng(seed), [], [], 0
+    generator = np.random.default_rng(seed)
+    seen = []
+    lost = []
+    n_claims = 0
 
     def uniform(low: float, high: float) -> pd.Series:
         return pd.Series(generator.uniform(low, high, len(LABELS)), LABELS)

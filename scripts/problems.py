@@ -30,7 +30,8 @@ def machine(n_levels: int = 8) -> FiniteMDP:
     """It earns less as it wears, and breaks down rarely at a high cost. It can be run, run gently or replaced."""
     table = {}
     for wear in range(n_levels):
-        worse, pay = min(wear + 1, n_levels - 1), 10.0 - wear
+        worse = min(wear + 1, n_levels - 1)
+        pay = 10.0 - wear
         table[wear] = {
             action: [(risk, 0, -150.0, False), (ageing, worse, earned, False), (1 - risk - ageing, wear, earned, False)]
             for action, (risk, ageing, earned) in enumerate(
@@ -54,8 +55,11 @@ def random_problem(n_states: int = 30, n_actions: int = 4, n_outcomes: int = 5) 
 def icu_sepsis(for_survival: float, for_death: float) -> tuple[FiniteMDP, np.ndarray]:
     """The MDP of the package icu-sepsis (MIT licence), and the clinicians' policy. Only its arrays are read."""
     arrays = np.load(str(distribution("icu-sepsis").locate_file("icu_sepsis/envs/assets/dynamics.npz")))
-    transitions, (death, survival) = arrays["tx_mat"], (713, 714)
-    terminal, pay = np.arange(len(transitions)) >= death, np.zeros(len(transitions))
+    transitions = arrays["tx_mat"]
+    death = 713
+    survival = 714
+    terminal = np.arange(len(transitions)) >= death
+    pay = np.zeros(len(transitions))
     pay[[survival, death]] = for_survival, for_death
     mdp = FiniteMDP.from_arrays(transitions, np.broadcast_to(pay, transitions.shape), arrays["d_0"], terminal)
     return mdp, np.where(terminal[:, np.newaxis], 1 / mdp.n_actions, arrays["expert_policy"])
@@ -63,17 +67,20 @@ def icu_sepsis(for_survival: float, for_death: float) -> tuple[FiniteMDP, np.nda
 
 def draw_log(mdp: FiniteMDP, policy: np.ndarray, n_episodes: int, max_steps: int, seed: int) -> dict[str, np.ndarray]:
     """Episodes of a policy, which is ``[S, A]`` probabilities. They are played side by side."""
-    table, generator = table_of(mdp), np.random.default_rng(seed)
+    table = table_of(mdp)
+    generator = np.random.default_rng(seed)
     entries = table.entries()
     # The entries of state s cover the stretch from s to s + 1.
     sums = np.cumsum(policy.ravel()[entries.pairs] * entries.probabilities)
-    episodes, states = np.arange(n_episodes), generator.choice(mdp.n_states, n_episodes, p=mdp.start_distribution)
+    episodes = np.arange(n_episodes)
+    states = generator.choice(mdp.n_states, n_episodes, p=mdp.start_distribution)
     steps = []
     for step in range(max_steps):
         drawn = sums.searchsorted(states + generator.uniform(1e-9, 1 - 1e-9, len(states)))
         steps.append((episodes, drawn, np.full(len(drawn), step == max_steps - 1)))
         goes_on = ~entries.terminated[drawn]
-        episodes, states = episodes[goes_on], entries.next_states[drawn][goes_on]
+        episodes = episodes[goes_on]
+        states = entries.next_states[drawn][goes_on]
         if not len(episodes):
             break
     episodes, drawn, truncated = map(np.concatenate, zip(*steps, strict=True))

@@ -34,7 +34,10 @@ class Levitator(gym.Env):
             self._gap += 0.001 * self._speed
         self._n_steps += 1
         is_lost = not 0.004 < self._gap < 0.018
-        reward = 0.0 if is_lost else float(np.exp(-abs(self._gap - 0.01) / 0.001))
+        if is_lost:
+            reward = 0.0
+        else:
+            reward = float(np.exp(-abs(self._gap - 0.01) / 0.001))
         return np.array([min(max(self._gap, 0), 0.05)]), reward, is_lost, self._n_steps == 200, {}
 
 

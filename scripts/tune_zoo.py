@@ -18,7 +18,8 @@ from sb3_robust import RobustQLearning, RobustTDC
 from sb3_robust.kernels.sets import overridden, sized
 from sb3_robust.robustness import ActionSlip, ParameterShift, robustness_curve
 
-STOCK, DAM = "sb3_robust/Inventory-v0", "sb3_robust/Reservoir-v0"
+STOCK = "sb3_robust/Inventory-v0"
+DAM = "sb3_robust/Reservoir-v0"
 SHIFTS: dict[str, Any] = {
     STOCK: (ParameterShift, [1, 0.8, 0.6]),
     DAM: (partial(ParameterShift, parameter="inflow"), [1, 1.25, 1.5]),
@@ -46,21 +47,30 @@ def _draw(algo: str, env_id: str, entry: dict[str, Any], generator: np.random.Ge
     def pick(options: Any) -> Any:
         return options[generator.integers(len(options))]
 
-    rates = (0.01, 0.03, 0.1, 0.2) if env_id in SHIFTS else (0.1, 0.2, 0.3, 0.5, 0.7)
+    rates: tuple[float, ...]
+    if env_id in SHIFTS:
+        rates = (0.01, 0.03, 0.1, 0.2)
+    else:
+        rates = (0.1, 0.2, 0.3, 0.5, 0.7)
     drawn = {"learning_rate": f"lin_{pick(rates)}", "exploration_final_eps": pick((0.0, 0.05, 0.1, 0.2))}
     if env_id == STOCK:
         balls = [sized(name, radius) for name in ("kl", "chi_square", "cvar") for radius in (0.1, 0.2, 0.3)]
         drawn |= pick(balls) if algo == "robust_q" else {"contamination": pick((0.02, 0.1, 0.2))}
     else:
         drawn["contamination"] = pick((0.1, 0.2, 0.3) if env_id in ("CartPole-v1", DAM) else (0.02, 0.05, 0.1))
-        layout = {"features_kwargs": pick(_TILES[env_id])} if algo == "robust_tdc" else {"bins": pick(_BINS[env_id])}
+        if algo == "robust_tdc":
+            layout = {"features_kwargs": pick(_TILES[env_id])}
+        else:
+            layout = {"bins": pick(_BINS[env_id])}
         drawn["policy_kwargs"] = entry.get("policy_kwargs", {}) | layout
     return overridden(entry, drawn)
 
 
 def _returns(algo: str, env_id: str, entry: dict[str, Any], seed: int) -> np.ndarray:
-    settings, algorithm = dict(entry), RobustTDC if algo == "robust_tdc" else RobustQLearning
-    n_timesteps, (perturbation, levels) = settings.pop("n_timesteps"), SHIFTS.get(env_id, (ActionSlip, [0, 0.2, 0.4]))
+    settings = dict(entry)
+    algorithm = RobustTDC if algo == "robust_tdc" else RobustQLearning
+    n_timesteps = settings.pop("n_timesteps")
+    (perturbation, levels) = SHIFTS.get(env_id, (ActionSlip, [0, 0.2, 0.4]))
     model = algorithm(env=env_id, seed=seed, **settings).learn(n_timesteps, log_interval=None)
     return robustness_curve(model, env_id, perturbation, levels, 60, seed).means
 

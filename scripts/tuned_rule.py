@@ -41,7 +41,8 @@ class LinearRule:
 
 
 def _compiled_returns(name: str, n_steps: int, low: float, high: float) -> Callable[..., float]:
-    reset, step = map(numba.njit, _EQUATIONS[name][:2])
+    reset: Callable[..., None] = numba.njit(_EQUATIONS[name][0])
+    step: Callable[..., tuple[float, bool]] = numba.njit(_EQUATIONS[name][1])
     state_size = _EQUATIONS[name][2]
 
     @numba.njit

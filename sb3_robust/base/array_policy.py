@@ -196,11 +196,17 @@ class ArrayPolicy(BasePolicy):
 
     def _check_indices(self, state: dict[str, np.ndarray]) -> None:
         """Raise a ValueError if ``state`` would send a kernel out of bounds."""
-        masks, known, n_rows = state["action_masks"], state["masks_known"], self.n_mask_rows
+        masks = state["action_masks"]
+        known = state["masks_known"]
+        n_rows = self.n_mask_rows
         masked = ((n_rows, self.actions.n), (n_rows if self.observations.finite else 0,))
         if (masks.shape, known.shape) not in (((0, 0), (0,)), masked) or not masks.any(axis=1).all():
             raise ValueError("The parameters action_masks and masks_known do not belong to a model like this.")
-        fit, width = state["reading_fit"], 0 if self._scaling is None else self.observations.n_dimensions
+        fit = state["reading_fit"]
+        if self._scaling is None:
+            width = 0
+        else:
+            width = self.observations.n_dimensions
         if fit.shape not in ((0, 0), (2, width)) or state["readings"].shape[1] not in (0, width):
             raise ValueError("The parameters reading_fit and readings do not belong to a model like this.")
 
@@ -285,7 +291,8 @@ class ArrayPolicy(BasePolicy):
         :return: The missing and the unexpected names, as torch gives them.
         """
         own = self.state_dict()
-        state_dict = with_added_tensors(state_dict, own) if strict else state_dict
+        if strict:
+            state_dict = with_added_tensors(state_dict, own)
         if strict and own.keys() != state_dict.keys():
             raise ValueError(f"{type(self).__name__} needs the parameters {list(own)}, not {list(state_dict)}.")
         given = {name: th.as_tensor(value).detach().cpu() for name, value in state_dict.items()}
@@ -302,7 +309,10 @@ class ArrayPolicy(BasePolicy):
         for name in self.growing:
             self._add_record(name, merged[name].numpy().copy())
         if self._scaling is not None:
-            self._scaling.fit[:] = self.view("reading_fit") if self.view("reading_fit").size else 0.0
+            if self.view("reading_fit").size:
+                self._scaling.fit[:] = self.view("reading_fit")
+            else:
+                self._scaling.fit[:] = 0.0
         self.revision += 1
         return super().load_state_dict(given, strict=strict)
 

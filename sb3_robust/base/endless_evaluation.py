@@ -21,13 +21,15 @@ _LEAST_CAP_OF_A_TABLE = 10_000
 class _EpisodeCap(VecEnvWrapper):
     def __init__(self, env: VecEnv, model: BaseAlgorithm) -> None:
         super().__init__(env)
-        self._model, self._timestep = model, model.num_timesteps
+        self._model = model
+        self._timestep = model.num_timesteps
         self._lengths = np.zeros(env.num_envs, dtype=np.int64)
         is_table = any(isinstance(each.unwrapped, TABLE_ENVS) for each in local_envs(env))
         self._least_cap = _LEAST_CAP_OF_A_TABLE if is_table else _LEAST_CAP
 
     def reset(self) -> VecEnvObs:
-        self._lengths[:], self._timestep = 0, self._model.num_timesteps
+        self._lengths[:] = 0
+        self._timestep = self._model.num_timesteps
         return self.venv.reset()
 
     def step_wait(self) -> VecEnvStepReturn:
@@ -58,7 +60,9 @@ def _evaluations(callback: object) -> Iterator[EvalCallback]:
 def _innermost_holder(evaluation: EvalCallback) -> tuple[object, str]:
     """SB3 copies VecNormalize's statistics to the wrapper at the same depth, so the cap must lie below all others."""
     wrappers = [wrapper for wrapper in vec_wrappers(evaluation.eval_env) if not isinstance(wrapper, _EpisodeCap)]
-    return (wrappers[0], "venv") if wrappers else (evaluation, "eval_env")
+    if wrappers:
+        return (wrappers[0], "venv")
+    return (evaluation, "eval_env")
 
 
 def cap_evaluations(callback: object, model: BaseAlgorithm) -> None:

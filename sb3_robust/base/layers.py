@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces, wrappers
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_robust.envs.batched import row_of
 from sb3_robust.envs.perturbation import Perturbation
@@ -109,7 +110,9 @@ def normalized_keys(normalizer: vec_env.VecNormalize | None) -> list[str | None]
     """The parts of the observations that a VecNormalize, or None, turns into z-scores. None is the whole."""
     if normalizer is None or not normalizer.norm_obs:
         return []
-    return list(normalizer.obs_rms) if isinstance(normalizer.obs_rms, dict) else [None]
+    if isinstance(normalizer.obs_rms, dict):
+        return list(normalizer.obs_rms)
+    return [None]
 
 
 def keys_normalized_by(layers: list[Layer]) -> list[str | None]:
@@ -194,8 +197,10 @@ def _kinds_and_settings(wrapper: Wrapper, inner: gym.Env | vec_env.VecEnv) -> di
     if isinstance(wrapper, vec_env.VecFrameStack):
         return {STACK: {"n_stack": wrapper.stacked_obs.n_stack, "channels_order": _channel_orders(wrapper)}}
     if isinstance(wrapper, vec_env.VecTransposeImage):
-        return {} if wrapper.skip else {TRANSPOSE: {"keys": getattr(wrapper, "image_space_keys", [None])}}
-    if isinstance(wrapper, _HARMLESS) or only_watches(wrapper):
+        if wrapper.skip:
+            return {}
+        return {TRANSPOSE: {"keys": getattr(wrapper, "image_space_keys", [None])}}
+    if isinstance(wrapper, _HARMLESS) or (isinstance(wrapper, gym.Wrapper) and only_watches(wrapper)):
         return {}
     if isinstance(wrapper, gym.ActionWrapper):
         return {ACTIONS: {}}
@@ -211,7 +216,11 @@ def describe(wrappers_inside_out: Collection[Wrapper]) -> list[Layer]:
     """Gymnasium's wrappers or a VecEnv's. One of unknown kind is watched from now on, and counts until it is seen."""
     layers = []
     for wrapper in wrappers_inside_out:
-        inner = wrapper.env if isinstance(wrapper, gym.Wrapper) else wrapper.venv or wrapper
+        inner: gym.Env | VecEnv
+        if isinstance(wrapper, gym.Wrapper):
+            inner = wrapper.env
+        else:
+            inner = wrapper.venv or wrapper
         for kind, settings in _kinds_and_settings(wrapper, inner).items():
             layers.append(Layer(type(wrapper).__name__, kind, inner.observation_space, inner.action_space, settings))
     return layers

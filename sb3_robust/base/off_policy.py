@@ -43,7 +43,8 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
     def __init__(self, policy: Any, env: Any, settings: dict[str, Any], unknown: dict[str, Any]) -> None:
         super().__init__(policy, env, settings, unknown, _init_setup_model=False)
         self._any_terminated = False
-        self._reward_scale, self._largest_reward = 1.0, 0.0
+        self._reward_scale = 1.0
+        self._largest_reward = 0.0
 
     def _start_values(self, observations: Batch) -> np.ndarray:
         """V of the latest episodes' first observations."""
@@ -170,7 +171,8 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
 
     def _finish_step(self, step: dict[str, Any]) -> None:
         """When a callback stops it, SB3 leaves its loop with the last step unstored and ``_last_obs`` stale."""
-        dones, infos = step["dones"], step["infos"]
+        dones = step["dones"]
+        infos = step["infos"]
         self._update_info_buffer(infos, dones)
         self._store_transition(
             step["replay_buffer"], step["buffer_actions"], step["new_obs"], step["rewards"], dones, infos
@@ -201,7 +203,10 @@ class OffPolicyModel(RobustModel, OffPolicyAlgorithm):
         seen = self._last_obs
         assert isinstance(seen, dict | np.ndarray)
         for index in started:
-            start = {key: part[index] for key, part in seen.items()} if isinstance(seen, dict) else seen[index]
+            if isinstance(seen, dict):
+                start = {key: part[index] for key, part in seen.items()}
+            else:
+                start = seen[index]
             self._recent_starts.append(deepcopy(start))
 
     def _as_tensor(self, observation: Observation) -> tuple[PyTorchObs, bool]:

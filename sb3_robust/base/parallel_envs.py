@@ -136,7 +136,7 @@ class ParallelEnvs(VecEnv):
         jobs = []
         for share, own in zip(self.shares, by_share, strict=True):
             jobs.append((method, arguments, keywords | {"indices": [index - share.start for index in own]}))
-        found = {}
+        found: dict[int, object] = {}
         for own, results in zip(by_share, self.apply(_call, jobs), strict=True):
             found |= dict(zip(own, results or (), strict=False))
         return [found.get(index) for index in wanted]

@@ -21,7 +21,9 @@ _ACTION = "action"
 
 
 def _numbered(name: str, count: int) -> list[str]:
-    return [name] if count == 1 else [f"{name}_{index}" for index in range(count)]
+    if count == 1:
+        return [name]
+    return [f"{name}_{index}" for index in range(count)]
 
 
 def _is_reserved(name: str) -> bool:
@@ -42,7 +44,9 @@ def _coordinate_names(observations: Observations) -> list[str]:
 def _state_columns(grid: Grid, states: np.ndarray) -> Columns:
     """A bin is given by its edges."""
     columns: Columns = {}
-    names, points, (lows, highs) = _coordinate_names(grid.observations), grid.points_of(states), grid.edges_of(states)
+    names = _coordinate_names(grid.observations)
+    points = grid.points_of(states)
+    (lows, highs) = grid.edges_of(states)
     for dimension in sorted_key_order(grid.observations):
         name = names[dimension]
         if grid.observations.discrete[dimension]:
@@ -65,7 +69,10 @@ def write_rows(
     :param actions: None leaves their columns out.
     """
     assert policy.grid is not None
-    columns = _state_columns(policy.grid, states) if labels.states is None else {"state": [*map(labels.state, states)]}
+    if labels.states is None:
+        columns = _state_columns(policy.grid, states)
+    else:
+        columns = {"state": [*map(labels.state, states)]}
     if actions is not None and labels.states is not None:
         columns["action"] = [*map(labels.action, actions)]
     elif actions is not None:

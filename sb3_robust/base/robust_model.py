@@ -84,14 +84,18 @@ class RobustModel(BaseAlgorithm):
         self, policy: Any, env: Any, settings: dict[str, Any], unknown: dict[str, Any], **for_sb3: Any
     ) -> None:
         validation.reject_unknown(self.algorithm_name, unknown, self.keywords())
-        env = None if env is None else maybe_make_env(env, settings["verbose"])
+        if env is None:
+            env = None
+        else:
+            env = maybe_make_env(env, settings["verbose"])
         if isinstance(env, gym.Env | VecEnv):
             self._check_spaces(env.observation_space, env.action_space)
         for name in inspect.signature(self.ordinary_algorithm).parameters.keys() & settings.keys():
             for_sb3[name] = settings.pop(name)
         super().__init__(policy, env, **for_sb3)
         vars(self).update(settings)
-        self.algorithm, self.format_version = self.algorithm_name, FORMAT_VERSION
+        self.algorithm = self.algorithm_name
+        self.format_version = FORMAT_VERSION
         self._normalized_keys = normalized_keys(self.get_vec_normalize_env())
         self._labels = tuple(Labels(None, None))
         self._adopt_labels()
@@ -480,7 +484,9 @@ class RobustModel(BaseAlgorithm):
     @classmethod
     def _env_to_load_with(cls, env: Any, saved: dict[str, Any], overrides: dict[str, Any]) -> GymEnv | None:
         """What SB3 gets for the user's ``env``. Overrides that go with it are turned into attributes."""
-        return maybe_make_env(env, verbose=0) if isinstance(env, str) else env
+        if isinstance(env, str):
+            return maybe_make_env(env, verbose=0)
+        return env
 
     def _finish_loading(self, overrides: dict[str, Any]) -> None:
         """Whatever must follow once the parameters are in."""

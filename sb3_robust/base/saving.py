@@ -25,7 +25,9 @@ Model = TypeVar("Model", bound=BaseAlgorithm)
 
 def zip_path(path: str | os.PathLike[str]) -> Path:
     """Where SB3 would save: ``.zip`` is added to a name that has no suffix."""
-    return Path(path) if Path(path).suffix else Path(f"{Path(path)}.zip")
+    if Path(path).suffix:
+        return Path(path)
+    return Path(f"{Path(path)}.zip")
 
 
 @contextmanager
@@ -46,7 +48,8 @@ def read_whole(location: Location) -> tuple[io.BytesIO, dict[str, Any], str]:
         with open_path(zip_path(name) if Path(name).is_dir() else name, "r", suffix="zip") as file:
             content = io.BytesIO(file.read())
     else:
-        name, content = "The file", io.BytesIO()
+        name = "The file"
+        content = io.BytesIO()
         location.seek(0)
         shutil.copyfileobj(location, content)
     try:
@@ -84,11 +87,13 @@ def saved_bytes(model: BaseAlgorithm) -> bytes:
 
 def load_for_playing(algorithm: type[Model], location: Location, env: VecEnv | None = None) -> Model:
     """On the CPU, and with no replay buffer to speak of. That of HER would ask for an environment."""
-    no_buffer = {
+    no_buffer: dict[str, object] = {
         "buffer_size": 1,
         "replay_buffer_class": None,
         "replay_buffer_kwargs": {},
         "optimize_memory_usage": False,
     }
-    custom_objects = no_buffer if issubclass(algorithm, OffPolicyAlgorithm) else None
+    custom_objects = None
+    if issubclass(algorithm, OffPolicyAlgorithm):
+        custom_objects = no_buffer
     return algorithm.load(location, env, "cpu", custom_objects)  # type: ignore[arg-type]

@@ -36,7 +36,10 @@ def _fill_line(
     """The operations of SB3's LinearSchedule in its order, so that they round alike."""
     for step in range(len(out)):
         elapsed = 1 - (1 - (first + step * stride) / total)
-        out[step] = end if elapsed > end_fraction else start + elapsed * (end - start) / end_fraction
+        if elapsed > end_fraction:
+            out[step] = end
+        else:
+            out[step] = start + elapsed * (end - start) / end_fraction
 
 
 class Rate:
@@ -44,7 +47,10 @@ class Rate:
 
     def __init__(self, name: str, schedule: float | Schedule, limit: float = math.inf) -> None:
         self.name = name
-        self.schedule = schedule if callable(schedule) else ConstantSchedule(schedule)
+        if callable(schedule):
+            self.schedule = schedule
+        else:
+            self.schedule = ConstantSchedule(schedule)
         self.limit = limit
 
     def at(self, progress: float) -> float:
@@ -66,7 +72,9 @@ class Rate:
             out[:] = [schedule(1.0 - timestep / total_timesteps) for timestep in timesteps]
             return self._count_good(out)
         # A straight line is within bounds if its ends are.
-        return len(out) if all(0.0 <= end < self.limit for end in (out[0], out[-1])) else self._count_good(out)
+        if all(0.0 <= end < self.limit for end in (out[0], out[-1])):
+            return len(out)
+        return self._count_good(out)
 
     def _count_good(self, values: np.ndarray) -> int:
         good = np.isfinite(values) & (values >= 0.0) & (values <= self.limit)

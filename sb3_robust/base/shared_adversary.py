@@ -10,25 +10,30 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_robust.envs.vec_envs import has_method
 from sb3_robust.kernels.pointers import generator_address
 from sb3_robust.kernels.streams import spawn_generator
-from sb3_robust.perturbations.adversary import N_AIMS, N_NEIGHBOURS, find_aims_once
+from sb3_robust.perturbations.adversary import N_HARD_POINTS, N_NEIGHBOURS, find_hard_points_once
 from sb3_robust.perturbations.draws import Draws
 from sb3_robust.perturbations.randomization import ends_of
 from sb3_robust.perturbations.ranges import Range
 
-_FIRST_EPISODES, _REMEMBERED = 100, 1000
+_FIRST_EPISODES = 100
+_REMEMBERED = 1000
 _ADVERSARY_STREAM = 3
-# Taking aim costs about two milliseconds, which the learners that need no network would feel if it were as frequent.
-STEPS_BETWEEN_AIMS, _STEPS_FOR_QUICK_LEARNERS = 4096, 32_768
+# An update costs about two milliseconds, which the learners that need no network would feel if it were as frequent.
+STEPS_BETWEEN_HARD_POINTS = 4096
+_STEPS_FOR_QUICK_LEARNERS = 32_768
 
 
 def adversaries_in(env: VecEnv) -> dict[int, list[Range]]:
     """For each environment that has a parameter adversary, the ranges that it picks from."""
-    found = env.env_method("_ranges_of_adversary") if has_method(env, "_ranges_of_adversary") else []
+    if has_method(env, "_ranges_of_adversary"):
+        found = env.env_method("_ranges_of_adversary")
+    else:
+        found = []
     return {index: ranges for index, ranges in enumerate(found) if ranges}
 
 
 class SharedAdversary:
-    """The history that the environments share, and the aim that it gives them."""
+    """The history that the environments share, and the hard points that it gives them."""
 
     def __init__(self, adversaries: dict[int, list[Range]], seed: int | None) -> None:
         self._generator = spawn_generator(seed, _ADVERSARY_STREAM)
@@ -53,22 +58,26 @@ class SharedAdversary:
         """None unless some environments have a parameter adversary, and all of those have the same ranges."""
         adversaries = adversaries_in(env)
         names = {tuple(each.name for each in ranges) for ranges in adversaries.values()}
-        return SharedAdversary(adversaries, seed) if len(names) == 1 else None
+        if len(names) == 1:
+            return SharedAdversary(adversaries, seed)
+        return None
 
-    def take_aim(self, env: VecEnv, logger: Logger, loaded: Draws | None = None) -> None:
+    def update(self, env: VecEnv, logger: Logger, loaded: Draws | None = None) -> None:
         """:param loaded: The draws of all the environments, while compiled code holds them."""
         self._follow_new_ranges(env, loaded)
         new: Any = [loaded.take_episodes()] if loaded else env.env_method("_take_episodes", indices=self._indices)
         self._history = np.concatenate([self._history, *new])[-_REMEMBERED:]
         if len(self._history) < _FIRST_EPISODES:
             return
-        aims = np.zeros((N_AIMS + 1, len(self._ranges) + 1))
-        find_aims_once(self._history, aims, np.zeros((N_NEIGHBOURS, 2)), generator_address(self._generator))
+        hard_points = np.zeros((N_HARD_POINTS + 1, len(self._ranges) + 1))
+        find_hard_points_once(
+            self._history, hard_points, np.zeros((N_NEIGHBOURS, 2)), generator_address(self._generator)
+        )
         if loaded:
-            loaded.aim_at(aims)
+            loaded.set_hard_points(hard_points)
         else:
-            env.env_method("_share_hard_points", aims, indices=self._indices)
-        *positions, worst_return = aims[:N_AIMS].mean(axis=0).tolist()
+            env.env_method("_share_hard_points", hard_points, indices=self._indices)
+        *positions, worst_return = hard_points[:N_HARD_POINTS].mean(axis=0).tolist()
         logger.record("adversary/return", worst_return)
         for each, position in zip(self._ranges, positions, strict=True):
             logger.record(f"adversary/aim/{each.name}", each.at(position), exclude=("stdout", "log"))
@@ -96,11 +105,17 @@ class SharedAdversaryCallback(BaseCallback):
                 "and an adversary above 0."
             )
         is_quick = getattr(self.model.policy, "optimizer", None) is None and not hasattr(self.model, "replay_buffer")
-        n_steps = _STEPS_FOR_QUICK_LEARNERS if is_quick else STEPS_BETWEEN_AIMS
-        aims_itself = hasattr(self.model, "_shared_adversary")
-        self.eval_freq = 0 if aims_itself else max(n_steps // self.training_env.num_envs, 1)
+        if is_quick:
+            n_steps = _STEPS_FOR_QUICK_LEARNERS
+        else:
+            n_steps = STEPS_BETWEEN_HARD_POINTS
+        updates_itself = hasattr(self.model, "_shared_adversary")
+        if updates_itself:
+            self.eval_freq = 0
+        else:
+            self.eval_freq = max(n_steps // self.training_env.num_envs, 1)
 
     def _on_step(self) -> bool:
         if self._adversary and self.eval_freq and self.n_calls % self.eval_freq == 0:
-            self._adversary.take_aim(self.training_env, self.logger)
+            self._adversary.update(self.training_env, self.logger)
         return True

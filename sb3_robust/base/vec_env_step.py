@@ -88,10 +88,14 @@ class Stepper:
 
     def _step_here(self) -> VecEnvStepReturn:
         inner = self._inner
-        rewards, dones, infos, is_plain = inner.buf_rews, inner.buf_dones, inner.buf_infos, inner.keys == [None]
+        rewards = inner.buf_rews
+        dones = inner.buf_dones
+        infos = inner.buf_infos
+        is_plain = inner.keys == [None]
         for index, env in enumerate(inner.envs):
             observation, rewards[index], terminated, truncated, info = env.step(inner.actions[index])
-            dones[index], infos[index] = terminated or truncated, info
+            dones[index] = terminated or truncated
+            infos[index] = info
             info["TimeLimit.truncated"] = truncated and not terminated
             if terminated or truncated:
                 infos[index] = {**info, "terminal_observation": deepcopy(observation)}
@@ -104,7 +108,10 @@ class Stepper:
                 inner.buf_obs[None][index] = observation
             else:
                 inner._save_obs(index, observation)
-        observations = inner.buf_obs[None].copy() if is_plain else inner._obs_from_buf()
+        if is_plain:
+            observations = inner.buf_obs[None].copy()
+        else:
+            observations = inner._obs_from_buf()
         return observations, rewards.copy(), dones.copy(), deepcopy(infos) if self.is_watched else infos.copy()
 
     def _send_steps(self, actions: np.ndarray) -> None:
@@ -163,8 +170,13 @@ class Stepper:
         if self.source is MaskSource.OBSERVATION:
             mask = info["terminal_observation"][MASK_KEY]
         else:
-            mask = mask_in(info) if self.source is MaskSource.INFO else self._last_masks.get(index)
-        return None if mask is None or not np.any(mask) else self._parsed([mask])[0]
+            if self.source is MaskSource.INFO:
+                mask = mask_in(info)
+            else:
+                mask = self._last_masks.get(index)
+        if mask is None or not np.any(mask):
+            return None
+        return self._parsed([mask])[0]
 
 
 class SteppedEnv(VecEnvWrapper):
@@ -197,7 +209,8 @@ class SteppedEnv(VecEnvWrapper):
         for info in self.endings.values():
             if info.get("TimeLimit.truncated", False) or info.get("terminal_observation") is not None:
                 self._observations.check(last_observation(info, self))
-        self.masks_before, self.masks = self.masks, self.stepper.next_masks(observations, dones, infos)
+        self.masks_before = self.masks
+        self.masks = self.stepper.next_masks(observations, dones, infos)
         return result
 
 

@@ -50,7 +50,9 @@ def layers_in(env: VecEnv, trusts_notes: bool = False) -> list[Layer] | None:
     :param trusts_notes: Whether the statistics of workers that are gone were noted until they went.
     """
     inner = _inner_layers(env, trusts_notes)
-    return None if inner is None else inner + describe(vec_wrappers(env))
+    if inner is None:
+        return None
+    return inner + describe(vec_wrappers(env))
 
 
 def _moment(model: BaseAlgorithm) -> tuple[int, int]:
@@ -73,7 +75,9 @@ def wrapping_of(model: object) -> list[Layer] | None:
     record = getattr(model, _RECORD, None)
     if record is not None and tuple(map(int, record["moment"])) == _moment(model):
         return layers_from(record)
-    return layers_in(model.env) if isinstance(model.env, VecEnv) else None
+    if isinstance(model.env, VecEnv):
+        return layers_in(model.env)
+    return None
 
 
 def record_of(model: BaseAlgorithm, layers: list[Layer] | None) -> dict[str, Any] | None:

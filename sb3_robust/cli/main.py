@@ -94,7 +94,10 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(130)
     except Exception as error:
         # With -P, the zoo closes a progress bar that an earlier error kept from opening.
-        cause = error.__context__ if getattr(error, "name", None) == "pbar" else error
+        if getattr(error, "name", None) == "pbar":
+            cause = error.__context__
+        else:
+            cause = error
         env_ids = [(value,) for flag, value in itertools.pairwise(arguments.flags) if flag == "--env"]
         if isinstance(cause, KeyError) and cause.args in env_ids:
             cause = ValueError(f"No environment {cause} is registered. Name its module with --gym-packages.")

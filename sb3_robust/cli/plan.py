@@ -154,7 +154,10 @@ def _plan_scenarios(sheet: Sheet, arguments: argparse.Namespace, terms: Terms) -
 
 
 def _plan_log(sheet: Sheet, arguments: argparse.Namespace, terms: Terms) -> Report:
-    wrong_flag = arguments.worst_reward if sheet.has_costs else arguments.worst_cost
+    if sheet.has_costs:
+        wrong_flag = arguments.worst_reward
+    else:
+        wrong_flag = arguments.worst_cost
     if wrong_flag is not None:
         raise ValueError(f"{arguments.file} has a column {terms.reward}, so the flag is --worst-{terms.reward}.")
     options = _given(arguments, "confidence", "caution", "worst_reward", "drop_reset_rows", "start")

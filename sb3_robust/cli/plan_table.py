@@ -86,7 +86,9 @@ def _changed_states(mdp: FiniteMDP, ordinary: Solution, robust: Solution) -> np.
 def _differences(mdp: FiniteMDP, ordinary: Solution, robust: Solution) -> list[str]:
     changed = _changed_states(mdp, ordinary, robust)
     labels = robust.labels
-    when = "" if robust.actions_by_step is None else " at the first step"
+    when = " at the first step"
+    if robust.actions_by_step is None:
+        when = ""
     if not len(changed):
         return [f"The two policies agree in every state{when}."]
     lines = [f"They differ in {len(changed):,} of {np.count_nonzero(mdp.live):,} states{when}:"]
@@ -115,7 +117,10 @@ def _read_distances(path: Path, states: list[Label]) -> np.ndarray:
 
 
 def _cell(terms: Terms, score: _Score) -> str:
-    text = "no limit" if np.isnan(score.value) else terms.number(score.value)
+    if np.isnan(score.value):
+        text = "no limit"
+    else:
+        text = terms.number(score.value)
     return f"{text:>16}"
 
 

@@ -56,9 +56,13 @@ def _parse(flags: list[str]) -> argparse.Namespace:
 
 def _certificate(model: PolicyPredictor, mdp: FiniteMDP, gamma: float, arguments: argparse.Namespace) -> list[str]:
     flags = {"uncertainty_set": arguments.set, "contamination": arguments.contamination, "radius": arguments.radius}
-    own = model.set_settings if isinstance(model, RobustModel) else _DEFAULT_SET
+    if isinstance(model, RobustModel):
+        own = model.set_settings
+    else:
+        own = _DEFAULT_SET
     settings = overridden(own, {name: value for name, value in flags.items() if value is not None})
-    uncertainty, policy = make_set(**settings), policy_to_score(model)
+    uncertainty = make_set(**settings)
+    policy = policy_to_score(model)
     lines = [
         f"Discounted start values, exact (gamma {gamma:g}, set {uncertainty.name}, {uncertainty.size_in_words})",
         f"  certified worst case of this policy: {evaluate(mdp, policy, gamma, **settings).start_value:.6g}",
@@ -73,7 +77,8 @@ def _certificate(model: PolicyPredictor, mdp: FiniteMDP, gamma: float, arguments
 
 
 def _tables(model: PolicyPredictor, env: gym.Env, arguments: argparse.Namespace, files: Files) -> list[str]:
-    mdp, gamma = mdp_of(env, model), getattr(model, "gamma", _DEFAULT_GAMMA)
+    mdp = mdp_of(env, model)
+    gamma = getattr(model, "gamma", _DEFAULT_GAMMA)
     if is_recurrent(model):
         return ["No certificate: the policy is recurrent, so no table describes it."]
     if mdp is None or gamma == 1:
@@ -138,7 +143,10 @@ def _one_run(run: Run, arguments: argparse.Namespace, files: Files) -> list[str]
         lines = _tables(run.model, env, arguments, files)
     for shifts in all_shifts:
         scoring = scoring_of(arguments, shifts, seed=arguments.seed)
-        n_episodes = most_episodes(shifts, scoring) if shifts.ranges else len(shifts.points) * scoring.n_episodes
+        if shifts.ranges:
+            n_episodes = most_episodes(shifts, scoring)
+        else:
+            n_episodes = len(shifts.points) * scoring.n_episodes
         bar = tqdm(total=n_episodes, unit="episode", disable=not arguments.progress)
         with bar, Scorer(run.model, shifts, scoring, arguments.n_jobs, bar) as scorer:
             lines += _grid(scorer, arguments.points, files) if shifts.ranges else _curves(scorer, files)
@@ -146,7 +154,8 @@ def _one_run(run: Run, arguments: argparse.Namespace, files: Files) -> list[str]
 
 
 def _several_runs(runs: list[Run], arguments: argparse.Namespace, files: Files) -> list[str]:
-    methods, make_env = by_method(runs), runs[0].make_env
+    methods = by_method(runs)
+    make_env = runs[0].make_env
     models = {name: [run.model for run in own] for name, own in methods.items()}
     lines = [f"{name}: {', '.join(str(run.folder) for run in own)}" for name, own in methods.items()]
     for shifts in shifts_of(arguments, make_env):
@@ -172,7 +181,10 @@ def main(flags: list[str]) -> None:
     check_writable(output / "report.txt")
 
     files: Files = {}
-    lines = _one_run(runs[0], arguments, files) if len(runs) == 1 else _several_runs(runs, arguments, files)
+    if len(runs) == 1:
+        lines = _one_run(runs[0], arguments, files)
+    else:
+        lines = _several_runs(runs, arguments, files)
     files["report.txt"] = "\n".join([*lines, "", f"Its files: {', '.join(files)}", ""]).encode()
     write_keeping_earlier(output, files)
     print(*lines, "", f"Written to {output}", sep="\n")

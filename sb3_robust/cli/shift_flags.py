@@ -113,7 +113,9 @@ def _default_shifts(env: gym.Env) -> list[tuple[str, list[float]]]:
         FiniteMDP.from_env(env)
     except ValueError:
         parameter = default_parameter(env.unwrapped)
-        return [slips, (parameter, [0.5, 0.75, 1.0, 1.5, 2.0])] if parameter else [slips]
+        if parameter:
+            return [slips, (parameter, [0.5, 0.75, 1.0, 1.5, 2.0])]
+        return [slips]
     return [slips, ("random_jump", [0.0, 0.05, 0.1, 0.2])]
 
 

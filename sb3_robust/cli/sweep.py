@@ -94,7 +94,10 @@ def _sizes(arguments: argparse.Namespace, entry: dict[str, Any]) -> list[Variant
         raise ValueError("--radii are for balls. Name one with --sets.")
     if any(arguments.contaminations or ()) and all(class_of(name).size_name == "radius" for name in sets):
         raise ValueError("A ball takes --radii, not --contaminations. For those, name another set with --sets.")
-    variants = [ORDINARY] if 0 in (arguments.contaminations or [0]) else []
+    if 0 in (arguments.contaminations or [0]):
+        variants = [ORDINARY]
+    else:
+        variants = []
     for name in sets:
         size_name = class_of(name).size_name
         for size in sorted(given[size_name] or [own[size_name]]):
@@ -136,7 +139,7 @@ def _build(
     for package in packages:
         import_module(package)
     manager = RobustExperimentManager(argparse.Namespace(), algo, env_id, "", seed=seed, verbose=0)
-    entry = overridden(entry, study.settings(variant)) | study.range_keywords(variant)
+    entry = overridden(entry, study.settings(variant) | study.range_keywords(variant))
     model, callbacks = manager.untrained_model(entry, partial(study.training_env, variant))
     return model, {"total_timesteps": int(entry["n_timesteps"]), "callback": callbacks}
 

@@ -2,10 +2,10 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 from gymnasium import spaces
@@ -48,7 +48,9 @@ def parse_masks(masks: ArrayLike, actions: Actions, n_rows: int) -> np.ndarray:
 
 def has_mask_part(observation_space: spaces.Space, action_space: spaces.Space) -> bool:
     """Whether the observations are Dicts that hold a mask of these actions."""
-    part = observation_space.spaces.get(MASK_KEY) if isinstance(observation_space, spaces.Dict) else None
+    part = None
+    if isinstance(observation_space, spaces.Dict):
+        part = observation_space.spaces.get(MASK_KEY)
     if part is None or not isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete):
         return False
     actions = Actions(action_space)
@@ -58,7 +60,8 @@ def has_mask_part(observation_space: spaces.Space, action_space: spaces.Space) -
 def masks_or_unknown(masks: ArrayLike, actions: Actions) -> np.ndarray:
     """:func:`parse_masks` for any number of rows, where one that allows nothing is no error, and stays all False."""
     rows = np.atleast_2d(np.asarray(masks))
-    legal, is_known = np.zeros((len(rows), actions.n), dtype=bool), rows.any(axis=1)
+    legal = np.zeros((len(rows), actions.n), dtype=bool)
+    is_known = rows.any(axis=1)
     legal[is_known] = parse_masks(rows[is_known], actions, int(is_known.sum()))
     return legal
 
@@ -69,7 +72,9 @@ def best_legal(q_values: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
 
 
 def without_illegal(q_values: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
-    return q_values if legal is None else np.where(legal, q_values, -np.inf)
+    if legal is None:
+        return q_values
+    return np.where(legal, q_values, -np.inf)
 
 
 def draw_legal(legal: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
@@ -78,7 +83,14 @@ def draw_legal(legal: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
     return (counts > (uniforms * counts[:, -1])[:, np.newaxis]).argmax(axis=1)
 
 
-def takes_masks(model: Any) -> bool:
+class Predictor(Protocol):
+    """Anything with SB3's ``predict``, which may take more arguments."""
+
+    @property
+    def predict(self) -> Callable[..., tuple[np.ndarray, object]]: ...
+
+
+def takes_masks(model: Predictor) -> bool:
     return "action_masks" in inspect.signature(model.predict).parameters
 
 

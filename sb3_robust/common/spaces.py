@@ -27,13 +27,17 @@ def refuse_rewards(rewards: np.ndarray) -> ValueError:
 
 def _bounds(space: spaces.Space, key: str | int | None = None) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(space, spaces.Discrete):
-        low, high = np.array(space.start), np.array(int(space.start) + int(space.n) - 1)
+        low = np.array(space.start)
+        high = np.array(int(space.start) + int(space.n) - 1)
     elif isinstance(space, spaces.MultiDiscrete):
-        low, high = space.start, space.start.astype(np.int64) + space.nvec - 1
+        low = space.start
+        high = space.start.astype(np.int64) + space.nvec - 1
     elif isinstance(space, spaces.MultiBinary):
-        low, high = np.zeros(space.shape), np.ones(space.shape)
+        low = np.zeros(space.shape)
+        high = np.ones(space.shape)
     elif isinstance(space, spaces.Box):
-        low, high = space.low, space.high
+        low = space.low
+        high = space.high
     else:
         refuse_old_gym(space)
         part = "" if key is None else f", as in the part {key!r},"
@@ -68,7 +72,8 @@ class Observations:
         self._bounds = {key: _bounds(part, key) for key, part in self._parts.items()}
         lows, highs = zip(*self._bounds.values(), strict=True)
         self._widths = [len(low) for low in lows]
-        self.low, self.high = with_infinities(np.concatenate(lows)), with_infinities(np.concatenate(highs))
+        self.low = with_infinities(np.concatenate(lows))
+        self.high = with_infinities(np.concatenate(highs))
         self.discrete = np.repeat([not isinstance(part, spaces.Box) for part in self._parts.values()], self._widths)
         self.whole = np.repeat([np.dtype(part.dtype).kind in "iub" for part in self._parts.values()], self._widths)
         self._images = [key for key, part in self._parts.items() if len(part.shape) == 3 and not isinstance(key, int)]
@@ -107,7 +112,8 @@ class Observations:
                 if isinstance(part, spaces.Box):
                     is_good = values.dtype.kind in "iub" or np.isfinite(values).all()
                 else:
-                    (low, high), values = self._bounds[key], values.reshape(-1, len(self._bounds[key][0]))
+                    (low, high) = self._bounds[key]
+                    values = values.reshape(-1, len(self._bounds[key][0]))
                     is_good = ((values >= low) & (values <= high) & (values % 1 == 0)).all()
             except (TypeError, ValueError, LookupError):
                 is_good = False
@@ -141,13 +147,17 @@ class Observations:
             key: column.reshape(-1, *part.shape).astype(part.dtype)
             for (key, part), column in zip(self._parts.items(), columns, strict=True)
         }
-        return tuple(parts.values()) if isinstance(self.space, spaces.Tuple) else parts.get(None, parts)
+        if isinstance(self.space, spaces.Tuple):
+            return tuple(parts.values())
+        return parts.get(None, parts)
 
     def restore_one(self, point: np.ndarray) -> Any:
         batch = self.restore(point[np.newaxis])
         if isinstance(batch, dict):
             return {key: part[0] for key, part in batch.items()}
-        return tuple(part[0] for part in batch) if isinstance(batch, tuple) else batch[0]
+        if isinstance(batch, tuple):
+            return tuple(part[0] for part in batch)
+        return batch[0]
 
     def refuse(self, point: np.ndarray) -> ValueError:
         shown = f"{point.tolist() if len(point) > 1 else point.item()!r:.300}"
@@ -168,7 +178,8 @@ class Actions:
             )
         self.space: Any = space
         low, high = _bounds(space)
-        self._starts, self.sizes = low.astype(np.int64), (high - low + 1).astype(np.int64)
+        self._starts = low.astype(np.int64)
+        self.sizes = (high - low + 1).astype(np.int64)
         self.n = math.prod(self.sizes.tolist())
         self._are_indices = isinstance(space, spaces.Discrete) and space.start == 0 and space.dtype == np.int64
 

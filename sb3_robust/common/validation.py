@@ -33,7 +33,10 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name} must be a number, written like 0.1 or 1e-2, not {value!r}.") from None
     if not (math.isfinite(result) and low <= result <= high):
-        wanted = f" in [{low:g}, {high:g}]" if high < math.inf else f" of at least {low:g}" if low > -math.inf else ""
+        if high < math.inf:
+            wanted = f" in [{low:g}, {high:g}]"
+        else:
+            wanted = f" of at least {low:g}" if low > -math.inf else ""
         raise ValueError(f"{name} must be a finite number{wanted}, not {value!r}.")
     return result
 
@@ -57,7 +60,9 @@ def whole_number(name: str, value: Any, low: int = 1, high: float = math.inf) ->
     result = number(name, value, low, high)
     if not result.is_integer():
         raise ValueError(f"{name} must be a whole number, not {value!r}.")
-    return int(value) if isinstance(value, int | np.integer) else int(result)
+    if isinstance(value, int | np.integer):
+        return int(value)
+    return int(result)
 
 
 def flag_or_none(name: str, value: Any) -> bool | None:
@@ -100,7 +105,10 @@ def probabilities(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
 def check_size(what: str, n_entries: int, hint: str) -> None:
     """Refuse an array before it is allocated."""
     if n_entries > MAX_ENTRIES:
-        size = f"{n_entries:,}" if n_entries < 10**15 else f"about 1e{int(math.log10(n_entries))}"
+        if n_entries < 10**15:
+            size = f"{n_entries:,}"
+        else:
+            size = f"about 1e{int(math.log10(n_entries))}"
         raise ValueError(f"{what} is too large: {size} entries, where the limit is {MAX_ENTRIES:,}. {hint}")
 
 
@@ -114,7 +122,8 @@ def reject_unknown(owner: str, given: Iterable[str], known: Collection[str]) -> 
     for name in given:
         if name in known:
             continue
-        has_network, close = "batch_size" in known, difflib.get_close_matches(str(name), known, n=1)
+        has_network = "batch_size" in known
+        close = difflib.get_close_matches(str(name), known, n=1)
         if has_network and name in _OF_A_NETWORK:
             hint = "Put it into policy_kwargs."
         elif name in _DQN_ONLY and not has_network:

@@ -44,7 +44,10 @@ def why_unpredictable(callback: Any) -> str | None:
     members = _members(callback)
     for member in members:
         if not _is_predictable(member):
-            culprit = member.callback if type(member) is sb3.ConvertCallback else member
+            if type(member) is sb3.ConvertCallback:
+                culprit = member.callback
+            else:
+                culprit = member
             name = getattr(culprit, "__name__", type(culprit).__name__)
             return f"the callback {name} may want every step (inside EveryNTimesteps it would not)"
     if len(set(map(id, members))) < len(members):

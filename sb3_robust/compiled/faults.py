@@ -65,10 +65,17 @@ class CompiledFaults:
     """
 
     def __init__(self, wrappers: list[list[Any]], space: spaces.Space, is_of_actions: bool) -> None:
-        self.wrappers, self._vectors = wrappers, Observations(space)
-        self._choices = Actions(space) if is_of_actions and not isinstance(space, spaces.Box) else None
-        bounds = np.zeros((2, 1)) if self._choices else np.array([self._vectors.low, self._vectors.high])
-        shape, width = (len(wrappers), len(wrappers[0])), bounds.shape[1]
+        self.wrappers = wrappers
+        self._vectors = Observations(space)
+        self._choices = None
+        if is_of_actions and not isinstance(space, spaces.Box):
+            self._choices = Actions(space)
+        if self._choices:
+            bounds = np.zeros((2, 1))
+        else:
+            bounds = np.array([self._vectors.low, self._vectors.high])
+        shape = (len(wrappers), len(wrappers[0]))
+        width = bounds.shape[1]
         self._kinds = [kind_of(wrapper) for wrapper in wrappers[0]]
         self.arrays = Faults(
             np.array([kind for kind, _ in self._kinds], dtype=np.int64),
@@ -90,7 +97,10 @@ class CompiledFaults:
             if kind >= _STUCK:
                 arrays.n_queued[env, layer] = len(wrapper.earlier)
                 for slot, earlier in enumerate(wrapper.earlier):
-                    vector = self._choices.to_indices(earlier) if self._choices else np.ravel(earlier)
+                    if self._choices:
+                        vector = self._choices.to_indices(earlier)
+                    else:
+                        vector = np.ravel(earlier)
                     arrays.queues[env, layer, slot] = vector
 
     def store(self, env: int) -> None:
@@ -122,7 +132,9 @@ def set_level(faults: Faults, env: int, layer: int, only_entry: int, level: floa
 
 @inline
 def _rounded(faults: Faults, value: float) -> float:
-    return np.float64(np.float32(value)) if faults.is_single else value
+    if faults.is_single:
+        return np.float64(np.float32(value))
+    return value
 
 
 @inline
@@ -140,7 +152,8 @@ def _recall(faults: Faults, env: int, layer: int, age: int, vector: np.ndarray) 
 
 @inline
 def _distort(faults: Faults, env: int, layer: int, vector: np.ndarray) -> None:
-    kind, generator = faults.kinds[layer], generator_at(faults.generators[env, layer])
+    kind = faults.kinds[layer]
+    generator = generator_at(faults.generators[env, layer])
     levels = faults.levels[env, layer]
     for entry in range(len(vector)):
         if kind == _GAIN:
@@ -172,7 +185,8 @@ def _slip(faults: Faults, env: int, masks: np.ndarray | None, generator: np.rand
         vector[0] = nth_legal(masks, env, integer_below(generator, count_legal(masks, env, faults.n_choices)))
         return
     for entry in range(len(vector)):
-        low, high = faults.bounds[_LOW, entry], faults.bounds[_HIGH, entry]
+        low = faults.bounds[_LOW, entry]
+        high = faults.bounds[_HIGH, entry]
         vector[entry] = _rounded(faults, low + (high - low) * generator.random())
 
 
@@ -181,7 +195,8 @@ def apply_faults(faults: Faults, env: int, masks: np.ndarray | None) -> None:
     """Change an environment's row of ``vectors`` in place."""
     vector = faults.vectors[env]
     for layer in range(len(faults.kinds)):
-        kind, level = faults.kinds[layer], faults.levels[env, layer, 0]
+        kind = faults.kinds[layer]
+        level = faults.levels[env, layer, 0]
         generator = generator_at(faults.generators[env, layer])
         if kind < _SLIP:
             _distort(faults, env, layer, vector)
@@ -210,4 +225,6 @@ def action_played(actuators: Faults | None, env: int, action: int, masks: np.nda
     if actuators.n_choices:
         actuators.vectors[env, 0] = action
     apply_faults(actuators, env, masks)
-    return int(actuators.vectors[env, 0]) if actuators.n_choices else 0
+    if actuators.n_choices:
+        return int(actuators.vectors[env, 0])
+    return 0

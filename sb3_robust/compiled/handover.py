@@ -53,7 +53,10 @@ class Handover:
             if earlier is not None and earlier.envs.stacks == stacks and earlier.envs.is_current():
                 self.envs = earlier.envs
             else:
-                self.envs = CompiledTables(stacks, masks) if is_table else CompiledSimulators(stacks, masks)
+                if is_table:
+                    self.envs = CompiledTables(stacks, masks)
+                else:
+                    self.envs = CompiledSimulators(stacks, masks)
         except StepwiseOnlyError:
             if not for_network:
                 raise

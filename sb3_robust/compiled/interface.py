@@ -32,7 +32,10 @@ class CompiledEnvs(ABC):
 
     def __init__(self, stacks: list[Stack], masks: MaskSource | None, n_actions: int) -> None:
         self.stacks = stacks
-        self.masks = None if masks is None else np.ones((len(stacks), n_actions), dtype=bool)
+        if masks is None:
+            self.masks = None
+        else:
+            self.masks = np.ones((len(stacks), n_actions), dtype=bool)
         self.clocks = np.zeros((len(stacks), 2), dtype=np.int64)
         self._actuators = CompiledFaults([stack.actuators for stack in stacks], stacks[0].core.action_space, True)
 

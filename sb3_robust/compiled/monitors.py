@@ -29,18 +29,22 @@ def _sum_episodes(rewards: np.ndarray, env: int, last_steps: np.ndarray, returns
 
 
 def _add_episodes(monitor: Monitor, rewards: np.ndarray, env: int, last_steps: np.ndarray) -> tuple[Any, Any]:
-    returns, lengths, unfinished = np.zeros(len(last_steps)), last_steps + 1, 0
+    returns = np.zeros(len(last_steps))
+    lengths = last_steps + 1
+    unfinished = 0
     if len(last_steps):
         lengths[1:] = last_steps[1:] - last_steps[:-1]
         _sum_episodes(rewards, env, last_steps, returns)
         first_episode = monitor.rewards + rewards[: last_steps[0] + 1, env].tolist()
-        returns[0], lengths[0] = sum(first_episode), len(first_episode)
+        returns[0] = sum(first_episode)
+        lengths[0] = len(first_episode)
         # Equal returns share one Python float, which halves what Monitor's lists cost.
         distinct = np.unique(returns)
         monitor.episode_returns.extend(distinct.astype(object)[distinct.searchsorted(returns)].tolist())
         monitor.episode_lengths.extend(lengths.tolist())
         monitor.episode_times.extend([time.time() - monitor.t_start] * len(last_steps))
-        monitor.rewards, unfinished = [], last_steps[-1] + 1
+        monitor.rewards = []
+        unfinished = last_steps[-1] + 1
     monitor.rewards.extend(rewards[unfinished:, env].tolist())
     monitor.total_steps += len(rewards)
     return returns, lengths
@@ -57,7 +61,10 @@ def _add_few_steps(
     now = time.time()
     for step, env in endings.tolist():
         monitor = monitors[env]
-        episode = monitor.rewards + by_env[env][firsts[env] : step + 1] if monitor else []
+        if monitor:
+            episode = monitor.rewards + by_env[env][firsts[env] : step + 1]
+        else:
+            episode = []
         firsts[env] = step + 1
         returns.append(sum(episode))
         lengths.append(len(episode))
@@ -80,7 +87,10 @@ def _add_many_steps(
     last_steps, envs = endings.T
     returns = np.zeros(len(envs))
     lengths = np.zeros(len(envs), dtype=np.int64)
-    order = np.argsort(envs, kind="stable") if len(monitors) > 1 else np.arange(len(envs))
+    if len(monitors) > 1:
+        order = np.argsort(envs, kind="stable")
+    else:
+        order = np.arange(len(envs))
     firsts = np.searchsorted(envs[order], np.arange(len(monitors) + 1))
     for env, monitor in enumerate(monitors):
         if monitor:

@@ -43,14 +43,17 @@ def _play(
     state = locate(greedy.locator, point, 0)
     for _ in range(n_steps):
         compiled_envs.read_mask(envs, 0, masks)
-        best, chosen = -np.inf, -1
+        best = -np.inf
+        chosen = -1
         for action in range(len(greedy.weights)):
             if is_legal(masks, 0, action):
                 value = greedy.scale * dot(greedy.weights, action, greedy.indices, greedy.features, state)
                 if chosen < 0 or value > best:
-                    best, chosen = value, action
+                    best = value
+                    chosen = action
         reward, terminated = compiled_envs.step(envs, 0, chosen, masks)
-        state, total = compiled_envs.observe(envs, 0, greedy.locator, state), total + reward
+        state = compiled_envs.observe(envs, 0, greedy.locator, state)
+        total = total + reward
         if terminated:
             return total, True
     return total, False

@@ -46,7 +46,10 @@ class PythonEnvs(CompiledEnvs):
         self._envs = envs
         self._observations = Observations(first.observation_space)
         self._action_space = first.action_space
-        self._actions = None if isinstance(first.action_space, spaces.Box) else Actions(first.action_space)
+        if isinstance(first.action_space, spaces.Box):
+            self._actions = None
+        else:
+            self._actions = Actions(first.action_space)
         self._sensors = CompiledFaults([stack.sensors for stack in stacks], first.observation_space, False)
         self._settings = [settings_in(env) for env in envs]
         self._are_remade = any(setting.has_keywords() for setting in self._settings[0])
@@ -120,7 +123,9 @@ class PythonEnvs(CompiledEnvs):
         if self._before_steps():
             steps = dict(steps)
             for env in self._books.is_pushed.nonzero()[0].tolist():
-                steps[env] = partial(_pushed, self.stacks[env].push, steps[env])
+                push = self.stacks[env].push
+                assert push is not None
+                steps[env] = partial(_pushed, push, steps[env])
         actions = self._actions_for_envs()
         seen = self._seen
         rewards = self.exchange.rewards
@@ -144,7 +149,10 @@ class PythonEnvs(CompiledEnvs):
     def step_all(self) -> None:
         """What ``DummyVecEnv.step`` does."""
         for env in self.step_playing():
-            told = ["is_success"] if self.stacks[env].monitor else ["is_success", "episode"]
+            if self.stacks[env].monitor:
+                told = ["is_success"]
+            else:
+                told = ["is_success", "episode"]
             self._last_infos.append({key: self.infos[env][key] for key in told if key in self.infos[env]})
             self.reset(env)
 

@@ -96,7 +96,8 @@ def randomize(compiled: Randomization, env: int, parameters: np.ndarray, actuato
     """What the wrapper's reset does before the environment's."""
     draw_next(compiled.draws, env, generator_at(compiled.generators[env]))
     for target in range(compiled.factors.shape[1]):
-        kind, index = compiled.targets[env, target, 0], compiled.targets[env, target, 1]
+        kind = compiled.targets[env, target, 0]
+        index = compiled.targets[env, target, 1]
         entry = compiled.targets[env, target, 3]
         value = _value_of(compiled, env, target)
         if kind == _ACTUATOR:

@@ -79,7 +79,8 @@ def _numbering_of(space: spaces.Space) -> tuple[np.ndarray, np.ndarray, int]:
 
 class CompiledSimulators(interface.CompiledEnvs):
     def __init__(self, stacks: list[Stack], masks: MaskSource | None) -> None:
-        core, n_envs = stacks[0].core, len(stacks)
+        core = stacks[0].core
+        n_envs = len(stacks)
         self._physics = PHYSICS.get(type(core))
         self.kind = "known physics" if self._physics else "a Simulator"
         if masks is MaskSource.INFO:
@@ -111,7 +112,10 @@ class CompiledSimulators(interface.CompiledEnvs):
             self._sensors.arrays,
             compile_randomization(stacks, self._physics),
         )
-        ranges = stacks[0].randomization.checked_ranges if stacks[0].randomization else []
+        if stacks[0].randomization:
+            ranges = stacks[0].randomization.checked_ranges
+        else:
+            ranges = []
         self.range_names = [each.name for each in ranges]
         self.exchange = Exchange.between(self._actuators.arrays, self._sensors.arrays, len(ranges))
         if not self.is_current():
@@ -169,7 +173,9 @@ class CompiledSimulators(interface.CompiledEnvs):
             points = self.points()
             is_finite = np.isfinite(points).all(axis=1)
             refusal = self._observations.refuse(points[is_finite.argmin()])
-            return refusal if is_finite.all() else DivergedError(str(refusal))
+            if is_finite.all():
+                return refusal
+            return DivergedError(str(refusal))
         return error
 
 
@@ -185,7 +191,9 @@ def _reset(envs: Simulators, env: int) -> None:
 @implements(interface.step, Simulators)
 def _step(envs: Simulators, env: int, action: int, masks: np.ndarray | None) -> tuple[float, bool]:
     components = envs.actions[action_played(envs.actuators, env, action, masks)]
-    state, command, parameters = envs.states[env], envs.actuators.vectors[env], envs.parameters[env]
+    state = envs.states[env]
+    command = envs.actuators.vectors[env]
+    parameters = envs.parameters[env]
     reward, terminated = run_step(envs.program, state, components, command, parameters, envs.generators[env])
     if not abs(reward) <= _LARGEST_REWARD:
         raise DivergedError("The Simulator's step gave a reward that is NaN or infinite. It must be a finite float32.")
@@ -197,9 +205,14 @@ def _step(envs: Simulators, env: int, action: int, masks: np.ndarray | None) -> 
 @inline
 def sense(envs: Simulators, env: int) -> None:
     """Look at an environment once, and leave the observation in its row of ``sensors.vectors``."""
-    state, point, bounds = envs.states[env], envs.sensors.vectors[env], envs.sensors.bounds
+    state = envs.states[env]
+    point = envs.sensors.vectors[env]
+    bounds = envs.sensors.bounds
     for entry in range(len(point)):
-        point[entry] = np.float32(state[entry]) if envs.sensors.is_single else state[entry]
+        if envs.sensors.is_single:
+            point[entry] = np.float32(state[entry])
+        else:
+            point[entry] = state[entry]
     if envs.is_strict and not is_sound(state, point, bounds[_LOW], bounds[_HIGH], envs.is_whole):
         raise OutsideSpaceError
     apply_faults(envs.sensors, env, None)
@@ -220,7 +233,9 @@ def _find_all_positions(draws: Draws, positions: np.ndarray) -> None:
 @inline
 def play_action(envs: Simulators, env: int) -> tuple[float, bool]:
     """Make a step with the action in ``actuators.vectors``, and look at the environment."""
-    index = int(envs.actuators.vectors[env, 0]) if envs.actuators.n_choices else 0
+    index = 0
+    if envs.actuators.n_choices:
+        index = int(envs.actuators.vectors[env, 0])
     reward, terminated = interface.step(envs, env, index, None)
     sense(envs, env)
     return reward, terminated

@@ -31,7 +31,8 @@ class Snapshot:
     """An environment's table as it stood when it was read, or the reason that it cannot be replayed."""
 
     def __init__(self, core: Any) -> None:
-        self._kind, self._start = type(core), np.array(core.initial_state_distrib)
+        self._kind = type(core)
+        self._start = np.array(core.initial_state_distrib)
         self._transitions: Any = core.P
         self.table: TransitionTable | str
         try:

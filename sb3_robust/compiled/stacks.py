@@ -60,7 +60,10 @@ def _check_core(core: Any) -> None:
 
 def _check_masks(env: gym.Env, stack: Stack, masks: MaskSource | None) -> None:
     core = stack.core
-    has_masks = core.has_illegal_actions if isinstance(core, TableEnv) else hasattr(core, "action_masks")
+    if isinstance(core, TableEnv):
+        has_masks = core.has_illegal_actions
+    else:
+        has_masks = hasattr(core, "action_masks")
     if masks is MaskSource.METHOD:
         if getattr(env.get_wrapper_attr("action_masks"), "__self__", None) is not core or "action_masks" in vars(core):
             raise StepwiseOnlyError("action_masks() has been added or replaced")
@@ -92,7 +95,8 @@ def _read_stack(env: gym.Env, masks: MaskSource | None) -> Stack:
     for each in randomizations_in(env):
         each.adopt_edited_ranges()
     layers = layers_of(env)
-    monitor, clocks = None, []
+    monitor = None
+    clocks = []
     perturbations: list[Any] = []
     for layer in layers:
         name = type(layer).__name__
@@ -148,7 +152,7 @@ def read_stacks(envs: Sequence[gym.Env], masks: MaskSource | None) -> list[Stack
     return stacks
 
 
-def _can_be_compiled(fault: gym.Env, randomizations: list[DomainRandomization]) -> bool:
+def _can_be_compiled(fault: object, randomizations: list[DomainRandomization]) -> bool:
     """Of a fault of a Python environment."""
     if isinstance(fault, ActionPerturbation) and (fault.use_masking or fault.has_wrapper_attr("action_masks")):
         return False

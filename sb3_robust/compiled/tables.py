@@ -74,7 +74,10 @@ class CompiledTables(interface.CompiledEnvs):
             [each.table for each in places if isinstance(each.table, TransitionTable)]
         )
         super().__init__(stacks, masks, table.n_actions)
-        legal = _join([snapshot.legal for snapshot in places]) if masks else np.zeros((0, 0), dtype=bool)
+        if masks:
+            legal = _join([snapshot.legal for snapshot in places])
+        else:
+            legal = np.zeros((0, 0), dtype=bool)
         status = np.zeros((len(stacks), LAST_START + 1), dtype=np.int64)
         status[:, FIRST_STATE : END_START + 1] = ranges[[places[snapshot] for snapshot in self._snapshots]]
         streams = np.zeros((len(stacks), 4), dtype=np.uint64)
@@ -99,21 +102,24 @@ class CompiledTables(interface.CompiledEnvs):
         if not 0 <= core.s < core.observation_space.n:
             raise StepwiseOnlyError("the environment stands outside its table")
         status = self.arrays.status[env]
-        status[STATE], status[LAST_START] = core.s, -1
+        status[STATE] = core.s
+        status[LAST_START] = -1
         status[LAST_ACTION] = -1 if core.lastaction is None else core.lastaction
         self.arrays.streams[env] = read_stream(core.np_random.bit_generator)
 
     def _store_core(self, env: int, core: Any) -> None:
         status = self.arrays.status[env]
         write_stream(core.np_random.bit_generator, self.arrays.streams[env])
-        core.s, core.lastaction = int(status[STATE]), None if status[LAST_ACTION] < 0 else status[LAST_ACTION]
+        core.s = int(status[STATE])
+        core.lastaction = None if status[LAST_ACTION] < 0 else status[LAST_ACTION]
         if isinstance(core, TaxiEnv) and status[LAST_START] >= 0:
             core.taxi_orientation = 0
 
 
 @implements(interface.reset, Tables)
 def _reset(envs: Tables, env: int) -> None:
-    status, draw = envs.status, next_uniform(envs.streams[env])
+    status = envs.status
+    draw = next_uniform(envs.streams[env])
     start = pick(envs.table.start_distribution, status[env, FIRST_START], status[env, END_START], draw)
     status[env, STATE] = status[env, LAST_START] = envs.start_states[start]
     status[env, LAST_ACTION] = -1
@@ -122,14 +128,18 @@ def _reset(envs: Tables, env: int) -> None:
 
 @implements(interface.step, Tables)
 def _step(envs: Tables, env: int, action: int, masks: np.ndarray | None) -> tuple[float, bool]:
-    table, status = envs.table, envs.status
+    table = envs.table
+    status = envs.status
     action = action_played(envs.actuators, env, action, masks)
     pair = np.uint64((status[env, FIRST_STATE] + status[env, STATE]) * table.n_actions + action)
-    first, end = table.offsets[pair], table.offsets[pair + np.uint64(1)]
+    first = table.offsets[pair]
+    end = table.offsets[pair + np.uint64(1)]
     draw = next_uniform(envs.streams[env])
     entry = np.uint64(first if end - first == 1 else pick(table.probabilities, first, end, draw))
-    reward, terminated = table.rewards[entry], table.terminated[entry]
-    status[env, LAST_ACTION], status[env, STATE] = action, table.next_states[entry]
+    reward = table.rewards[entry]
+    terminated = table.terminated[entry]
+    status[env, LAST_ACTION] = action
+    status[env, STATE] = table.next_states[entry]
     return reward, terminated
 
 

@@ -25,7 +25,9 @@ class RolloutChoice:
 
     def allows(self, callback: MaybeCallback, obstacle: str | None) -> bool:
         """:param obstacle: The algorithm's own reason to go stepwise, if it has one."""
-        reason = 'rollout="stepwise" asks for it' if self.rollout == "stepwise" else None
+        reason = None
+        if self.rollout == "stepwise":
+            reason = 'rollout="stepwise" asks for it'
         reason = reason or why_unpredictable(callback) or obstacle
         if reason is not None:
             self.go_stepwise(reason)

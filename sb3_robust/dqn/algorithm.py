@@ -185,14 +185,18 @@ class RobustDQN(OffPolicyModel, DQN):
             self._last_masks = stepped.stepper.first_masks(self._last_obs)
         stepped.masks = self._last_masks
         if source is not None:
-            self._is_masked, legal = True, tabled_masks(env)
+            self._is_masked = True
+            legal = tabled_masks(env)
             if legal is not None:
                 self._legal.remember_table(legal)
         return stepped
 
     def _note_starts(self, started: np.ndarray) -> None:
         super()._note_starts(started)
-        masks = np.ones((self.n_envs, self._legal.actions.n)) if self._last_masks is None else self._last_masks
+        if self._last_masks is None:
+            masks = np.ones((self.n_envs, self._legal.actions.n))
+        else:
+            masks = self._last_masks
         self._start_masks.extend(masks[started])
 
     def _sample_action(
@@ -232,11 +236,13 @@ class RobustDQN(OffPolicyModel, DQN):
 
     def _loss(self, samples: ReplayBufferSamples) -> tuple[th.Tensor, Batch, tuple[th.Tensor, ...]]:
         actions, masks, next_masks = unpacked(samples.actions)
-        terminated, is_known = samples.dones, None
+        terminated = samples.dones
+        is_known = None
         if next_masks is not None:
             # Where the next mask is not known, nothing is learned, and the next state must not decide W either.
             is_known = next_masks.any(dim=1, keepdim=True)
-            next_masks, terminated = next_masks | ~is_known, terminated.masked_fill(~is_known, 1.0)
+            next_masks = next_masks | ~is_known
+            terminated = terminated.masked_fill(~is_known, 1.0)
         discounts = self.gamma if samples.discounts is None else samples.discounts
         batch = Batch(
             samples.observations, masks, samples.rewards, samples.next_observations, next_masks, terminated, discounts
@@ -258,7 +264,8 @@ class RobustDQN(OffPolicyModel, DQN):
         """
         self._check_one_step()
         self.policy.set_training_mode(True)
-        optimizer, losses = self.policy.optimizer, []
+        optimizer = self.policy.optimizer
+        losses = []
         self._update_learning_rate(optimizer)
         for _ in range(gradient_steps):
             loss, batch, values = self._loss(self._draw_batch(self.replay_buffer, batch_size))

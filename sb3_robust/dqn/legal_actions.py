@@ -34,14 +34,18 @@ class LegalActions:
     """:param memory: The masks of the finite states that have been seen, as text, which SB3 saves as JSON."""
 
     def __init__(self, observations: Observations, actions: Actions, memory: dict[str, str]) -> None:
-        self.actions, self._observations, self._memory = actions, observations, memory
+        self.actions = actions
+        self._observations = observations
+        self._memory = memory
 
     def remember(self, seen: Observation, masks: np.ndarray) -> None:
-        memory, observations = self._memory, self._observations
+        memory = self._memory
+        observations = self._observations
         if not observations.finite:
             return
         for point, mask in zip(observations.flatten(seen), masks, strict=True):
-            state, legal = _text(point), _text(np.flatnonzero(mask))
+            state = _text(point)
+            legal = _text(np.flatnonzero(mask))
             if memory.pop(state, legal) != legal:
                 warn_of_changed_mask()
             memory[state] = legal
@@ -78,7 +82,10 @@ class LegalActions:
         for index, info in stepped.endings.items():
             if info.get("TimeLimit.truncated", False):
                 mask = stepped.stepper.last_mask(index, info)
-                reached[index] = self._recall(info["terminal_observation"])[0] if mask is None else mask
+                if mask is None:
+                    reached[index] = self._recall(info["terminal_observation"])[0]
+                else:
+                    reached[index] = mask
             else:
                 reached[index] = True
         return reached

@@ -19,7 +19,8 @@ def make_room_for_masks(buffer: ReplayBuffer, n_actions: int) -> None:
             "The replay buffer holds transitions without masks, and this environment has legal actions. "
             "Start with an empty buffer, or pass use_masking=False."
         )
-    buffer.action_dim, dtype = 1 + 2 * n_actions, np.int16 if n_actions < 1 << 15 else np.int32
+    buffer.action_dim = 1 + 2 * n_actions
+    dtype = np.int16 if n_actions < 1 << 15 else np.int32
     buffer.actions = np.zeros((*buffer.actions.shape[:2], buffer.action_dim), dtype)
 
 

@@ -42,7 +42,9 @@ def state_values(
         return values if chooser is None else q_values.gather(1, actions)
 
     best = pick(th.max, -th.inf)
-    return slip_value(slip, best, pick(th.min, th.inf)) if slip else best
+    if slip:
+        return slip_value(slip, best, pick(th.min, th.inf))
+    return best
 
 
 def _joined(first: PyTorchObs, second: PyTorchObs) -> PyTorchObs:
@@ -60,7 +62,10 @@ def robust_targets(
         return batch.rewards + batch.discounts * ((1 - batch.terminated) * next_values), (next_values,)
     # One pass over both, since a small network's time goes on the call.
     both = _joined(batch.next_observations, batch.observations)
-    masks = None if batch.masks is None or batch.next_masks is None else th.cat([batch.next_masks, batch.masks])
+    if batch.masks is None or batch.next_masks is None:
+        masks = None
+    else:
+        masks = th.cat([batch.next_masks, batch.masks])
     next_values, values = state_values(valuer, chooser, both, masks, uncertainty.slip).chunk(2)
     going_on = (1 - batch.terminated) * next_values
     worst = lowest_value(next_values, batch.terminated, any_terminated, values)

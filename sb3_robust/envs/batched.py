@@ -69,7 +69,7 @@ class Lanes(gym.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
             self._batched.seed(seed)
-        self._lane = (self._lane + 1) % self._batched.num_envs
+        self._lane: int = (self._lane + 1) % self._batched.num_envs
         return row_of(self._batched.reset(), self._lane), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:

@@ -36,7 +36,8 @@ def inventory(capacity: int = 20, **changes: float) -> Simulator:
 
 
 def _half_full(state: np.ndarray, parameters: np.ndarray, rng: np.random.Generator) -> None:
-    state[0], state[1] = rng.uniform(0.4, 0.6), 0.0
+    state[0] = rng.uniform(0.4, 0.6)
+    state[1] = 0.0
 
 
 def _release(state: np.ndarray, gate: int, parameters: np.ndarray, rng: np.random.Generator) -> tuple[float, bool]:
@@ -59,7 +60,8 @@ def reservoir(**changes: float) -> Simulator:
 
 # The drone's state: x, y and the tilt, their three rates, and hidden behind those the last two commands.
 _X, _Y, _TILT, _X_RATE, _Y_RATE, _TILT_RATE, _LAST_COMMAND = range(7)
-_SECONDS, _GRAVITY = 0.04, 9.8
+_SECONDS = 0.04
+_GRAVITY = 9.8
 
 
 def _near_the_origin(state: np.ndarray, parameters: np.ndarray, rng: np.random.Generator) -> None:
@@ -69,11 +71,17 @@ def _near_the_origin(state: np.ndarray, parameters: np.ndarray, rng: np.random.G
 
 def _fly(state: np.ndarray, action: np.ndarray, parameters: np.ndarray, rng: np.random.Generator) -> tuple[float, bool]:
     mass, left_gain, right_gain, wind, delay = parameters
-    lift, torque = 0.0, 0.0
+    lift = 0.0
+    torque = 0.0
     for rotor in range(2):
-        last, earlier = _LAST_COMMAND + rotor, _LAST_COMMAND + 2 + rotor
-        command = action[rotor] if delay < 1 else state[last] if delay < 2 else state[earlier]
-        state[earlier], state[last] = state[last], action[rotor]
+        last = _LAST_COMMAND + rotor
+        earlier = _LAST_COMMAND + 2 + rotor
+        if delay < 1:
+            command = action[rotor]
+        else:
+            command = state[last] if delay < 2 else state[earlier]
+        state[earlier] = state[last]
+        state[last] = action[rotor]
         thrust = _GRAVITY / 2 * (right_gain if rotor else left_gain) * (1 + 0.9 * command)
         lift += thrust
         torque += thrust if rotor else -thrust
@@ -90,7 +98,8 @@ def _fly(state: np.ndarray, action: np.ndarray, parameters: np.ndarray, rng: np.
 def drone(**changes: float) -> Simulator:
     """Two rotors in a vertical plane. Each of 200 steps pays up to 1, at the origin, and a crash ends the episode."""
     parameters = _changed({"mass": 1.0, "left_gain": 1.0, "right_gain": 1.0, "wind": 0.0, "delay": 0.0}, changes)
-    observations, commands = spaces.Box(-np.inf, np.inf, (6,)), spaces.Box(-1, 1, (2,))
+    observations = spaces.Box(-np.inf, np.inf, (6,))
+    commands = spaces.Box(-1, 1, (2,))
     return Simulator(_near_the_origin, _fly, observations, commands, parameters, 200, state_size=10)
 
 

@@ -46,7 +46,9 @@ def _random_action(env: gym.Env, actions: gym.Space, observation: object, info: 
     flags = np.asarray(mask, dtype=np.int8)
     if isinstance(actions, gym.spaces.MultiDiscrete) and len(flags) == actions.nvec.sum():
         return actions.sample(tuple(np.split(flags, np.cumsum(actions.nvec)[:-1])))
-    return actions.sample(flags) if isinstance(actions, gym.spaces.Discrete) else actions.sample()
+    if isinstance(actions, gym.spaces.Discrete):
+        return actions.sample(flags)
+    return actions.sample()
 
 
 def seeded_episode(env: gym.Env, seed: int) -> Iterator[tuple[object, ...]]:

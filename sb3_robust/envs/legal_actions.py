@@ -36,7 +36,9 @@ def _masks_nothing(env: gym.Env) -> bool:
 def _check_perturbations_see_masks(env: gym.Env) -> None:
     for layer in layers_of(env):
         if isinstance(layer, ActionPerturbation) and layer.use_masking is None:
-            below = layer.env.get_wrapper_attr("action_masks") if layer.env.has_wrapper_attr("action_masks") else None
+            below = None
+            if layer.env.has_wrapper_attr("action_masks"):
+                below = layer.env.get_wrapper_attr("action_masks")
             if below != env.get_wrapper_attr("action_masks"):
                 raise ValueError(
                     f"{type(layer).__name__} lies inside the wrapper that gives action_masks(), so it would play "
@@ -45,14 +47,18 @@ def _check_perturbations_see_masks(env: gym.Env) -> None:
 
 
 def _offers(env: gym.Env | VecEnv, method: str) -> bool:
-    return has_method(env, method) if isinstance(env, VecEnv) else env.has_wrapper_attr(method)
+    if isinstance(env, VecEnv):
+        return has_method(env, method)
+    return env.has_wrapper_attr(method)
 
 
 def _observations_show_masks(env: gym.Env | VecEnv, use_masking: bool | None) -> bool:
     inner = env.unwrapped if isinstance(env, VecEnv) else env
     if not has_mask_part(inner.observation_space, inner.action_space):
         return False
-    normalizer = unwrap_vec_normalize(env) if isinstance(env, VecEnv) else None
+    normalizer = None
+    if isinstance(env, VecEnv):
+        normalizer = unwrap_vec_normalize(env)
     is_normalized = normalizer is not None and normalizer.norm_obs and MASK_KEY in (normalizer.norm_obs_keys or ())
     if has_mask_part(env.observation_space, env.action_space) and not is_normalized:
         return True
@@ -73,14 +79,18 @@ def mask_source(env: gym.Env | VecEnv, use_masking: bool | None) -> MaskSource |
         envs = local_envs(env) if isinstance(env, VecEnv) else [env]
         for each in envs:
             _check_perturbations_see_masks(each)
-        return None if envs and all(map(_masks_nothing, envs)) else MaskSource.METHOD
+        if envs and all(map(_masks_nothing, envs)):
+            return None
+        return MaskSource.METHOD
     if _observations_show_masks(env, use_masking):
         return MaskSource.OBSERVATION
     if not use_masking:
         return None
     if _offers(env, _FOLLOW):
-        call = env.env_method if isinstance(env, VecEnv) else lambda name: env.get_wrapper_attr(name)()
-        call(_FOLLOW)
+        if isinstance(env, VecEnv):
+            env.env_method(_FOLLOW)
+        else:
+            env.get_wrapper_attr(_FOLLOW)()
     return MaskSource.INFO
 
 
@@ -117,7 +127,9 @@ def tabled_masks(env: VecEnv) -> np.ndarray | None:
     if env.observation_space is not core.observation_space or env.action_space is not core.action_space:
         return None
     for each in envs:
-        method = each.get_wrapper_attr("action_masks") if each.has_wrapper_attr("action_masks") else None
+        method = None
+        if each.has_wrapper_attr("action_masks"):
+            method = each.get_wrapper_attr("action_masks")
         is_cores_own = method is None or getattr(method, "__self__", None) is each.unwrapped
         if not (is_cores_own and _has_same_masks(each.unwrapped, core)):
             return None
@@ -125,7 +137,9 @@ def tabled_masks(env: VecEnv) -> np.ndarray | None:
         return core.P.table.legal()
     if isinstance(core, TaxiEnv):
         return np.array([core.action_mask(state) for state in core.P], dtype=bool)
-    return _masks_of_simulator(core) if isinstance(core, Simulator) and hasattr(core, "action_masks") else None
+    if isinstance(core, Simulator) and hasattr(core, "action_masks"):
+        return _masks_of_simulator(core)
+    return None
 
 
 def mask_in(info: dict[str, Any]) -> ArrayLike:
@@ -141,7 +155,9 @@ def read_mask(env: gym.Env, source: MaskSource, observation: Any, info: dict[str
     """The mask of an environment that has just given this observation and info."""
     if source is MaskSource.METHOD:
         return env.get_wrapper_attr("action_masks")()
-    return mask_in(info) if source is MaskSource.INFO else observation[MASK_KEY]
+    if source is MaskSource.INFO:
+        return mask_in(info)
+    return observation[MASK_KEY]
 
 
 class InfoMasks(gym.Wrapper):

@@ -1,6 +1,8 @@
 """Compiled code that calls ``np.random`` or ``random`` draws from two generators of numba's own."""
 
-from numba import _helperlib  # type: ignore[attr-defined]
+from importlib import import_module
+
+_helperlib = import_module("numba._helperlib")
 
 State = tuple[int, list[int]]
 

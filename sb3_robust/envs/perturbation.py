@@ -39,6 +39,11 @@ class Perturbation(gym.Wrapper, gym.utils.RecordConstructorArgs):
         self.generator = np.random.default_rng()
         self.is_in_spec = True
 
+    @classmethod
+    def at_level(cls, env: gym.Env, level: float) -> "Perturbation":
+        """Each kind has its own name for the level."""
+        return cls(env, level)  # type: ignore[call-arg]
+
     @property
     def spec(self) -> EnvSpec | None:  # type: ignore[override]
         """A wrapper that a range has added is left out, since ``gym.make(spec)`` would then add it twice."""
@@ -103,7 +108,10 @@ class ActionPerturbation(Perturbation):
         has_masks = has_method or self._observations_hold_masks or self.use_masking
         if self.use_masking is False or self.actions is None or not has_masks:
             return None
-        mask = self.env.get_wrapper_attr("action_masks")() if has_method else self._info_mask
+        if has_method:
+            mask = self.env.get_wrapper_attr("action_masks")()
+        else:
+            mask = self._info_mask
         if mask is None:
             raise ValueError('use_masking=True needs action_masks() or info["action_mask"], and there is neither.')
         return parse_masks(mask, self.actions, 1)[0]

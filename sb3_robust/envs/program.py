@@ -21,7 +21,8 @@ DISCRETE, MULTI_DISCRETE, BOX = range(3)
 _ACTIONS = (types.int64, INTEGERS.copy(readonly=True), VECTOR)
 STEPS = [_RESULT(VECTOR, action, _PARAMETERS, GENERATOR) for action in _ACTIONS]
 
-_call_reset, _call_legal = caller(RESET), caller(LEGAL)
+_call_reset = caller(RESET)
+_call_legal = caller(LEGAL)
 _step_discrete, _step_multi_discrete, _step_box = map(caller, STEPS)
 
 
@@ -42,7 +43,9 @@ class Program(NamedTuple):
 def form_of(action_space: spaces.Space) -> int:
     if isinstance(action_space, spaces.Box):
         return BOX
-    return MULTI_DISCRETE if isinstance(action_space, spaces.MultiDiscrete) else DISCRETE
+    if isinstance(action_space, spaces.MultiDiscrete):
+        return MULTI_DISCRETE
+    return DISCRETE
 
 
 @inline
@@ -113,7 +116,8 @@ def legal_once(address: int, state: np.ndarray, parameters: np.ndarray, mask: np
 def clip_rounding(action: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
     """An agent that scales its actions in float32 can overshoot a bound. False if it is by more than rounding."""
     for entry in range(len(action)):
-        inside, size = min(max(action[entry], low[entry]), high[entry]), max(abs(low[entry]), abs(high[entry]))
+        inside = min(max(action[entry], low[entry]), high[entry])
+        size = max(abs(low[entry]), abs(high[entry]))
         if not (math.isfinite(action[entry]) and abs(action[entry] - inside) <= 1e-6 * (size if size < np.inf else 1)):
             return False
         action[entry] = inside

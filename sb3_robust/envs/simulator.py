@@ -27,7 +27,8 @@ _TRIED: set[Program] = set()
 _FAILURES: dict[tuple[object, ...], tuple[list[type], str]] = {}
 # A parameter with one of these names is reached only through the dict.
 _OWN_ATTRIBUTES = ("state", "parameters", "observations", "actions", "max_episode_steps", "elapsed_steps")
-_NO_COMPONENTS, _NO_VECTOR = np.zeros(0, dtype=np.int64), np.zeros(0)
+_NO_COMPONENTS = np.zeros(0, dtype=np.int64)
+_NO_VECTOR = np.zeros(0)
 
 
 class Simulator(gym.Env):
@@ -66,7 +67,8 @@ class Simulator(gym.Env):
             raise ValueError(f"A Simulator's observations are Discrete, MultiDiscrete or Box, not {observation_space}.")
         if not isinstance(parameters, Mapping | None):
             raise TypeError(f"parameters must be a dict from names to numbers, not {parameters!r:.60}.")
-        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_space = observation_space
+        self.action_space = action_space
         self.observations = Observations(observation_space)
         if not isinstance(action_space, spaces.Box):
             self.actions = Actions(action_space)
@@ -76,12 +78,18 @@ class Simulator(gym.Env):
         self.whole_parameters = {name for name, value in (parameters or {}).items() if _is_count(value)}
         if max_episode_steps is not None:
             max_episode_steps = validation.whole_number("max_episode_steps", max_episode_steps)
-        self.max_episode_steps, self.elapsed_steps = max_episode_steps, 0
+        self.max_episode_steps = max_episode_steps
+        self.elapsed_steps = 0
         least = self.observations.n_dimensions
-        size = least if state_size is None else validation.whole_number("state_size", state_size, least)
+        if state_size is None:
+            size = least
+        else:
+            size = validation.whole_number("state_size", state_size, least)
         validation.check_size("The state", size, "Use a smaller state_size.")
-        self.state, self._state_size = np.zeros(size), size
-        self._functions, self._names = (reset, step, legal), tuple(self.parameters)
+        self.state = np.zeros(size)
+        self._state_size = size
+        self._functions = (reset, step, legal)
+        self._names = tuple(self.parameters)
         if isinstance(self.program, str):
             warn_once_of_python(self.program)
         elif self.program not in _TRIED:  # Only functions that compile are sure to have no side effects.
@@ -89,11 +97,15 @@ class Simulator(gym.Env):
             check_trial(self._trial, reset, step, self.vectors()[1])
             set_numba_streams(streams)
             _TRIED.add(self.program)
-            self.state, self.elapsed_steps, self._np_random, self._np_random_seed = np.zeros(size), 0, None, None
+            self.state = np.zeros(size)
+            self.elapsed_steps = 0
+            self._np_random = None
+            self._np_random_seed = None
 
     def _trial(self) -> Iterator[TrialStep]:
         """A seeded run with random legal actions."""
-        rng, is_over = np.random.default_rng(0), True
+        rng = np.random.default_rng(0)
+        is_over = True
         self.np_random = rng
         while True:
             if is_over:
@@ -107,7 +119,10 @@ class Simulator(gym.Env):
         space = self.action_space
         if isinstance(space, spaces.Box):
             return np.clip(rng.normal(size=space.shape), space.low, space.high)
-        legal = self._action_masks() if self._functions[2] else np.ones(self.actions.n)
+        if self._functions[2]:
+            legal = self._action_masks()
+        else:
+            legal = np.ones(self.actions.n)
         return self.actions.from_indices(draw_legal(parse_masks(legal, self.actions, 1), rng.random(1)))[0]
 
     @cached_property
@@ -153,7 +168,10 @@ class Simulator(gym.Env):
     def index_error(self) -> IndexError:
         """:return: The error to raise when one of the functions has used an index out of range."""
         is_box = isinstance(self.action_space, spaces.Box)
-        last = f"action {np.prod(self.action_space.shape or 1)}" if is_box else f"mask {self.actions.sizes.sum()}"
+        if is_box:
+            last = f"action {np.prod(self.action_space.shape or 1)}"
+        else:
+            last = f"mask {self.actions.sizes.sum()}"
         return IndexError(
             f"One of the Simulator's functions used an index out of range. The state has {self._state_size} entries "
             f"(see state_size), the parameters {len(self.parameters)}, and the {last}. "
@@ -163,13 +181,16 @@ class Simulator(gym.Env):
 
     def _call(self, compiled: Callable[[Program], Any], plain: Callable[[], Any]) -> Any:
         try:
-            return plain() if isinstance(self.program, str) else compiled(self.program)
+            if isinstance(self.program, str):
+                return plain()
+            return compiled(self.program)
         except IndexError as error:
             raise self.index_error() from error
 
     def observe(self) -> np.ndarray | int:
         """:return: The observation now, once it is known to lie in the space."""
-        space, observations = self.observation_space, self.observations
+        space = self.observation_space
+        observations = self.observations
         point = self.state[: observations.n_dimensions]
         if space.dtype == np.float32:
             point = point.astype(np.float32)
@@ -181,7 +202,9 @@ class Simulator(gym.Env):
             if np.isinf(point).any():
                 raise DivergedError(str(observations.refuse(point)))
             raise observations.refuse(point)
-        return int(point[0]) if isinstance(space, spaces.Discrete) else point.astype(space.dtype).reshape(space.shape)
+        if isinstance(space, spaces.Discrete):
+            return int(point[0])
+        return point.astype(space.dtype).reshape(space.shape)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """
@@ -194,8 +217,10 @@ class Simulator(gym.Env):
         super().reset(seed=seed)
         if seed is not None:
             seed_numba_streams(seed)
-        self.state, self.elapsed_steps = np.zeros(self._state_size), 0
-        (state, parameters), rng = self.vectors(), self.np_random
+        self.state = np.zeros(self._state_size)
+        self.elapsed_steps = 0
+        (state, parameters) = self.vectors()
+        rng = self.np_random
         result = self._call(
             lambda compiled: program.reset_once(compiled.reset, state, parameters, generator_address(rng)),
             lambda: self._functions[0](state, parameters, rng),
@@ -206,7 +231,8 @@ class Simulator(gym.Env):
 
     def _checked_action(self, action: ArrayLike) -> np.ndarray:
         """As a new flat vector."""
-        space, vector = self.action_space, np.ravel(action)
+        space = self.action_space
+        vector = np.ravel(action)
         if isinstance(space, spaces.Box):
             vector, low, high = (each.astype(np.float64).ravel() for each in (vector, space.low, space.high))
             is_inside = len(vector) == len(low) and program.clip_rounding(vector, low, high)
@@ -224,10 +250,20 @@ class Simulator(gym.Env):
         :param action: One of ``action_space``.
         :return: The observation, the reward, whether the episode terminated, whether it was truncated, and an info.
         """
-        (state, parameters), rng = self.vectors(), self.np_random
+        (state, parameters) = self.vectors()
+        rng = self.np_random
         vector = self._checked_action(action)
-        given = int(vector[0]) if isinstance(self.action_space, spaces.Discrete) else vector
-        whole, real = (_NO_COMPONENTS, vector) if isinstance(self.action_space, spaces.Box) else (vector, _NO_VECTOR)
+        given: int | np.ndarray
+        if isinstance(self.action_space, spaces.Discrete):
+            given = int(vector[0])
+        else:
+            given = vector
+        if isinstance(self.action_space, spaces.Box):
+            whole = _NO_COMPONENTS
+            real = vector
+        else:
+            whole = vector
+            real = _NO_VECTOR
         result = self._call(
             lambda compiled: program.step_once(
                 compiled.step, compiled.action_form, state, whole, real, parameters, generator_address(rng)
@@ -252,7 +288,8 @@ class Simulator(gym.Env):
         return self._action_masks
 
     def _action_masks(self) -> np.ndarray:
-        (state, parameters), mask = self.vectors(), np.zeros(self.actions.sizes.sum(), dtype=bool)
+        (state, parameters) = self.vectors()
+        mask = np.zeros(self.actions.sizes.sum(), dtype=bool)
         legal: Any = self._functions[2]
         result = self._call(
             lambda compiled: program.legal_once(compiled.legal, state, parameters, mask),
@@ -295,4 +332,6 @@ def _is_count(value: object) -> bool:
 
 
 def _parameter(name: str, value: object) -> float:
-    return float(value) if isinstance(value, bool) else validation.number(f"The parameter {name!r}", value)
+    if isinstance(value, bool):
+        return float(value)
+    return validation.number(f"The parameter {name!r}", value)

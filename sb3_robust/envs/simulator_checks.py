@@ -36,11 +36,10 @@ def _rebinds_state(function: Callable[..., object]) -> bool:
     for before, instruction in pairwise(dis.get_instructions(code)):
         is_in_place = before.opname.startswith("INPLACE") or (before.opname == "BINARY_OP" and "=" in before.argrepr)
         # Newer Pythons join a store with the next instruction, and give both of their names.
-        stored = (
-            instruction.argval[0]
-            if isinstance(instruction.argval, tuple) and instruction.argval
-            else instruction.argval
-        )
+        if isinstance(instruction.argval, tuple) and instruction.argval:
+            stored = instruction.argval[0]
+        else:
+            stored = instruction.argval
         if instruction.opname.startswith("STORE_FAST") and stored == code.co_varnames[0] and not is_in_place:
             return True
     return False

@@ -33,7 +33,8 @@ class TableView(Mapping[int, Any]):
         return MappingProxyType({action: self.outcomes(state, action) for action in range(self.table.n_actions)})
 
     def outcomes(self, state: int, action: int) -> list[Any]:
-        table, pair = self.table, state * self.table.n_actions + action
+        table = self.table
+        pair = state * self.table.n_actions + action
         entries = slice(table.offsets[pair], table.offsets[pair + 1])
         columns = (table.probabilities, table.next_states, table.rewards, table.terminated)
         return list(zip(*(column[entries].tolist() for column in columns), strict=True))
@@ -74,7 +75,10 @@ class TableEnv(gym.Env):
                 "Use an agent that reads action_masks()."
             )
         is_view = isinstance(self.P, TableView)
-        outcomes = self.P.outcomes(self.s, int(action)) if is_view else self.P[self.s][int(action)]
+        if is_view:
+            outcomes = self.P.outcomes(self.s, int(action))
+        else:
+            outcomes = self.P[self.s][int(action)]
         _, self.s, reward, terminated = outcomes[categorical_sample([each[0] for each in outcomes], self.np_random)]
         self.lastaction = action
         return self.s, reward, terminated, False, {}
@@ -98,7 +102,9 @@ def why_no_table(env: Any) -> str | None:
 
 def read_table(env: Any) -> TransitionTable:
     """The transition table of an unwrapped environment that :func:`why_no_table` lets pass."""
-    return env.P.table if isinstance(env.P, TableView) else parse_toy_text(env.P, env.initial_state_distrib)
+    if isinstance(env.P, TableView):
+        return env.P.table
+    return parse_toy_text(env.P, env.initial_state_distrib)
 
 
 def labels_of(env: Any) -> Labels:

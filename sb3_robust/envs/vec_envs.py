@@ -8,7 +8,9 @@ from sb3_robust.envs.wrappers import time_limit_of
 
 def vec_wrappers(env: object) -> list[VecEnvWrapper]:
     """A VecEnv's wrappers, from the inside out. Anything else has none."""
-    return [*vec_wrappers(env.venv), env] if isinstance(env, VecEnvWrapper) else []
+    if isinstance(env, VecEnvWrapper):
+        return [*vec_wrappers(env.venv), env]
+    return []
 
 
 def local_envs(env: VecEnv) -> list[gym.Env]:

@@ -30,7 +30,7 @@ class _Inner:
 
     def __getattr__(self, name: str) -> object:
         if name in _TAKE_ACTIONS + _GIVE_OBSERVATIONS:
-            return partial(self._watch.call_inner, self._inner, name)
+            return partial(self._watch.call_inner, self._inner, name)  # type: ignore[attr-defined]
         return getattr(self._inner, name)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -54,13 +54,19 @@ class Watch:
         self._action: object = None
         self._inner_actions: list[object] = []
         self._inner_observation: object = None
-        names = ("step", "reset") if self._is_gyms else ("step", "step_async", "step_wait", "reset")
+        names: tuple[str, ...]
+        if self._is_gyms:
+            names = ("step", "reset")
+        else:
+            names = ("step", "step_async", "step_wait", "reset")
         self._replaced = {name: vars(wrapper).get(name) for name in names}
         for name in names:
             vars(wrapper)[name] = partial(self._call, name)
 
     def _observation_in(self, name: str, result: tuple) -> object:
-        return result if name == "reset" and not self._is_gyms else result[0]
+        if name == "reset" and not self._is_gyms:
+            return result
+        return result[0]
 
     def call_inner(self, inner: object, name: str, /, *arguments: object, **keywords: object) -> object:
         if name in _TAKE_ACTIONS:

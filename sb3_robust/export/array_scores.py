@@ -23,19 +23,22 @@ _ALL_BUT_SIGN = (1 << 63) - 1
 def _unit_scaling(bounds: np.ndarray) -> Callable[[th.Tensor], th.Tensor]:
     """Each coordinate's place in [0, 1], as ``Scaling`` gives it."""
     has_low, has_high = np.isfinite(bounds[:2])
-    is_bounded, is_discrete = has_low & has_high, bounds[2] > 0
+    is_bounded = has_low & has_high
+    is_discrete = bounds[2] > 0
     low, high = np.where([has_low, has_high], bounds[:2], 0.0)
     is_constant = is_bounded & (low == high) & ~is_discrete
     offset = th.tensor(np.where(is_discrete | is_constant, 0.5, 0.0))
     span = th.tensor(np.where(is_bounded & ~is_constant, high - low + is_discrete, 1.0))
     lowest, highest, lows, highs = map(th.tensor, (bounds[0], bounds[1], low, high))
     is_fitted = bounds[4] > 0
-    center, spread = th.tensor(bounds[3]), th.tensor(np.where(is_fitted, bounds[4], 1.0))
+    center = th.tensor(bounds[3])
+    spread = th.tensor(np.where(is_fitted, bounds[4], 1.0))
     bounded, from_below, from_above = map(th.tensor, (is_bounded, has_low & ~is_fitted, has_high & ~is_fitted))
 
     def to_units(points: th.Tensor) -> th.Tensor:
         points = th.minimum(th.maximum(points, lowest), highest)
-        above, below = points - lows, highs - points
+        above = points - lows
+        below = highs - points
         centered = (points - center) / spread
         units = th.where(from_above, 1 / (1 + below), 0.5 + 0.5 * centered / (1 + centered.abs()))
         return th.where(bounded, (above + offset) / span, th.where(from_below, above / (1 + above), units))
@@ -49,8 +52,11 @@ def _strides(sizes: np.ndarray) -> th.Tensor:
 
 
 def _table_scores(grid: Grid, q_values: np.ndarray) -> Scores:
-    to_units, sizes = _unit_scaling(grid.bounds), grid.encoder().counts
-    counts, strides, table = th.tensor(sizes), _strides(sizes), th.tensor(q_values)
+    to_units = _unit_scaling(grid.bounds)
+    sizes = grid.encoder().counts
+    counts = th.tensor(sizes)
+    strides = _strides(sizes)
+    table = th.tensor(q_values)
     low, high = map(th.tensor, np.where(grid.observations.discrete, grid.bounds[:2], [[-np.inf], [np.inf]]))
 
     def scores(points: th.Tensor) -> th.Tensor:
@@ -63,7 +69,8 @@ def _table_scores(grid: Grid, q_values: np.ndarray) -> Scores:
 
 def _hashed(places: th.Tensor, size: int) -> th.Tensor:
     """The kernel's hash of ``[n, n_dimensions, n_tilings]`` places, with its unsigned numbers held in signed ones."""
-    tile, tilings = th.zeros_like(places[:, 0]), th.arange(1, places.shape[2] + 1)
+    tile = th.zeros_like(places[:, 0])
+    tilings = th.arange(1, places.shape[2] + 1)
     for place in places.unbind(dim=1):
         tile = (tile + place + tilings) * (HASH_FACTOR - (1 << 64))
         tile = tile ^ ((tile & _ALL_BUT_SIGN) // (1 << HASH_SHIFT) + (tile < 0).long() * (1 << 63 - HASH_SHIFT))
@@ -71,13 +78,21 @@ def _hashed(places: th.Tensor, size: int) -> th.Tensor:
 
 
 def _tile_scores(features: Tiles, weights: th.Tensor) -> Scores:
-    encoder, size = features.encoder(), features.size // features.width
-    to_units, counts, shifts = _unit_scaling(encoder.bounds), th.tensor(encoder.counts), th.tensor(encoder.table)
-    is_hashed, strides, firsts = bool(encoder.scalar), _strides(encoder.counts + 1), th.arange(features.width) * size
+    encoder = features.encoder()
+    size = features.size // features.width
+    to_units = _unit_scaling(encoder.bounds)
+    counts = th.tensor(encoder.counts)
+    shifts = th.tensor(encoder.table)
+    is_hashed = bool(encoder.scalar)
+    strides = _strides(encoder.counts + 1)
+    firsts = th.arange(features.width) * size
 
     def scores(points: th.Tensor) -> th.Tensor:
         places = th.minimum(((to_units(points) * counts).unsqueeze(2) + shifts).long(), counts.unsqueeze(1))
-        tiles = _hashed(places, size) if is_hashed else (places * strides.unsqueeze(1)).sum(dim=1)
+        if is_hashed:
+            tiles = _hashed(places, size)
+        else:
+            tiles = (places * strides.unsqueeze(1)).sum(dim=1)
         return weights[tiles + firsts].sum(dim=1)
 
     return scores
@@ -85,8 +100,12 @@ def _tile_scores(features: Tiles, weights: th.Tensor) -> Scores:
 
 def _partial_tile_scores(features: PartialTiles, weights: th.Tensor) -> Scores:
     encoder = features.encoder()
-    to_units, counts, table = _unit_scaling(encoder.bounds), th.tensor(encoder.counts), th.tensor(encoder.table)
-    firsts, dimensions, strides = table[:, 0].long(), table[:, 1::3].long(), table[:, 3::3].long()
+    to_units = _unit_scaling(encoder.bounds)
+    counts = th.tensor(encoder.counts)
+    table = th.tensor(encoder.table)
+    firsts = table[:, 0].long()
+    dimensions = table[:, 1::3].long()
+    strides = table[:, 3::3].long()
     shifts = table[:, 2::3].contiguous()
 
     def scores(points: th.Tensor) -> th.Tensor:
@@ -97,15 +116,19 @@ def _partial_tile_scores(features: PartialTiles, weights: th.Tensor) -> Scores:
 
 
 def _fourier_scores(features: Fourier, weights: th.Tensor) -> Scores:
-    encoder, quarter_turn = features.encoder(), th.tensor(np.array([np.pi / 2]))
-    to_units, frequencies = _unit_scaling(encoder.bounds), th.tensor(encoder.table[:, :-1].T.copy())
+    encoder = features.encoder()
+    quarter_turn = th.tensor(np.array([np.pi / 2]))
+    to_units = _unit_scaling(encoder.bounds)
+    frequencies = th.tensor(encoder.table[:, :-1].T.copy())
     weights = weights * th.tensor(encoder.table[:, -1:])
     return lambda points: th.sin(to_units(points) @ frequencies + quarter_turn) @ weights
 
 
 def _radial_scores(features: RadialBasis, weights: th.Tensor) -> Scores:
     encoder = features.encoder()
-    to_units, counts, centers = _unit_scaling(encoder.bounds), th.tensor(encoder.counts), th.tensor(encoder.table)
+    to_units = _unit_scaling(encoder.bounds)
+    counts = th.tensor(encoder.counts)
+    centers = th.tensor(encoder.table)
     spread = th.tensor(np.array([encoder.scalar], dtype=np.float64))
 
     def scores(points: th.Tensor) -> th.Tensor:
@@ -122,7 +145,8 @@ def scores_of(policy: ArrayPolicy) -> Scores:
         return _table_scores(policy.grid, policy.view("q_table"))
     if policy.target is not None:
         raise ValueError("This RobustTDC evaluates a target_policy and has none of its own. Export that policy.")
-    features, weights = policy.features, policy.weights.detach().T.contiguous()
+    features = policy.features
+    weights = policy.weights.detach().T.contiguous()
     if isinstance(features, Function):
         raise ValueError(
             'The features are a Python function, which an ONNX file cannot hold. Train with "tiles", "fourier", "rbf", '

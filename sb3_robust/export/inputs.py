@@ -24,7 +24,9 @@ Key = str | int | None
 def parts_of(space: spaces.Space) -> dict[Key, Any]:
     if isinstance(space, spaces.Dict):
         return dict(space.items())
-    return dict(enumerate(space)) if isinstance(space, spaces.Tuple) else {None: space}
+    if isinstance(space, spaces.Tuple):
+        return dict(enumerate(space))
+    return {None: space}
 
 
 def _layers(model: BaseAlgorithm, given: VecNormalize | None, already_wrapped: bool) -> list[Layer]:
@@ -41,8 +43,14 @@ def _layers(model: BaseAlgorithm, given: VecNormalize | None, already_wrapped: b
     normalizing = next((layer for layer in describe([given] if given else []) if layer.kind == NORMALIZE), None)
     if normalizing is not None:
         names = [layer.name for layer in layers]
-        place = names.index(normalizing.name) if normalizing.name in names else len(names)
-        seen = layers[place].observation_space if place < len(names) else model.observation_space
+        if normalizing.name in names:
+            place = names.index(normalizing.name)
+        else:
+            place = len(names)
+        if place < len(names):
+            seen = layers[place].observation_space
+        else:
+            seen = model.observation_space
         shapes = {key: part.shape for key, part in parts_of(seen).items()}
         if any(shapes.get(key) != mean.shape for key, (mean, _) in normalizing.scales().items()):
             raise ValueError(
@@ -104,7 +112,10 @@ class Inputs:
                 f"The file cannot hold what {', '.join(self.left_out)} did to the model's observations or actions. "
                 "If the program that runs the file will do that itself, pass already_wrapped=True."
             )
-        self.space = self.seeing[0].observation_space if self.seeing else model.observation_space
+        if self.seeing:
+            self.space = self.seeing[0].observation_space
+        else:
+            self.space = model.observation_space
         critic_keys = getattr(model.policy, "critic_keys", ())
         if isinstance(self.space, spaces.Dict):
             self.space = spaces.Dict([(key, part) for key, part in self.space.items() if key not in critic_keys])
@@ -115,9 +126,11 @@ class Inputs:
         self.action_numbers = None if after else numbers_of(self.labels.actions)
 
         self.names = [name_of_input(key) for key in self.parts]
-        self.mask_width, self.mask_key = _mask_width(model), None
+        self.mask_width = _mask_width(model)
+        self.mask_key = None
         if self.mask_width and has_mask_part(self.space, model.action_space):
-            self.mask_width, self.mask_key = self.parts[MASK_KEY].shape[0], MASK_KEY
+            self.mask_width = self.parts[MASK_KEY].shape[0]
+            self.mask_key = MASK_KEY
         elif self.mask_width:
             self.names.append(MASK_KEY)
         self.state_size = state_size(model.policy)
@@ -129,16 +142,20 @@ class Inputs:
 
     def sample(self, n_rows: int, action_space: spaces.Space) -> list[np.ndarray]:
         """An array for each of ``names``: over the whole space, but mostly where VecNormalize has seen observations."""
-        rng, arrays = np.random.default_rng(0), {}
+        rng = np.random.default_rng(0)
+        arrays = {}
         scales: Any = self.seeing[0].scales() if self.seeing and self.seeing[0].kind == NORMALIZE else {}
         for key, part in self.parts.items():
             observations = Observations(part)
-            low, high, shape = observations.low, observations.high, (n_rows, observations.n_dimensions)
+            low = observations.low
+            high = observations.high
+            shape = (n_rows, observations.n_dimensions)
             near = rng.normal(size=shape) * np.geomspace(0.03, 3, n_rows)[:, np.newaxis]
             is_bounded = np.isfinite(high - low)
             if key in scales:
                 mean, deviation = scales[key]
-                near, is_bounded = mean.ravel() + deviation.ravel() * near, is_bounded & (rng.random((n_rows, 1)) < 0.2)
+                near = mean.ravel() + deviation.ravel() * near
+                is_bounded = is_bounded & (rng.random((n_rows, 1)) < 0.2)
             start, span = np.nan_to_num([low, high - low + observations.whole], posinf=0, neginf=0)
             points = np.where(is_bounded, start + span * rng.random(shape), near)
             arrays[name_of_input(key)] = observations.restore(
@@ -146,17 +163,25 @@ class Inputs:
             )
         if self.mask_width:
             masks = _random_masks(rng, n_rows, self.mask_width, action_space)
-            arrays[MASK_KEY] = masks.astype(self.parts[MASK_KEY].dtype) if self.mask_key else masks
+            if self.mask_key:
+                arrays[MASK_KEY] = masks.astype(self.parts[MASK_KEY].dtype)
+            else:
+                arrays[MASK_KEY] = masks
         return [arrays[name] for name in self.names]
 
 
 def name_of_input(key: Key) -> str:
-    return "observation" if key is None else f"observation_{key}" if isinstance(key, int) else key
+    if key is None:
+        return "observation"
+    return f"observation_{key}" if isinstance(key, int) else key
 
 
 def _random_masks(rng: np.random.Generator, n_rows: int, width: int, action_space: spaces.Space) -> np.ndarray:
     """Each allows at least one action."""
     is_binary = isinstance(action_space, spaces.MultiBinary)
-    sizes = [2] * (width // 2) if is_binary else Actions(action_space).sizes.tolist()
+    if is_binary:
+        sizes = [2] * (width // 2)
+    else:
+        sizes = Actions(action_space).sizes.tolist()
     draws = [rng.random((n_rows, size)) for size in (sizes if sum(sizes) == width else [width])]
     return np.hstack([(each > 0.4) | (each == each.max(axis=1, keepdims=True)) for each in draws])

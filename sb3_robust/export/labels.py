@@ -40,7 +40,8 @@ class Positions:
     """Finds each state's position by bisection, as ONNX has no search of its own."""
 
     def __init__(self, numbers: np.ndarray) -> None:
-        self.order, self.ascending = th.tensor(np.argsort(numbers)), th.tensor(np.sort(numbers))
+        self.order = th.tensor(np.argsort(numbers))
+        self.ascending = th.tensor(np.sort(numbers))
         self.size = len(numbers)
 
     def __call__(self, states: th.Tensor) -> th.Tensor:

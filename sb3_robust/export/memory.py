@@ -8,7 +8,9 @@ from stable_baselines3.common.policies import BaseModel, BasePolicy
 from sb3_robust.common.classes import class_path
 from sb3_robust.ppo.policy import HistoryPolicy
 
-STATE, EPISODE_START, NEXT_STATE = "state", "episode_start", "next_state"
+STATE = "state"
+EPISODE_START = "episode_start"
+NEXT_STATE = "next_state"
 
 
 def state_size(policy: BasePolicy) -> int:
@@ -24,9 +26,11 @@ def state_size(policy: BasePolicy) -> int:
 
 def _step_lstm(lstm: th.nn.LSTM, inputs: th.Tensor, state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
     """By its equations, since torch exports an LSTM for one size of batch only."""
-    before, after = state.split(lstm.hidden_size, dim=1), []
+    before = state.split(lstm.hidden_size, dim=1)
+    after = []
     for layer, (input_weights, hidden_weights, *biases) in enumerate(lstm.all_weights):
-        hidden, cell = before[2 * layer], before[2 * layer + 1]
+        hidden = before[2 * layer]
+        cell = before[2 * layer + 1]
         gates = inputs @ input_weights.T + hidden @ hidden_weights.T + sum(biases)
         entering, kept, candidate, leaving = gates.split(lstm.hidden_size, dim=1)
         cell = kept.sigmoid() * cell + entering.sigmoid() * candidate.tanh()

@@ -26,15 +26,19 @@ from sb3_robust.planning.mdp.model_actions import is_recurrent
 
 OPSET = 18
 _LOGGER_OF_MISSING_TORCHVISION = "torch.onnx._internal.exporter._registration"
-_MOST_SAMPLES, _FEWEST_SAMPLES, _NUMBERS_TO_SAMPLE = 1000, 16, 2_000_000
+_MOST_SAMPLES = 1000
+_FEWEST_SAMPLES = 16
+_NUMBERS_TO_SAMPLE = 2_000_000
 _STEPS_WITH_MEMORY = 6
 # Two libraries round differently, so a near tie can fall the other way, and a continuous action differ a little.
-_SHARE_OF_TIES, _SHARE_OF_RANGE = 0.002, 1e-3
+_SHARE_OF_TIES = 0.002
+_SHARE_OF_RANGE = 1e-3
 
 
 def _episodes(inputs: Inputs, arrays: list[np.ndarray]) -> list[tuple[list[np.ndarray], np.ndarray]]:
     """For each step of the trial, the inputs and where an episode starts. One step will do without a memory."""
-    n_steps, rows = _STEPS_WITH_MEMORY if inputs.state_size else 1, np.arange(len(arrays[0]))
+    n_steps = _STEPS_WITH_MEMORY if inputs.state_size else 1
+    rows = np.arange(len(arrays[0]))
     return [
         ([np.roll(array, step, axis=0) for array in arrays], (rows % _STEPS_WITH_MEMORY == step) | (step == 0))
         for step in range(n_steps)
@@ -43,7 +47,8 @@ def _episodes(inputs: Inputs, arrays: list[np.ndarray]) -> list[tuple[list[np.nd
 
 def _predicted(model: BaseAlgorithm, inputs: Inputs, sampled: list[np.ndarray]) -> np.ndarray:
     """What the model does in its VecEnv, by SB3's own code: ``[step, row]``."""
-    state, chosen = None, []
+    state = None
+    chosen = []
     for arrays, starts in _episodes(inputs, sampled):
         parts: dict[Any, np.ndarray] = dict(zip(inputs.parts, arrays, strict=False))
         given: dict[str, Any] = {"episode_start": starts} if inputs.state_size else {}
@@ -82,8 +87,12 @@ def _metadata(inputs: Inputs) -> dict[str, str]:
 
 
 def _converted(module: PolicyModule, inputs: Inputs, arrays: list[np.ndarray]) -> bytes:
-    memory = [th.zeros(2, inputs.state_size), th.ones(2, dtype=th.bool)] if inputs.state_size else []
-    examples, batch = (*(th.tensor(array[:2]) for array in arrays), *memory), {0: th.export.Dim("batch")}
+    if inputs.state_size:
+        memory = [th.zeros(2, inputs.state_size), th.ones(2, dtype=th.bool)]
+    else:
+        memory = []
+    examples = (*(th.tensor(array[:2]) for array in arrays), *memory)
+    batch = {0: th.export.Dim("batch")}
     with (
         warnings.catch_warnings(),
         replaced(logging.getLogger(_LOGGER_OF_MISSING_TORCHVISION), "disabled", True),
@@ -113,7 +122,8 @@ def _run(content: bytes, inputs: Inputs, sampled: list[np.ndarray], n_rows: int)
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    state, chosen = [np.zeros((n_rows, inputs.state_size), np.float32)], []
+    state = [np.zeros((n_rows, inputs.state_size), np.float32)]
+    chosen = []
     for arrays, starts in _episodes(inputs, sampled):
         given = zip(inputs.names + inputs.memory_names, [*arrays, *state, starts], strict=False)
         actions, *state = session.run(inputs.outputs, {name: array[:n_rows] for name, array in given})
@@ -124,7 +134,9 @@ def _run(content: bytes, inputs: Inputs, sampled: list[np.ndarray], n_rows: int)
 def _count_disagreements(found: np.ndarray, expected: np.ndarray, space: spaces.Space) -> int:
     if found.shape != expected.shape:
         return len(expected)
-    slack = _SHARE_OF_RANGE * np.minimum(space.high - space.low, 1e3) if isinstance(space, spaces.Box) else 0
+    slack = 0
+    if isinstance(space, spaces.Box):
+        slack = _SHARE_OF_RANGE * np.minimum(space.high - space.low, 1e3)
     is_close = np.isclose(found, expected, rtol=0, atol=slack)
     return len(expected) - int(is_close.reshape(len(found), -1).all(axis=1).sum())
 
@@ -135,7 +147,9 @@ def _converted_and_tried(
     """The file, and on how many observations it differs from ``predict``: on the first alone, and then on all."""
 
     def narrowed(array: np.ndarray) -> np.ndarray:
-        return array.astype(np.float32) if (array.dtype, precision) == (np.float64, th.float32) else array
+        if (array.dtype, precision) == (np.float64, th.float32):
+            return array.astype(np.float32)
+        return array
 
     arrays = [narrowed(array) for array in arrays]
     policy = PolicyModule(model, inputs, th.from_numpy(narrowed(expected)).dtype, precision)

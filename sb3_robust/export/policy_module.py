@@ -29,7 +29,8 @@ def _best_legal(scores: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
 
 
 def _array_actor(policy: ArrayPolicy) -> Actor:
-    scores, sizes = scores_of(policy), policy.actions.sizes
+    scores = scores_of(policy)
+    sizes = policy.actions.sizes
     indices = np.arange(policy.actions.n)
     actions = th.tensor(policy.actions.from_indices(indices).astype(np.int64))
     # For each action, where its components stand in a mask that has theirs end to end.
@@ -46,10 +47,14 @@ def _array_actor(policy: ArrayPolicy) -> Actor:
 
 
 def _network_actor(policy: Any) -> Actor:
-    space, takes_masks = policy.action_space, needs_masks(policy)
-    low, high = (
-        (th.tensor(space.low).float(), th.tensor(space.high).float()) if isinstance(space, spaces.Box) else (None, None)
-    )
+    space = policy.action_space
+    takes_masks = needs_masks(policy)
+    if isinstance(space, spaces.Box):
+        low = th.tensor(space.low).float()
+        high = th.tensor(space.high).float()
+    else:
+        low = None
+        high = None
 
     def act(parts: dict[Key, th.Tensor], masks: th.Tensor | None, memory: Any) -> tuple[th.Tensor, ...]:
         observations: Any = parts.get(None, parts)
@@ -61,10 +66,12 @@ def _network_actor(policy: Any) -> Actor:
             actions, *state = act_with_lstm(policy, observations, *memory)
         else:
             given = {"action_masks": masks} if takes_masks else {}
-            actions, state = policy._predict(observations, deterministic=True, **given), []
+            actions = policy._predict(observations, deterministic=True, **given)
+            state = []
         actions = actions.reshape(-1, *space.shape)
         if low is not None and high is not None:
-            actions = low + 0.5 * (actions + 1.0) * (high - low) if policy.squash_output else actions
+            if policy.squash_output:
+                actions = low + 0.5 * (actions + 1.0) * (high - low)
             actions = th.minimum(th.maximum(actions, low), high)
         return actions, *state
 
@@ -123,7 +130,8 @@ class PolicyModule(th.nn.Module):
 
     def __init__(self, model: BaseAlgorithm, inputs: Inputs, dtype: th.dtype, precision: th.dtype) -> None:
         super().__init__()
-        self.inputs, self.dtype = inputs, dtype
+        self.inputs = inputs
+        self.dtype = dtype
         self.seeing = [_seeing(layer, precision) for layer in inputs.seeing]
         self.acting = [_rescaling(layer, precision) for layer in inputs.acting]
         if inputs.state_numbers is not None:
@@ -141,8 +149,10 @@ class PolicyModule(th.nn.Module):
         self.eval()
 
     def forward(self, *given: th.Tensor) -> tuple[th.Tensor, ...]:
-        tensors, memory = given[: len(self.inputs.names)], given[len(self.inputs.names) :]
-        parts, masks = dict(zip(self.inputs.parts, tensors, strict=False)), None
+        tensors = given[: len(self.inputs.names)]
+        memory = given[len(self.inputs.names) :]
+        parts = dict(zip(self.inputs.parts, tensors, strict=False))
+        masks = None
         if self.inputs.mask_width:
             masks = (tensors[-1] if self.inputs.mask_key is None else parts[self.inputs.mask_key]).bool()
         for see in self.seeing:

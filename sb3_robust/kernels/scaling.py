@@ -18,17 +18,21 @@ _FAR = 5.0
 # Readings that differ by less than this share differ only by float32's rounding.
 _ROUNDING = 1e-6
 # So many readings are needed to say that they lie far out, and so many to say that they lie close together.
-_ENOUGH_IF_FAR, _ENOUGH_IF_CLOSE = 16, 64
+_ENOUGH_IF_FAR = 16
+_ENOUGH_IF_CLOSE = 64
 
 
 @inline
 def _to_unit(bounds: np.ndarray, dimension: int, value: float) -> float:
     """The place of ``value`` in [0, 1], or -1 if the space does not hold it."""
-    low, high = bounds[_LOW, dimension], bounds[_HIGH, dimension]
+    low = bounds[_LOW, dimension]
+    high = bounds[_HIGH, dimension]
     if not np.isfinite(value):
         return -1.0
     if bounds[_DISCRETE, dimension]:
-        return (value - low + 0.5) / (high - low + 1) if low <= value <= high and value == np.floor(value) else -1.0
+        if low <= value <= high and value == np.floor(value):
+            return (value - low + 0.5) / (high - low + 1)
+        return -1.0
     value = min(max(value, low), high)
     if low > -np.inf and high < np.inf:
         return (value - low) / (high - low) if high > low else 0.5
@@ -76,7 +80,8 @@ def _cell(bounds: np.ndarray, sizes: np.ndarray, point: np.ndarray) -> int:
 def _encode_cell(encoder: Encoder, point: np.ndarray, indices: np.ndarray, values: np.ndarray) -> int:
     cell = _cell(encoder.bounds, encoder.counts, point)
     if len(indices) and cell >= 0:
-        indices[0], values[0] = cell, 1.0
+        indices[0] = cell
+        values[0] = 1.0
     return cell
 
 
@@ -201,7 +206,8 @@ class Grid(Scaling):
 
     def edges_of(self, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """``[n, n_dimensions]`` lower and upper edges of some cells. The outermost reach to infinity."""
-        places, (low, high, _, center, spread) = np.stack(np.unravel_index(states, self._sizes), axis=-1), self.bounds
+        places = np.stack(np.unravel_index(states, self._sizes), axis=-1)
+        (low, high, _, center, spread) = self.bounds
         edges = []
         for unit in (places / self._sizes, (places + 1) / self._sizes):
             with np.errstate(all="ignore"):  # The inverse of _to_unit.

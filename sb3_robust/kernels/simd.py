@@ -5,13 +5,14 @@ numba vectorises a plain loop, but does not keep its sums in registers, which a 
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
 from numba import config, types
 from numba.core import cgutils
+from numba.core.base import BaseContext
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from sb3_robust.kernels.jit import inline
@@ -51,23 +52,27 @@ def aligned_zeros(*shape: int) -> np.ndarray:
     return memory[first : first + size].reshape(shape)
 
 
-def _pointer(target: Any, builder: Any, kind: Any, values: Any) -> Any:
+def _pointer(target: BaseContext, builder: ir.IRBuilder, kind: Any, values: Sequence[ir.Value]) -> ir.Value:
     matrix = target.make_array(kind)(target, builder, values[0])
     entry = cgutils.get_item_pointer(target, builder, kind, matrix, values[1:3])
     return builder.bitcast(entry, _VECTOR.as_pointer())
 
 
 @intrinsic
-def _load(_context: Any, matrix: Any, row: Any, column: Any) -> Any:
-    def generate(target: Any, builder: Any, _signature: Any, values: Any) -> Any:
+def _load(_context: object, matrix: types.Array, row: types.Integer, column: types.Integer) -> Any:
+    def generate(
+        target: BaseContext, builder: ir.IRBuilder, _signature: object, values: Sequence[ir.Value]
+    ) -> ir.Value:
         return builder.load(_pointer(target, builder, matrix, values), align=4)
 
     return _LANES(matrix, types.intp, types.intp), generate
 
 
 @intrinsic
-def _store(_context: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any:
-    def generate(target: Any, builder: Any, _signature: Any, values: Any) -> Any:
+def _store(_context: object, matrix: types.Array, row: types.Integer, column: types.Integer, lanes: Any) -> Any:
+    def generate(
+        target: BaseContext, builder: ir.IRBuilder, _signature: object, values: Sequence[ir.Value]
+    ) -> ir.Value:
         builder.store(values[3], _pointer(target, builder, matrix, values), align=4)
         return target.get_dummy_value()
 
@@ -75,8 +80,10 @@ def _store(_context: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any
 
 
 @intrinsic
-def _spread(_context: Any, number: Any) -> Any:
-    def generate(_target: Any, builder: Any, _signature: Any, values: Any) -> Any:
+def _spread(_context: object, number: types.Number) -> Any:
+    def generate(
+        _target: BaseContext, builder: ir.IRBuilder, _signature: object, values: Sequence[ir.Value]
+    ) -> ir.Value:
         first = builder.insert_element(_VECTOR(None), values[0], ir.IntType(32)(0))
         return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), N_LANES)(None))
 
@@ -84,8 +91,10 @@ def _spread(_context: Any, number: Any) -> Any:
 
 
 @intrinsic
-def _total(_context: Any, lanes: Any) -> Any:
-    def generate(_target: Any, builder: Any, _signature: Any, values: Any) -> Any:
+def _total(_context: object, lanes: Any) -> Any:
+    def generate(
+        _target: BaseContext, builder: ir.IRBuilder, _signature: object, values: Sequence[ir.Value]
+    ) -> ir.Value:
         shape = ir.FunctionType(ir.FloatType(), [ir.FloatType(), _VECTOR])
         add_up = cgutils.get_or_insert_function(builder.module, shape, f"llvm.vector.reduce.fadd.v{N_LANES}f32")
         return builder.call(add_up, [ir.FloatType()(0), values[0]], fastmath=("reassoc",))
@@ -95,11 +104,13 @@ def _total(_context: Any, lanes: Any) -> Any:
 
 def _define(operation: Callable[..., Any], build: Callable[[Any, Any, Any], Any]) -> None:
     @type_callable(operation)
-    def declare(_context: Any) -> Any:
+    def declare(_context: object) -> Any:
         return lambda left, right: _LANES if left == right == _LANES else None
 
     @lower_builtin(operation, _LanesType, _LanesType)
-    def generate(_target: Any, builder: Any, _signature: Any, values: Any) -> Any:
+    def generate(
+        _target: BaseContext, builder: ir.IRBuilder, _signature: object, values: Sequence[ir.Value]
+    ) -> ir.Value:
         return build(builder, *values)
 
 

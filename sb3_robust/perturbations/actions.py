@@ -86,7 +86,8 @@ def _slipping(table: TransitionTable, probability: float) -> TransitionTable:
     entries = table.entries().where(table.probabilities > 0)
     if probability == 0:
         return entries.to_table(table.n_actions, table.start_distribution)
-    legal, (states, taken) = table.legal(), np.divmod(entries.pairs, table.n_actions)
+    legal = table.legal()
+    (states, taken) = np.divmod(entries.pairs, table.n_actions)
     by_state = np.bincount(states, minlength=table.n_states)
     offsets = np.append(0, np.cumsum(legal * by_state[:, np.newaxis]))
     check_table_size(int(offsets[-1]))
@@ -94,7 +95,8 @@ def _slipping(table: TransitionTable, probability: float) -> TransitionTable:
     places = np.arange(len(states)) - (np.cumsum(by_state) - by_state)[states]
     slips = probability / legal.sum(axis=1)[states]
     for action in range(table.n_actions):
-        shares, kept = (1 - probability) * (taken == action) + slips, legal[states, action]
+        shares = (1 - probability) * (taken == action) + slips
+        kept = legal[states, action]
         destinations = (offsets[states * table.n_actions + action] + places)[kept]
         for column, source in zip(columns, (shares * entries.probabilities, *entries[2:]), strict=True):
             column[destinations] = source[kept]
@@ -115,7 +117,9 @@ class _EarlierAction(ActionPerturbation):
 
     def _if_legal(self, earlier: Any, own: Any) -> Any:
         legal = self.legal_actions()
-        return earlier if legal is None or self.actions is None or legal[self.actions.to_indices(earlier)[0]] else own
+        if legal is None or self.actions is None or legal[self.actions.to_indices(earlier)[0]]:
+            return earlier
+        return own
 
 
 class StuckAction(_EarlierAction):

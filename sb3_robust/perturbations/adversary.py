@@ -6,7 +6,9 @@ from sb3_robust.kernels.jit import inline, kernel
 from sb3_robust.kernels.pointers import generator_at
 
 # It keeps the lowest tenth of its candidates.
-N_CANDIDATES, N_AIMS, N_NEIGHBOURS = 256, 25, 16
+N_CANDIDATES = 256
+N_HARD_POINTS = 25
+N_NEIGHBOURS = 16
 # While the history is short, an estimate rests on one episode in so many.
 _EPISODES_A_NEIGHBOUR = 10
 _DISTANCE, _RETURN = range(2)
@@ -23,7 +25,8 @@ def _row_of_highest(rows: np.ndarray, n_rows: int, column: int) -> int:
 
 @inline
 def _mean_of_nearest(history: np.ndarray, place: np.ndarray, neighbours: np.ndarray) -> float:
-    n_neighbours, furthest = min(max(len(history) // _EPISODES_A_NEIGHBOUR, 1), N_NEIGHBOURS), 0
+    n_neighbours = min(max(len(history) // _EPISODES_A_NEIGHBOUR, 1), N_NEIGHBOURS)
+    furthest = 0
     for row in range(n_neighbours):
         neighbours[row, _DISTANCE] = np.inf
     for episode in range(len(history)):
@@ -31,7 +34,8 @@ def _mean_of_nearest(history: np.ndarray, place: np.ndarray, neighbours: np.ndar
         for name in range(len(place) - 1):
             distance += (history[episode, name] - place[name]) ** 2
         if distance < neighbours[furthest, _DISTANCE]:
-            neighbours[furthest, _DISTANCE], neighbours[furthest, _RETURN] = distance, history[episode, -1]
+            neighbours[furthest, _DISTANCE] = distance
+            neighbours[furthest, _RETURN] = history[episode, -1]
             furthest = _row_of_highest(neighbours, n_neighbours, _DISTANCE)
     total = 0.0
     for row in range(n_neighbours):
@@ -40,25 +44,31 @@ def _mean_of_nearest(history: np.ndarray, place: np.ndarray, neighbours: np.ndar
 
 
 @inline
-def find_aims(history: np.ndarray, aims: np.ndarray, neighbours: np.ndarray, generator: np.random.Generator) -> None:
+def find_hard_points(
+    history: np.ndarray, hard_points: np.ndarray, neighbours: np.ndarray, generator: np.random.Generator
+) -> None:
     """
     Draw candidates, estimate the return at each from its nearest episodes, and keep the lowest.
 
     :param history: A row for each episode: its position in each range, from 0 to 1, and last its return.
-    :param aims: Gets ``N_AIMS`` such rows. It has one more, as scratch.
+    :param hard_points: Gets ``N_HARD_POINTS`` such rows. It has one more, as scratch.
     """
-    candidate, n_names = aims[N_AIMS], aims.shape[1] - 1
+    candidate = hard_points[N_HARD_POINTS]
+    n_names = hard_points.shape[1] - 1
     for number in range(N_CANDIDATES):
         for name in range(n_names):
             # Half of the coordinates lie at an end, since the worst point is so often a corner.
             candidate[name] = min(max(2 * generator.random() - 0.5, 0.0), 1.0)
         candidate[n_names] = _mean_of_nearest(history, candidate, neighbours)
-        row = number if number < N_AIMS else _row_of_highest(aims, N_AIMS, n_names)
-        if number < N_AIMS or candidate[n_names] < aims[row, n_names]:
+        if number < N_HARD_POINTS:
+            row = number
+        else:
+            row = _row_of_highest(hard_points, N_HARD_POINTS, n_names)
+        if number < N_HARD_POINTS or candidate[n_names] < hard_points[row, n_names]:
             for entry in range(n_names + 1):
-                aims[row, entry] = candidate[entry]
+                hard_points[row, entry] = candidate[entry]
 
 
 @kernel
-def find_aims_once(history: np.ndarray, aims: np.ndarray, neighbours: np.ndarray, generator: int) -> None:
-    find_aims(history, aims, neighbours, generator_at(generator))
+def find_hard_points_once(history: np.ndarray, hard_points: np.ndarray, neighbours: np.ndarray, generator: int) -> None:
+    find_hard_points(history, hard_points, neighbours, generator_at(generator))

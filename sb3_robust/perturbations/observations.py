@@ -34,7 +34,10 @@ class _SensorFault(Perturbation):
 def _by_part(name: str, level: Level, space: spaces.Space, lowest: float) -> Any:
     """An array for a Box of floats, a dict of such levels for a Dict, and None for a part that is left alone."""
     if isinstance(space, spaces.Dict):
-        given = level if isinstance(level, Mapping) else {key: level for key in space if key != MASK_KEY}
+        if isinstance(level, Mapping):
+            given = level
+        else:
+            given = {key: level for key in space if key != MASK_KEY}
         validation.reject_unknown(name, given, list(space))
         parts = {key: _by_part(name, given[key], space[key], lowest) for key in space if key in given}
         if isinstance(level, Mapping) and (others := [key for key, part in parts.items() if part is None]):
@@ -46,7 +49,7 @@ def _by_part(name: str, level: Level, space: spaces.Space, lowest: float) -> Any
 def _by_prefix(levels: np.ndarray | dict[str, Any], prefix: str = "") -> dict[str, np.ndarray]:
     if not isinstance(levels, dict):
         return {prefix: levels}
-    found = {}
+    found: dict[str, np.ndarray] = {}
     for key, part in levels.items():
         found |= _by_prefix(part, f"{prefix}{key}.")
     return found
@@ -112,7 +115,11 @@ class ObservationNoise(_AddedError):
 
     def _sense(self, observation: Any) -> Any:
         # A callback may have assigned a plain number.
-        scale = self.scale if isinstance(self.scale, dict) else np.broadcast_to(self.scale, np.shape(observation))
+        scale: Level
+        if isinstance(self.scale, dict):
+            scale = self.scale
+        else:
+            scale = np.broadcast_to(self.scale, np.shape(observation))
         return self._add(observation, scale, self.observation_space)
 
 

@@ -112,7 +112,9 @@ class DomainRandomization(Setting):
         super().give_up(names)
 
     def perturb_table(self, table: TransitionTable) -> TransitionTable:
-        return Perturbation.perturb_table(self, table) if self.targets else table
+        if self.targets:
+            return Perturbation.perturb_table(self, table)
+        return table
 
     def apply_draw(self) -> None:
         """Put the environment at the point that ``draws`` holds."""
@@ -135,7 +137,10 @@ class DomainRandomization(Setting):
         parameters = dict(inner)
         for target in sorted(self.targets, key=lambda each: each.place):
             each = self.checked_ranges[target.place]
-            value = int(values[target.place]) if each.is_whole else values[target.place]
+            if each.is_whole:
+                value = int(values[target.place])
+            else:
+                value = values[target.place]
             if isinstance(target.thing, Target):
                 value *= inner.get(each.name, 1)
             parameters[each.name] = value
@@ -156,13 +161,15 @@ class DomainRandomization(Setting):
 
     def _ranges_of_adversary(self) -> list[Range] | None:
         wrapper = self._with_adversary()
-        return wrapper.checked_ranges if wrapper.draws.adversary[0] else None
+        if wrapper.draws.adversary[0]:
+            return wrapper.checked_ranges
+        return None
 
     def _take_episodes(self) -> np.ndarray:
         return self._with_adversary().draws.take_episodes()
 
     def _share_hard_points(self, points: np.ndarray) -> None:
-        self._with_adversary().draws.aim_at(points)
+        self._with_adversary().draws.set_hard_points(points)
 
 
 def randomizations_in(env: gym.Env) -> list[DomainRandomization]:

@@ -59,7 +59,9 @@ class Range(NamedTuple):
         """What a value of the range is multiplied by, and what is then added, to give the parameter's."""
         if self.is_added:
             return 1.0, parameter.unshifted
-        return (float(parameter.nominal), 0.0) if self.is_relative else (1.0, 0.0)
+        if self.is_relative:
+            return (float(parameter.nominal), 0.0)
+        return (1.0, 0.0)
 
     @property
     def scale(self) -> int:
@@ -85,11 +87,15 @@ class Range(NamedTuple):
             spaced = np.geomspace if self.is_log else np.linspace
             return np.unique(spaced(self.low, self.high, count).round()).tolist()
         inner = [float(f"{self.at(position):.12g}") for position in np.linspace(0, 1, count)[1:-1]]
-        return list(dict.fromkeys([self.low, *inner, self.high])) if self.low < self.high else [self.low]
+        if self.low < self.high:
+            return list(dict.fromkeys([self.low, *inner, self.high]))
+        return [self.low]
 
     def as_written(self, fixed: float | None = None) -> tuple[float | str, ...]:
         """As users write it, or fixed at one value."""
-        return (self.low, self.high, *self.words) if fixed is None else (fixed, fixed, *self.words)
+        if fixed is None:
+            return (self.low, self.high, *self.words)
+        return (fixed, fixed, *self.words)
 
 
 def read_written(name: str, given: object) -> Range:
@@ -186,9 +192,10 @@ def _ranges_of_entries(checked: Range, env: gym.Env, named: set[str]) -> list[Ra
         matches = [each for each in names if f"{each}.".startswith(f"{checked.name}.")]
         places = [names.index(each) for each in matches]
     if not matches:
-        listed = (
-            f"It has: {', '.join(names[:20])}{', and more' * (len(names) > 20)}." if names else f"Write {fault} alone."
-        )
+        if names:
+            listed = f"It has: {', '.join(names[:20])}{', and more' * (len(names) > 20)}."
+        else:
+            listed = f"Write {fault} alone."
         raise ValueError(f"{checked.name} names no sensor or motor that {fault} acts on. {listed}")
     if is_pattern(checked.name) and ("shared" not in checked.words or not places):
         return [checked._replace(name=names[place], entries=(place,)) for place in places]

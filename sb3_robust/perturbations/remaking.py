@@ -38,7 +38,10 @@ def _close_and_drop(outermost: gym.Wrapper, n_layers: int) -> None:
 
 def _replace(outermost: gym.Wrapper, recipe: Recipe, keywords: dict[str, object]) -> None:
     is_of_factory = recipe is factory_recipe(outermost.unwrapped)
-    taken_over = {} if is_of_factory else recipes_and_spec(outermost.unwrapped)
+    if is_of_factory:
+        taken_over = {}
+    else:
+        taken_over = recipes_and_spec(outermost.unwrapped)
     _close_and_drop(outermost, recipe.n_layers or 1)
     env = recipe.make(**keywords)
     above, faults = _split(outermost, recipe.n_layers or len(own_layers_of(env)))

@@ -22,7 +22,10 @@ def episode_return(mdp: FiniteMDP, policy: object, max_episode_steps: int | None
     """
     policy = loaded(policy, state_columns_of(checked_mdp(mdp)))
     steps = steps_of(policy, mdp)
-    limit = mdp.max_episode_steps if max_episode_steps is None else max_episode_steps
+    if max_episode_steps is None:
+        limit = mdp.max_episode_steps
+    else:
+        limit = max_episode_steps
     if limit is not None:
         n_steps = validation.whole_number("max_episode_steps", limit)
     elif steps is not None:

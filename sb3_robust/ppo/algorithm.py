@@ -119,6 +119,7 @@ class RobustPPO(RobustRollouts):
     hyperparameters = (*RobustModel.hyperparameters, "n_steps", "batch_size", "history", "privileged_critic")
     _fixed_on_loading = ("normalize", "history", "traces", "privileged_critic", "use_sde")
     _keeps_changes = True
+    _n_envs_asked: int | None
     normalize: Any = validation.FixedOnceBuilt(_NEW_MODEL)
     history: Any = validation.FixedOnceBuilt(_NEW_MODEL)
     traces: Any = validation.FixedOnceBuilt(_NEW_MODEL)
@@ -202,7 +203,10 @@ class RobustPPO(RobustRollouts):
 
     def _say_what_was_chosen(self, names: list[str]) -> None:
         names = ["n_envs", *names] + ["parameter_adversary"] * bool(self.ranges)
-        shown = defaults.WITH_RANGES if self._log_std_init is not None else defaults.WITHOUT_RANGES
+        if self._log_std_init is not None:
+            shown = defaults.WITH_RANGES
+        else:
+            shown = defaults.WITHOUT_RANGES
         values = {name: getattr(self, name) for name in names}
         if "learning_rate" in values:
             values["learning_rate"] = shown["learning_rate"]
@@ -264,7 +268,9 @@ class RobustPPO(RobustRollouts):
 
     @property
     def _critic_keys(self) -> list[str]:
-        return list(self.privileged_critic) if isinstance(self.privileged_critic, list | tuple) else []
+        if isinstance(self.privileged_critic, list | tuple):
+            return list(self.privileged_critic)
+        return []
 
     def _check_memory_and_critic(self) -> None:
         self.history = validation.whole_number("history", self.history, 0, LONGEST_HISTORY)
@@ -277,7 +283,10 @@ class RobustPPO(RobustRollouts):
                 f"privileged_critic must be True, False or a list of keys, not {self.privileged_critic!r}."
             )
         space = self.observation_space
-        keys = list(space.keys()) if isinstance(space, spaces.Dict) else []
+        if isinstance(space, spaces.Dict):
+            keys = list(space.keys())
+        else:
+            keys = []
         if self._critic_keys and not set(self._critic_keys) < set(keys):
             raise ValueError(
                 f"privileged_critic names {self._critic_keys}, which must be some of the keys of a Dict observation, "
@@ -397,7 +406,10 @@ class RobustPPO(RobustRollouts):
     def train(self) -> None:
         """Update the agent, and the action adversary, from the rollout buffer."""
         by_adversary = self._by_adversary.ravel()
-        policies = [self.policy, self.adversary] if by_adversary.any() else [self.policy]
+        if by_adversary.any():
+            policies = [self.policy, self.adversary]
+        else:
+            policies = [self.policy]
         is_quick = self.rollout != "stepwise" and type(self.rollout_buffer) in _SB3_BUFFERS
         is_quick = is_quick and all(why_no_plain_mlp(each) is None and has_plain_adam(each) for each in policies)
         if not is_quick and not by_adversary.any():
@@ -467,7 +479,7 @@ class RobustPPO(RobustRollouts):
             values = self._value_scale * self.policy.predict_values(inputs).cpu().numpy().ravel()
         return values if is_batch else values[0]
 
-    def set_env(self, env: EnvSource, force_reset: bool = True) -> None:  # type: ignore[override]
+    def set_env(self, env: EnvSource, force_reset: bool = True) -> None:
         """
         Learn on another environment from now on, under the model's ranges.
 
@@ -514,7 +526,9 @@ class RobustPPO(RobustRollouts):
         overrides |= _attributes_of(settings)
         if "n_steps" in overrides:
             overrides["_has_usual_rollouts"] = False
-        return None if env is None else maybe_make_env(own_envs(env, settings), 0)
+        if env is None:
+            return None
+        return maybe_make_env(own_envs(env, settings), 0)
 
     def _optional_parameters(self) -> dict[str, Any]:
         return {name: state for name, state in self.get_parameters().items() if name.startswith("adversary")}

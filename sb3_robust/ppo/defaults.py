@@ -50,7 +50,10 @@ NOTHING_DRAWN = _NothingDrawn()
 
 def why_no_own_policy(policy: object, observation_space: spaces.Space, policy_kwargs: Mapping[str, Any]) -> str | None:
     """Why ``HistoryPolicy`` cannot stand for the policy that is asked for, or None if it can."""
-    parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
+    if isinstance(observation_space, spaces.Dict):
+        parts = list(observation_space.values())
+    else:
+        parts = [observation_space]
     if any(map(is_image_space, parts)):
         return "do not support images. Stack those with VecFrameStack"
     is_default = policy in ("MlpPolicy", "MultiInputPolicy", ActorCriticPolicy, MultiInputActorCriticPolicy)
@@ -72,7 +75,10 @@ def defaults_for(
 ) -> dict[str, Any]:
     """:param given: The constructor's arguments."""
     ranges = given["ranges"]
-    defaults = dict(WITHOUT_RANGES) if ranges is None else WITH_RANGES | {"n_steps": steps_of_each(n_envs)}
+    if ranges is None:
+        defaults = dict(WITHOUT_RANGES)
+    else:
+        defaults = WITH_RANGES | {"n_steps": steps_of_each(n_envs)}
     if ranges is NOTHING_DRAWN:
         defaults["privileged_critic"] = False
     if given["rollout_buffer_class"] is not None:

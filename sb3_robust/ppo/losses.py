@@ -219,7 +219,10 @@ def differentiate_value_loss(
         old_value = old_values[batch[row]]
         change = critic.outputs[row, 0] - old_value
         error = old_value + min(max(change, -clip_range), clip_range) - returns[batch[row]]
-        critic.outputs[row, 0] = 2 * vf_coef * share * error if abs(change) <= clip_range else 0.0
+        if abs(change) <= clip_range:
+            critic.outputs[row, 0] = 2 * vf_coef * share * error
+        else:
+            critic.outputs[row, 0] = 0.0
         loss += share * error * error
     backward(critic, gradient, len(batch))
     return loss

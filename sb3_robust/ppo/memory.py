@@ -41,7 +41,10 @@ class Memory:
     def at_start(self, features: th.Tensor) -> th.Tensor:
         """Changes and actions are 0, and an observation's trace is the first observation."""
         no_action = features.new_zeros((features.shape[0], self.n_action_features))
-        before = th.zeros_like(features) if self.keeps_changes else features
+        if self.keeps_changes:
+            before = th.zeros_like(features)
+        else:
+            before = features
         parts = [before] * self.history + [no_action] * self.history
         parts += [features] * len(self.spans) + [no_action] * len(self.spans)
         return th.cat([features[:, :0], *parts], dim=1)

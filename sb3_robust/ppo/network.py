@@ -131,7 +131,10 @@ def _through_activation(network: Network, layer: int, errors: np.ndarray, n_rows
         sums = spread(0.0)
         for row in range(n_rows):
             outputs = load(network.hidden[layer], row, column)
-            slopes = spread(1.0) - outputs * outputs if network.is_tanh else outputs > spread(0.0)
+            if network.is_tanh:
+                slopes = spread(1.0) - outputs * outputs
+            else:
+                slopes = outputs > spread(0.0)
             error = load(errors, row, column) * slopes
             store(errors, row, column, error)
             sums = sums + error

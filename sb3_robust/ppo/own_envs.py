@@ -80,9 +80,10 @@ def randomize_in_place(env: VecEnv, ranges: RangesByName, adversary: float) -> N
     if isinstance(inner, DummyVecEnv):
         inner.envs[:] = [randomized(each, ranges, adversary) for each in inner.envs]
         return
-    errors = (
-        call_on_wrappers(inner, partial(_randomize_within, ranges, adversary)) if isinstance(inner, Workers) else []
-    )
+    if isinstance(inner, Workers):
+        errors = call_on_wrappers(inner, partial(_randomize_within, ranges, adversary))
+    else:
+        errors = []
     if len(errors) < env.num_envs:
         raise ValueError(
             f"The ranges cannot reach the environments of this {type(inner).__name__}. Pass the function that makes "
@@ -147,7 +148,11 @@ def _made_anew(make_env: MakeEnv, settings: EnvSettings) -> VecEnv:
     n_jobs = 1
     if n_envs != 1:
         n_envs, n_jobs = counts_for(make, n_envs, settings.n_jobs)
-    env = DummyVecEnv([make] * n_envs) if n_jobs == 1 else ParallelEnvs([make] * n_envs, n_jobs)
+    env: VecEnv
+    if n_jobs == 1:
+        env = DummyVecEnv([make] * n_envs)
+    else:
+        env = ParallelEnvs([make] * n_envs, n_jobs)
     env.seed()  # Copies of one Simulator would otherwise draw alike. A model's seed takes its place.
     return env
 
@@ -159,7 +164,9 @@ def own_envs(source: EnvSource, settings: EnvSettings) -> str | gym.Env | VecEnv
     if not (is_factory or isinstance(source, str | gym.Env | VecEnv)):
         return source  # type: ignore[return-value]
     if isinstance(source, VecEnv):
-        n_jobs = len(source.unwrapped.shares) if isinstance(source.unwrapped, ParallelEnvs) else 1
+        n_jobs = 1
+        if isinstance(source.unwrapped, ParallelEnvs):
+            n_jobs = len(source.unwrapped.shares)
         if settings.n_envs not in (None, source.num_envs) or settings.n_jobs not in (1, n_jobs):
             raise ValueError(
                 f"env is a VecEnv of {source.num_envs}, which is used as it is. Leave out n_envs and n_jobs, or pass "
@@ -198,14 +205,21 @@ def plain_ranges(ranges: RangesByName) -> dict[str, tuple[float | str, ...]]:
 
 
 def checked_count(name: str, value: int | None) -> int | None:
-    return None if value is None else validation.whole_number(name, value, 1, MOST_ENVS)
+    if value is None:
+        return None
+    return validation.whole_number(name, value, 1, MOST_ENVS)
 
 
 def range_names_in(env: VecEnv) -> list[str] | None:
     """Those that the environments draw from, or None unless all have the same."""
-    draws = env.env_method("_privileged_draw") if has_method(env, "_privileged_draw") else []
+    if has_method(env, "_privileged_draw"):
+        draws = env.env_method("_privileged_draw")
+    else:
+        draws = []
     names = [[name for name, _ in draw] for draw in draws]
-    return names[0] if names and all(each == names[0] for each in names) else None
+    if names and all(each == names[0] for each in names):
+        return names[0]
+    return None
 
 
 def draws_in(env: VecEnv, names: list[str], indices: list[int] | None = None) -> np.ndarray:

@@ -37,7 +37,8 @@ def why_no_plain_mlp(policy: ActorCriticPolicy) -> str | None:
         return "gSDE and MultiBinary actions are not compiled"
     for hidden in (policy.mlp_extractor.policy_net, policy.mlp_extractor.value_net):
         kinds = [type(layer) for layer in hidden]
-        if kinds not in ([nn.Linear, activation] * (len(kinds) // 2) for activation in (nn.Tanh, nn.ReLU)):
+        n_layers = len(kinds) // 2
+        if kinds != [nn.Linear, nn.Tanh] * n_layers and kinds != [nn.Linear, nn.ReLU] * n_layers:
             return "only linear layers with Tanh or ReLU are compiled"
     if not _layers_fit(policy):
         return "the policy's layers have been replaced by others"
@@ -99,7 +100,11 @@ def rows_of(policy: ActorCriticPolicy, inputs: Batch) -> np.ndarray:
     if isinstance(inputs, np.ndarray) and inputs.dtype.kind == "f" and is_flat:
         return np.ascontiguousarray(inputs, np.float32).reshape(len(inputs), -1)
     tensors = obs_as_tensor(inputs, policy.device)
-    features = policy.rows_of(tensors) if isinstance(policy, HistoryPolicy) else policy.extract_features(tensors)
+    features: th.Tensor | tuple[th.Tensor, th.Tensor]
+    if isinstance(policy, HistoryPolicy):
+        features = policy.rows_of(tensors)
+    else:
+        features = policy.extract_features(tensors)
     rows = features[0] if isinstance(features, tuple) else features
     return np.ascontiguousarray(rows.cpu().numpy())
 
@@ -156,7 +161,9 @@ def _copy_of(
 
 
 def log_std_in(policy: ActorCriticPolicy) -> th.Tensor | None:
-    return policy.log_std if isinstance(policy.action_space, spaces.Box) else None
+    if isinstance(policy.action_space, spaces.Box):
+        return policy.log_std
+    return None
 
 
 def actor_of(policy: ActorCriticPolicy, max_rows: int) -> Actor:
@@ -182,7 +189,9 @@ def _action_terms(policy: ActorCriticPolicy) -> np.ndarray:
     space = policy.action_space
     if not isinstance(space, spaces.Box):
         return np.zeros((8, 0), np.float32)
-    scaling = policy.action_scaling if isinstance(policy, HistoryPolicy) else None
+    scaling = None
+    if isinstance(policy, HistoryPolicy):
+        scaling = policy.action_scaling
     scaling = scaling or ActionScaling(space, is_unit=False, centres_memory=False)
     terms = [scaling.low, scaling.high, scaling.centre, scaling.half_range, scaling.memory_offset, scaling.memory_gain]
     return np.array([*(each.numpy() for each in terms), space.low.ravel(), space.high.ravel()], np.float32)

@@ -36,7 +36,11 @@ def actions_for_env(policy: ActorCriticPolicy, actions: th.Tensor) -> np.ndarray
 def _features_of(observations: PyTorchObs, parts: Parts) -> list[th.Tensor]:
     features = []
     for key, space in parts.items():
-        part = observations[key] if isinstance(observations, dict) and key is not None else observations
+        part: PyTorchObs
+        if isinstance(observations, dict) and key is not None:
+            part = observations[key]
+        else:
+            part = observations
         encoded = preprocess_obs(part, space)
         assert isinstance(encoded, th.Tensor)
         features.append(encoded.reshape(encoded.shape[0], -1))
@@ -147,7 +151,10 @@ class HistoryPolicy(ActorCriticPolicy):
     def _build_mlp_extractor(self) -> None:
         self.past_width = self.memory.width
         self.row_width = self.features_dim + self.past_width + self.n_ranges
-        actor_width = self.row_width if self.is_adversary else self.memory.n_features + self.past_width
+        if self.is_adversary:
+            actor_width = self.row_width
+        else:
+            actor_width = self.memory.n_features + self.past_width
         self.mlp_extractor = _SplitExtractor(
             actor_width, self.row_width, net_arch=self.net_arch, activation_fn=self.activation_fn, device=self.device
         )
@@ -291,7 +298,10 @@ class HistoryPolicy(ActorCriticPolicy):
             return super().predict(observation, state, episode_start, deterministic)
         self.set_training_mode(False)
         observations, is_batch = self.obs_to_tensor(observation)
-        first_part = next(iter(observations.values())) if isinstance(observations, dict) else observations
+        if isinstance(observations, dict):
+            first_part = next(iter(observations.values()))
+        else:
+            first_part = observations
         memory, starts = self._checked_memory(state, episode_start, len(first_part))
         with th.no_grad():
             chosen, memory = self.act(observations, memory, starts, deterministic)
@@ -334,12 +344,17 @@ class HistoryPolicy(ActorCriticPolicy):
         return obs
 
     def _scaled(self, rows: th.Tensor) -> th.Tensor:
-        return rows if self.input_scaling is None else self.input_scaling(rows)
+        if self.input_scaling is None:
+            return rows
+        return self.input_scaling(rows)
 
     def _distribution_of(self, rows: th.Tensor) -> Distribution:
         # The adversary may be asked without all that it sees in training.
         lacking = max(self.mlp_extractor.actor_width - rows.shape[1], 0)
-        inputs = th.nn.functional.pad(self._scaled(rows), (0, lacking)) if lacking else self._scaled(rows)
+        if lacking:
+            inputs = th.nn.functional.pad(self._scaled(rows), (0, lacking))
+        else:
+            inputs = self._scaled(rows)
         return self._get_action_dist_from_latent(self.mlp_extractor.forward_actor(inputs))
 
     def values_of(self, rows: th.Tensor) -> th.Tensor:
@@ -351,16 +366,18 @@ class HistoryPolicy(ActorCriticPolicy):
             raise ValueError(f"The critic takes rows of {self.row_width} entries, with any memory and draw.")
         return self.value_net(self.mlp_extractor.forward_critic(self._scaled(rows)))
 
-    def extract_features(
+    def extract_features(  # type: ignore[override]
         self, obs: PyTorchObs, features_extractor: object = None
-    ) -> th.Tensor | tuple[th.Tensor, th.Tensor]:  # type: ignore[override]
+    ) -> th.Tensor | tuple[th.Tensor, th.Tensor]:
         """
         :param obs: Observations, or rows.
         :param features_extractor: Ignored.
         :return: The scaled inputs of the actor and the critic.
         """
         inputs = self._scaled(self.rows_of(obs))
-        return inputs if self.share_features_extractor else (inputs, inputs)
+        if self.share_features_extractor:
+            return inputs
+        return (inputs, inputs)
 
     def get_distribution(self, obs: PyTorchObs) -> Distribution:
         """

@@ -57,7 +57,8 @@ class _Part:
         [group] = self._optimizer.param_groups
         betas = (float(group["betas"][0]), float(group["betas"][1]))
         self._count += 1
-        adam_step(*self._flat, scale, float(group["lr"]), betas, float(group["eps"]), self._count)  # type: ignore[call-arg]
+        values, gradient, means, squares = self._flat
+        adam_step(values, gradient, means, squares, scale, float(group["lr"]), betas, float(group["eps"]), self._count)
 
     def write_back(self) -> None:
         """Into the torch tensors and their optimizer, so that either can go on from the other."""

@@ -1,6 +1,7 @@
 """How RobustPPO fills its rollout buffer: by real steps, and by compiled ones while no callback has work."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_robust.base.parallel_envs import ParallelEnvs
 from sb3_robust.base.robust_model import RobustModel
-from sb3_robust.base.shared_adversary import STEPS_BETWEEN_AIMS, SharedAdversary
+from sb3_robust.base.shared_adversary import STEPS_BETWEEN_HARD_POINTS, SharedAdversary
 from sb3_robust.base.statistics import checkpoint_of
 from sb3_robust.base.vec_env_step import UNCLIPPED_REWARDS, SteppedEnv
 from sb3_robust.common.classes import has_own_methods
@@ -76,13 +77,17 @@ class RobustRollouts(RobustModel, PPO):
     @property
     def _adversarys_share(self) -> float:
         """Of the steps played in training."""
-        return self.contamination if self.uncertainty_set == ActionSet.name else 0.0
+        if self.uncertainty_set == ActionSet.name:
+            return self.contamination
+        return 0.0
 
     @property
     def _policy_of_rows(self) -> HistoryPolicy | None:
         """The policy, if the buffer holds its rows in place of observations."""
         policy = self.policy
-        return policy if isinstance(policy, HistoryPolicy) and policy.takes_rows else None
+        if isinstance(policy, HistoryPolicy) and policy.takes_rows:
+            return policy
+        return None
 
     def _follow_ranges(self) -> None:
         """Let the critic see the ranges that the environments now have."""
@@ -140,9 +145,9 @@ class RobustRollouts(RobustModel, PPO):
             rollout_buffer.rewards += weight_of_worst * worst
         estimate_returns(rollout_buffer, last_values, self._last_episode_starts, is_quick)
 
-        has_passed_mark = self.num_timesteps % STEPS_BETWEEN_AIMS < n_rollout_steps * env.num_envs
+        has_passed_mark = self.num_timesteps % STEPS_BETWEEN_HARD_POINTS < n_rollout_steps * env.num_envs
         if self._shared_adversary and has_passed_mark:
-            self._shared_adversary.take_aim(env, self.logger, run.compiled.draws if run.compiled else None)
+            self._shared_adversary.update(env, self.logger, run.compiled.draws if run.compiled else None)
         self._record_values(rollout_buffer, worst)
         if not self._is_learning:
             self._end_run()
@@ -159,7 +164,10 @@ class RobustRollouts(RobustModel, PPO):
             if self.policy.normalize and not are_rewards_scaled:
                 returns = self._running_returns.through(buffer, self._last_episode_starts, self.gamma)
             learn_scales(self.policy, self.adversary, buffer, returns)
-        last_rows = run.start.rows if run.compiled else self._as_rows(self._inputs(run))
+        if run.compiled:
+            last_rows = run.start.rows
+        else:
+            last_rows = self._as_rows(self._inputs(run))
         return find_values(self.policy, buffer, cuts, last_rows, is_quick)
 
     @property
@@ -170,7 +178,10 @@ class RobustRollouts(RobustModel, PPO):
 
     def _record_values(self, buffer: RolloutBuffer, worst: float) -> None:
         normalizer = self.get_vec_normalize_env()
-        self._reward_scale = 1.0 if normalizer is None else normalizer.unnormalize_reward(np.ones(1)).item()
+        if normalizer is None:
+            self._reward_scale = 1.0
+        else:
+            self._reward_scale = normalizer.unnormalize_reward(np.ones(1)).item()
         scale = self._value_scale
         self._start_values.extend((scale * buffer.values[buffer.episode_starts > 0]).tolist())
         if self._start_values:
@@ -291,7 +302,9 @@ class RobustRollouts(RobustModel, PPO):
         if not run.choice.allows(callback, obstacle):
             return
         env = run.stepped.venv
-        normalizer = env if type(env) is VecNormalize and not has_own_methods(env) else None
+        normalizer = None
+        if type(env) is VecNormalize and not has_own_methods(env):
+            normalizer = env
         compiled: CompiledRollout | ParallelRollout
         try:
             layout_of(self.policy)
@@ -316,7 +329,11 @@ class RobustRollouts(RobustModel, PPO):
         agent = actor_of(self.policy, self.n_envs)
         shape = (n_steps, self.n_envs, self.rollout_buffer.action_dim)
         is_gaussian = isinstance(self.action_space, spaces.Box)
-        draw_noise = self._generator.standard_normal if is_gaussian else self._generator.random
+        draw_noise: Callable[[tuple[int, ...]], np.ndarray]
+        if is_gaussian:
+            draw_noise = self._generator.standard_normal
+        else:
+            draw_noise = self._generator.random
         noise = draw_noise(shape)
         if not self._adversarys_share:
             return Players(agent, agent, np.zeros(shape[:2], dtype=bool), noise, noise)
@@ -357,7 +374,10 @@ class RobustRollouts(RobustModel, PPO):
         """All but the values."""
         steps = slice(buffer.pos, buffer.pos + len(record.rewards))
         holds_discrete_observations = self._policy_of_rows is None and len(layout.n_values) > 0
-        seen = record.observations if holds_discrete_observations else record.rows
+        if holds_discrete_observations:
+            seen = record.observations
+        else:
+            seen = record.rows
         buffer.observations[steps] = seen[:-1].reshape(buffer.observations[steps].shape)
         buffer.actions[steps] = record.actions
         buffer.rewards[steps] = record.rewards

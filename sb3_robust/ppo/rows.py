@@ -85,7 +85,10 @@ def start_row(layout: Layout, positions: np.ndarray, row: np.ndarray) -> None:
 def _write_history(latest: np.ndarray, count: int, before: np.ndarray, row: np.ndarray) -> None:
     """``latest`` comes first, and the others move back."""
     for entry in range(count * len(latest)):
-        row[entry] = latest[entry] if entry < len(latest) else before[entry - len(latest)]
+        if entry < len(latest):
+            row[entry] = latest[entry]
+        else:
+            row[entry] = before[entry - len(latest)]
 
 
 @inline

@@ -89,7 +89,9 @@ class InputScaling(RunningMoments):
         width = min(rows.shape[1], len(self.mean))
         means, factors, limits = (each[:width] for each in self.terms())
         scores = th.minimum(th.maximum((rows[:, :width] - means) * factors, -limits), limits)
-        return th.cat([scores, rows[:, width:]], dim=1) if width < rows.shape[1] else scores
+        if width < rows.shape[1]:
+            return th.cat([scores, rows[:, width:]], dim=1)
+        return scores
 
 
 class RewardScaling(RunningMoments):
@@ -145,7 +147,10 @@ class ActionScaling(nn.Module):
         else:
             terms = {"low": low, "high": high, "centre": zeros, "half_range": ones}
         origin = middle if centres_memory else zeros
-        size = half_range if centres_memory else np.maximum(abs(low), abs(high))
+        if centres_memory:
+            size = half_range
+        else:
+            size = np.maximum(abs(low), abs(high))
         size = np.where(size > 0, size, 1.0)
         terms["memory_offset"] = (terms["centre"] - origin) / size
         terms["memory_gain"] = terms["half_range"] / size

@@ -71,7 +71,9 @@ def _evaluate(open_model: Callable[[], object], shifts: Shifts, scoring: Scoring
                 figures[label] = row["mean"]
                 figures[f"worst_{label}"] = row["worst"]
         unknown = unknown_keys([scorer])
-        problem = unknown_keys_in_words(unknown, scorer.keys_of_infos()) if unknown else ""
+        problem = ""
+        if unknown:
+            problem = unknown_keys_in_words(unknown, scorer.keys_of_infos())
     return _Evaluation(figures, curve, problem)
 
 
@@ -140,7 +142,10 @@ class RobustnessCallback(BaseCallback):
         self._scoring = Scoring(
             n_eval_episodes, seed, max_episode_steps, True, success, already_wrapped, False, costs=checked_costs(costs)
         )
-        self._path = None if best_model_save_path is None else Path(best_model_save_path, "best_robust_model.zip")
+        if best_model_save_path is None:
+            self._path = None
+        else:
+            self._path = Path(best_model_save_path, "best_robust_model.zip")
         # Where copies share an engine, scoring beside them would disturb the episodes that are being trained on.
         self._needs_a_process = not self._shifts.are_envs_independent
         self._problem: str | None = None

@@ -1,7 +1,7 @@
 """Several policies on the same points and episodes: which is best, and whether that is beyond the noise."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -131,7 +131,10 @@ class Comparison:
             for figure in ("worst", "mean"):
                 columns = [figure, f"{figure}_low", f"{figure}_high"]
                 is_first = name not in self.gains.index
-                gain = "" if is_first else with_interval(*self.gains.loc[name, columns])
+                if is_first:
+                    gain = ""
+                else:
+                    gain = with_interval(*self.gains.loc[name, columns])
                 cells[f"{figure} gain over {self.table.index[0]}"] = gain
         if len(self.outcomes):
             for label, (at_worst, overall) in outcomes_in_cells(self.outcomes.loc[name]).iterrows():
@@ -304,7 +307,9 @@ def comparison_of(scorers: Scorers) -> Comparison:
 
     by_run = pd.DataFrame(runs)
     by_name = _table_by_name(by_run, tables)
-    best = by_name["worst"].idxmax() if by_name["worst"].notna().any() else None
+    best = None
+    if by_name["worst"].notna().any():
+        best = by_name["worst"].idxmax()
     replays = {}
     for name in by_name.index:
         lowest = min((key for key in scorers if key[0] == name), key=lambda key: rank(worst[key].mean))
@@ -380,7 +385,10 @@ def compare(
     if not isinstance(policies, Mapping) or not policies or not all(map(_models_of, policies.values())):
         raise ValueError('policies must be a dict from names to policies, like {"rule": rule, "PPO": [first, second]}.')
     shifts = read_shifts(env_maker(env), perturbation, levels, ranges, relative, points)
-    n_episodes = shifts.default_episodes if n_eval_episodes is None else n_eval_episodes
+    if n_eval_episodes is None:
+        n_episodes = shifts.default_episodes
+    else:
+        n_episodes = n_eval_episodes
     scoring = Scoring(
         n_episodes, seed, max_episode_steps, deterministic, success, already_wrapped, search, costs=checked_costs(costs)
     )
@@ -391,7 +399,7 @@ def compare(
 
 
 def compare_under(
-    named: Mapping[str, list[Policy]], shifts: Shifts, scoring: Scoring, n_jobs: int, progress_bar: bool
+    named: Mapping[str, Sequence[Policy]], shifts: Shifts, scoring: Scoring, n_jobs: int, progress_bar: bool
 ) -> Comparison:
     n_episodes = most_episodes(shifts, scoring) * sum(map(len, named.values()))
     with ExitStack() as stack:

@@ -3,11 +3,13 @@
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import PolicyPredictor
 
 from sb3_robust.base.layers import NORMALIZE
 from sb3_robust.base.online.online_model import OnlineModel
@@ -34,7 +36,7 @@ from sb3_robust.robustness.scoring import Episode, Scoring
 from sb3_robust.robustness.viewing import View
 
 
-def _greedy(model: Any, env: gym.Env, source: MaskSource | None) -> Greedy | None:
+def _greedy(model: object, env: gym.Env, source: MaskSource | None) -> Greedy | None:
     """None unless the model's ``predict`` is known to be just that."""
     if isinstance(model, Solution) and type(model).predict is Solution.predict and model.actions_by_step is None:
         if (model.observation_space, model.action_space) != (env.observation_space, env.action_space):
@@ -47,7 +49,9 @@ def _greedy(model: Any, env: gym.Env, source: MaskSource | None) -> Greedy | Non
     policy = model.policy
     is_plain = type(policy) in model.policy_aliases.values() and not has_own_methods(policy)
     fits = (policy.observation_space, policy.action_space) == (env.observation_space, env.action_space)
-    return policy.greedy() if is_plain and fits and (source is not None or not policy.is_masked) else None
+    if is_plain and fits and (source is not None or not policy.is_masked):
+        return policy.greedy()
+    return None
 
 
 def _z_scores(model: object, view: View, env: gym.Env, source: MaskSource | None) -> ZScores:
@@ -66,11 +70,13 @@ def _z_scores(model: object, view: View, env: gym.Env, source: MaskSource | None
     return ZScores(means, deviations, float(view.seeing[0].settings["limit"]))
 
 
-def pilot_of(model: Any, view: View, env: gym.Env, n_envs: int) -> Pilot:
+def pilot_of(model: PolicyPredictor, view: View, env: gym.Env, n_envs: int) -> Pilot:
     """Or a ``StepwiseOnlyError``."""
     scores = _z_scores(model, view, env, mask_source(env, masking_of(model)))
-    layout = layout_of(model.policy)
-    return Pilot.of(actor_of(model.policy, n_envs), layout, scores)
+    assert isinstance(model, BaseAlgorithm)
+    policy = cast(ActorCriticPolicy, model.policy)  # layout_of refuses any other.
+    layout = layout_of(policy)
+    return Pilot.of(actor_of(policy, n_envs), layout, scores)
 
 
 def _check_monitors(handover: Handover) -> None:
@@ -82,7 +88,7 @@ def _check_monitors(handover: Handover) -> None:
 class CompiledPlayer:
     """Plays where even the environment's own step is compiled. Any method may raise a ``StepwiseOnlyError``."""
 
-    def __init__(self, model: object, scoring: Scoring) -> None:
+    def __init__(self, model: PolicyPredictor, scoring: Scoring) -> None:
         self._model = model
         self._scoring = scoring
         self._pilot: Pilot | None = None

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,6 +14,7 @@ from sb3_robust.common import validation
 from sb3_robust.common.files import csv_of_frame, write_bytes
 from sb3_robust.robustness.idle import idle_names
 from sb3_robust.robustness.plots import plot_curves
+from sb3_robust.robustness.policies import Policy
 from sb3_robust.robustness.scorer import Scorer
 from sb3_robust.robustness.scoring import Scoring, Success
 from sb3_robust.robustness.shifts import at_levels
@@ -69,11 +69,19 @@ class RobustnessCurve:
     is_idle: bool
 
     def __str__(self) -> str:
-        is_exact, n_episodes, doubtful = ~np.isnan(self.exact_means), self.returns.shape[1], []
-        how = "exact" if is_exact.all() else f"of {n_episodes} episodes, with its {100 * self.confidence:g}% interval"
+        is_exact = ~np.isnan(self.exact_means)
+        n_episodes = self.returns.shape[1]
+        doubtful = []
+        if is_exact.all():
+            how = "exact"
+        else:
+            how = f"of {n_episodes} episodes, with its {100 * self.confidence:g}% interval"
         lines = [f"Mean return at each level of {self.perturbation}, {how}"]
         for place, row in enumerate(self.table.itertuples()):
-            successes = "" if np.isnan(row.success_rate) else f", and {row.success_rate:.0%} succeed"
+            if np.isnan(row.success_rate):
+                successes = ""
+            else:
+                successes = f", and {row.success_rate:.0%} succeed"
             lines.append(f"  {row.level:g}: {with_interval(row.mean, row.low, row.high)}{successes}")
             if not is_exact[place] and _rests_on_rare_episodes(self.returns[place]):
                 doubtful.append(f"{row.level:g}")
@@ -128,7 +136,7 @@ def curve_of(scorer: Scorer, name: str, levels: list[float], confidence: float =
 
 
 def robustness_curve(
-    model: Any,
+    model: Policy,
     env: EnvSource,
     perturbation: Perturb,
     levels: Iterable[float],
@@ -164,7 +172,8 @@ def robustness_curve(
     :return: The returns, with their means and intervals.
     """
     scoring = Scoring(n_eval_episodes, seed, max_episode_steps, deterministic, success, already_wrapped)
-    confidence, checked = validation.fraction("confidence", confidence), checked_levels(levels).tolist()
+    confidence = validation.fraction("confidence", confidence)
+    checked = checked_levels(levels).tolist()
     name = name_of_perturbation(perturbation)
     shifts = at_levels(env_maker(env), {name: (perturbation, checked)})
     bar = tqdm(total=len(shifts.points) * scoring.n_episodes, unit="episode", disable=not progress_bar)

@@ -30,7 +30,10 @@ def _named_columns(named: Iterable[int | str], columns: list[str], kind: str) ->
         if not found:
             raise ValueError(f"There is no {kind} {given!r} to draw. There are {columns[:20]}.")
         for name in found:
-            labels[name] = named[given] if isinstance(named, Mapping) else name.replace("_", " ", 1)
+            if isinstance(named, Mapping):
+                labels[name] = named[given]
+            else:
+                labels[name] = name.replace("_", " ", 1)
     return labels
 
 

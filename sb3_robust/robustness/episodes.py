@@ -42,7 +42,10 @@ class EpisodePlayer:
         self._pool = pool
         self._scoring = scoring
         self._deterministic = deterministic
-        self._copies = None if _keeps_no_memory_of_its_own(model) else FreshCopies(model)
+        if _keeps_no_memory_of_its_own(model):
+            self._copies = None
+        else:
+            self._copies = FreshCopies(model)
         self._may_compile = deterministic and self._copies is None and not isinstance(model, Rule)
         self._compiled = CompiledPlayer(model, scoring)
         self._may_pilot = self._may_compile

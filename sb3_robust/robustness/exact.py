@@ -23,12 +23,16 @@ def mdp_of(env: gym.Env, model: PolicyPredictor) -> FiniteMDP | None:
     """The MDP in which this model plays as it does in the environment, if there is one."""
     if not hasattr(env.unwrapped, "P") or is_recurrent(model) or not getattr(model, "has_table", True):
         return None
-    use_masking, has_masks = masking_of(model), env.has_wrapper_attr("action_masks")
+    use_masking = masking_of(model)
+    has_masks = env.has_wrapper_attr("action_masks")
     model_is_masked = use_masking or (use_masking is None and has_masks)
     # An MDP has one set of legal actions, for the model and for the perturbations alike.
     for layer in layers_of(env):
         if isinstance(layer, ActionPerturbation) and not isinstance(env.unwrapped, TableEnv):
-            layer_is_masked = (has_masks or model_is_masked) if layer.use_masking is None else layer.use_masking
+            if layer.use_masking is None:
+                layer_is_masked = has_masks or model_is_masked
+            else:
+                layer_is_masked = layer.use_masking
             if layer_is_masked != model_is_masked:
                 return None
     try:
@@ -46,4 +50,6 @@ def policy_to_score(model: PolicyPredictor) -> Any:
 def exact_return(model: PolicyPredictor, env: gym.Env, cap: int) -> float | None:
     """The mean return of an episode of at most so many steps, or None if there is no transition table."""
     mdp = mdp_of(env, model)
-    return None if mdp is None else episode_return(mdp, policy_to_score(model), min(cap, mdp.max_episode_steps or cap))
+    if mdp is None:
+        return None
+    return episode_return(mdp, policy_to_score(model), min(cap, mdp.max_episode_steps or cap))

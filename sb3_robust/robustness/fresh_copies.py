@@ -81,7 +81,9 @@ def _globals_of(function: FunctionType) -> list[_Variable]:
 def state_of(generator: Generator) -> object:
     if isinstance(generator, np.random.BitGenerator):
         return generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return generator.get_state()
 
 
 def _set_state(generator: Generator, state: object) -> None:

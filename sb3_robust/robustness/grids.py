@@ -85,7 +85,9 @@ class RobustnessGrid:
         return point_in_words(self._replay.worst_point, self._shifts.ranges, self.table)
 
     def __str__(self) -> str:
-        searched = f" and {self.n_searched:,} more of a search" if self.n_searched else ""
+        searched = ""
+        if self.n_searched:
+            searched = f" and {self.n_searched:,} more of a search"
         worst = with_interval(self.worst_return, *self.worst_interval)
         sentences = [
             f"Worst return over {len(self.table):,} points{searched}, with its 95% interval: {worst}, "

@@ -40,8 +40,12 @@ def rate_of(samples: np.ndarray) -> Estimate:
     """Clopper and Pearson's interval. Samples that are shares vary less than 0 and 1, so it holds for those too."""
     n_successes = float(samples.sum())
     n_failures = len(samples) - n_successes
-    low = stats.beta.ppf(0.025, n_successes, n_failures + 1) if n_successes > 0 else 0.0
-    high = stats.beta.ppf(0.975, n_successes + 1, n_failures) if n_failures > 0 else 1.0
+    low = 0.0
+    if n_successes > 0:
+        low = stats.beta.ppf(0.025, n_successes, n_failures + 1)
+    high = 1.0
+    if n_failures > 0:
+        high = stats.beta.ppf(0.975, n_successes + 1, n_failures)
     return Estimate(n_successes / len(samples), float(low), float(high))
 
 

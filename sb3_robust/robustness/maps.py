@@ -37,7 +37,8 @@ def _layout(core: gym.Env, passenger: int, destination: int) -> _Layout:
     if isinstance(core, CliffWalkingEnv):
         marks = np.full(core.shape, "")
         marks[-1] = "C"
-        marks[-1, 0], marks[-1, -1] = "S", "G"
+        marks[-1, 0] = "S"
+        marks[-1, -1] = "G"
         return _Layout(np.arange(marks.size).reshape(marks.shape), marks, "↑→↓←", [])
     if isinstance(core, TaxiEnv):
         if passenger not in range(5) or destination not in range(4) or passenger == destination:
@@ -61,7 +62,10 @@ def _mdp_for(agent: Any, env: gym.Env) -> FiniteMDP:
 def _values_and_actions(agent: Any, mdp: FiniteMDP) -> tuple[np.ndarray, np.ndarray, str]:
     """Also says what the values are. A policy with a horizon is drawn at its first step."""
     if hasattr(agent, "predict_values"):
-        masks = {} if mdp.action_mask.all() else {"action_masks": mdp.action_mask}
+        if mdp.action_mask.all():
+            masks = {}
+        else:
+            masks = {"action_masks": mdp.action_mask}
         actions = probabilities_of(agent, mdp).argmax(axis=1)
         return agent.predict_values(np.arange(mdp.n_states), **masks), actions, "value"
     scored = evaluate(mdp, agent, contamination=0)

@@ -48,12 +48,14 @@ class RobustnessMargin:
             rows[each.name] = {
                 "nominal": f"{each.nominal:.4g}",
                 "given": f"{each.low:.4g} to {each.high:.4g}",
-                "held": "{:.4g} to {:.4g}".format(*self.ranges[each.name]),
+                "held": " to ".join(f"{end:.4g}" for end in self.ranges[each.name][:2]),
                 "first failure": f"{self.first_failure[each.name]:.4g}",
             }
         table = pd.DataFrame(rows).T.to_string(col_space=16)
         n_more = len(self._given) - len(rows)
-        return f"{table}\nmargin.ranges has {n_more} more." if n_more else table
+        if n_more:
+            return f"{table}\nmargin.ranges has {n_more} more."
+        return table
 
     def __str__(self) -> str:
         if self.first_failure is None:

@@ -42,7 +42,9 @@ def check_keys_are_held(scorers: Sequence[Scorer]) -> None:
 
 
 def unknown_keys_in_words(unknown: Iterable[str], known: list[str]) -> str:
-    held = f"The infos hold {known[:_MOST_KEYS_IN_WORDS]}." if known else "The infos are empty."
+    held = "The infos are empty."
+    if known:
+        held = f"The infos hold {known[:_MOST_KEYS_IN_WORDS]}."
     return (
         f"No info of any episode holds the key {', '.join(map(repr, unknown))}, which success or costs names. {held} "
         "Check its spelling, or have the environment give it at every step."
@@ -79,6 +81,9 @@ def outcomes_in_cells(outcomes: pd.DataFrame) -> pd.DataFrame:
     """As text, with a column for the worst point and one for the whole."""
     rows = {}
     for name, figures in zip(outcomes.index, outcomes[COLUMNS].to_numpy().tolist(), strict=True):
-        label = "success rate" if name == SUCCESS_RATE else f"{name} in an episode"
+        if name == SUCCESS_RATE:
+            label = "success rate"
+        else:
+            label = f"{name} in an episode"
         rows[label] = [_cell(name, Estimate(*figures[:3])), _cell(name, Estimate(*figures[3:]))]
     return pd.DataFrame(list(rows.values()), index=list(rows), columns=["at the worst point", "over the ranges"])

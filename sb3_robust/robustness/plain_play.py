@@ -99,7 +99,10 @@ class EpisodeInPlay:
         if self._steps is None:
             return self.env.step(action)
         seen, chosen = copy.deepcopy((self.observation, action))  # Either may be changed in place.
-        earned = 0.0 if self._monitor is None else self._earned_under(self._monitor)
+        if self._monitor is None:
+            earned = 0.0
+        else:
+            earned = self._earned_under(self._monitor)
         result = self.env.step(action)
         _, reward, terminated, truncated, info = result
         if self._monitor is not None:

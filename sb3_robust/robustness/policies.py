@@ -86,7 +86,10 @@ def _looked_up(choices: Mapping[Any, Any], env: gym.Env) -> Rule:
     """Where the environment has no table, a policy's labels must be its observations and actions."""
 
     def look_up(observation: Any) -> Any:
-        state = tuple(np.ravel(observation).tolist()) if np.size(observation) > 1 else np.ravel(observation).item()
+        if np.size(observation) > 1:
+            state = tuple(np.ravel(observation).tolist())
+        else:
+            state = np.ravel(observation).item()
         if state not in choices:
             raise ValueError(
                 f"The policy has no state with the label {state!r}. Write its table in the environment's own numbers."
@@ -144,7 +147,9 @@ def _for_plan(plan: Any, env: gym.Env) -> Player:
     mdp = _table_of(env)
     can_predict = hasattr(plan, "predict")
     if mdp is not None:
-        return plan if can_predict and not speaks_otherwise(plan, mdp) else _tabulated(plan, mdp)
+        if can_predict and not speaks_otherwise(plan, mdp):
+            return plan
+        return _tabulated(plan, mdp)
     if can_predict and plan.labels.states is None:
         return plan
     if getattr(plan, "actions_by_step", None) is not None or isinstance(env.observation_space, spaces.Box):
@@ -179,7 +184,9 @@ def _for_table(policy: object, env: gym.Env) -> Player:
 
 def as_player(policy: Any, env: gym.Env) -> Any:
     """A :class:`Rule`, or something with SB3's ``predict``."""
-    path = os.fspath(policy) if isinstance(policy, str | os.PathLike) else ""
+    path = ""
+    if isinstance(policy, str | os.PathLike):
+        path = os.fspath(policy)
     if path.endswith(".zip"):
         raise TypeError(f"model is the path {path!r}. Load a saved model first.")
     if path.lower().endswith(".onnx"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,9 +20,13 @@ _MOST_COLUMNS_OF_AN_ARRAY = 1000
 
 
 def _columns_of(name: str, value: object) -> dict[str, object]:
-    if isinstance(value, Mapping | tuple):
-        parts = value.items() if isinstance(value, Mapping) else enumerate(value)
-        return {column: entry for key, part in parts for column, entry in _columns_of(f"{name}_{key}", part).items()}
+    if isinstance(value, tuple):
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping):
+        columns: dict[str, object] = {}
+        for key, part in value.items():
+            columns |= _columns_of(f"{name}_{key}", part)
+        return columns
     array = np.asarray(value)
     if array.ndim == 0:
         return {name: array.item()}
@@ -42,13 +47,15 @@ def steps_at(scorer: Scorer, point: Point, numbers: Iterable[int]) -> pd.DataFra
     for number in numbers:
         for count, step in enumerate(scorer.record(point, number)):
             rows.append({"episode": number, "step": count, **_row_of(step)})
-    return pd.DataFrame(rows) if rows else pd.DataFrame(columns=["episode", "step", "reward"])
+    if rows:
+        return pd.DataFrame(rows)
+    return pd.DataFrame(columns=["episode", "step", "reward"])
 
 
 def _fixed_ranges(point: Mapping[str, float | Sequence[float | str]]) -> dict[str, tuple[float | str, ...]]:
     if not isinstance(point, Mapping):
         raise TypeError(f'point must be a dict from names to values, like {{"length": 2}}, not {point!r:.60}.')
-    ranges = {}
+    ranges: dict[str, tuple[Any, ...]] = {}
     for name, given in point.items():
         value, *words = given if isinstance(given, list | tuple) else [given]
         if not all(isinstance(word, str) for word in words):
@@ -90,6 +97,9 @@ def record(
     scoring = Scoring(n_episodes, seed, max_episode_steps, deterministic, already_wrapped=already_wrapped)
     ranges = _fixed_ranges({} if point is None else point)
     make_env = env_maker(env)
-    shifts = over_ranges(make_env, ranges, False, None) if ranges else Shifts(make_env, [NOMINAL_POINT])
+    if ranges:
+        shifts = over_ranges(make_env, ranges, False, None)
+    else:
+        shifts = Shifts(make_env, [NOMINAL_POINT])
     with Scorer(policy, shifts, scoring) as scorer:
         return steps_at(scorer, shifts.points[0], range(n_episodes))

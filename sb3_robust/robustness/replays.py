@@ -1,6 +1,6 @@
 """Plays more episodes of a policy that has been scored, when a result is asked for its effects or its pictures."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 
@@ -34,7 +34,7 @@ class Replay:
         self._n_jobs = scorer.n_jobs
         self._first_mean: float | None = scorer.mean(worst.point)
         policy = scorer.policy
-        self._open_policy = partial(_itself, FreshCopies(policy).snapshot())
+        self._open_policy: Callable[[], object] = partial(_itself, FreshCopies(policy).snapshot())
         if isinstance(policy, BaseAlgorithm):
             with suppress(Exception):  # A model that cannot be saved can still be scored.
                 self._open_policy = portable(policy)

@@ -78,7 +78,10 @@ class Scorer:
         finally:
             self._pool.close()
         is_critic = policy_to_score(self.model) is not self.model
-        deterministic = not is_critic if scoring.deterministic is None else scoring.deterministic
+        if scoring.deterministic is None:
+            deterministic = not is_critic
+        else:
+            deterministic = scoring.deterministic
         plays_as_its_table = deterministic != is_critic or getattr(self.model, "is_always_random", False)
         self._can_be_exact = has_table and plays_as_its_table
         self.player = EpisodePlayer(self.model, self._pool, scoring, deterministic)
@@ -141,7 +144,9 @@ class Scorer:
         request = Request(point, range(self.scoring.n_episodes))
         self._play([request], False)
         exact = self._exact_at(point)
-        return float(np.mean([episode.total for episode in self._episodes[request]])) if exact is None else exact
+        if exact is None:
+            return float(np.mean([episode.total for episode in self._episodes[request]]))
+        return exact
 
     def success_rate(self, point: Point) -> float:
         """On the first episodes."""

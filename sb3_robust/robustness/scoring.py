@@ -33,7 +33,10 @@ class Episode(NamedTuple):
 def checked_costs(costs: Costs) -> tuple[str, ...]:
     if isinstance(costs, str):
         return (costs,)
-    keys = list(costs) if isinstance(costs, Iterable) else costs or []
+    if isinstance(costs, Iterable):
+        keys = list(costs)
+    else:
+        keys = costs or []
     if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
         raise TypeError(f'costs must be a list of keys of the info, like ["overheated"], not {costs!r:.60}.')
     return tuple(dict.fromkeys(keys))

@@ -190,10 +190,13 @@ def read_shifts(
     if perturbation is None or isinstance(perturbation, Mapping) == (levels is not None):
         raise ValueError("Pass ranges, or a perturbation and its levels, or a dict from perturbations to their levels.")
     named: dict[str, tuple[Perturb, Iterable[float]]] = {}
-    given = list(perturbation.items()) if isinstance(perturbation, Mapping) else [(perturbation, levels)]
+    if isinstance(perturbation, Mapping):
+        given = list(perturbation.items())
+    else:
+        given = [(perturbation, [] if levels is None else levels)]
     for each, own_levels in given:
         if isinstance(each, str) and levels is None:
             raise TypeError(f"A perturbation is a wrapper, not a name like {each!r}. For ranges, write ranges={{...}}.")
         name = name_of_perturbation(each)
-        named[f"{name} {len(named) + 1}" if name in named else name] = (each, own_levels)  # type: ignore[assignment]
+        named[f"{name} {len(named) + 1}" if name in named else name] = (each, own_levels)
     return at_levels(make_env, named)

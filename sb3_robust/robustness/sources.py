@@ -22,7 +22,9 @@ Perturb = Callable[[gym.Env, Any], gym.Env]
 def env_maker(source: EnvSource) -> Callable[[], gym.Env]:
     if isinstance(source, FiniteMDP):
         return source.to_env
-    maker = maker_of(source) if isinstance(source, str | gym.Env) or callable(source) else None
+    maker = None
+    if isinstance(source, str | gym.Env) or callable(source):
+        maker = maker_of(source)
     if maker is None:
         raise TypeError(
             f"Each point needs an environment of its own, and this {type(source).__name__} cannot be made again. Pass "
@@ -44,7 +46,7 @@ def with_shift(env: gym.Env, perturbation: Perturb, level: float) -> gym.Env:
     if not names:
         return perturbation(env, level)
     free_from_draws(env, names)
-    return with_fault(env, perturbation, level)[0]
+    return with_fault(env, PERTURBATIONS[names[0]], level)[0]
 
 
 def check_shift(source: Callable[[], gym.Env], perturbation: Perturb, levels: Iterable[float]) -> None:

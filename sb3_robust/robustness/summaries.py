@@ -71,7 +71,10 @@ def ranges_that_matter(ranges: list[Range], tables: list[pd.DataFrame], count: i
         ranks = [table["mean"].fillna(-np.inf).rank() for table in tables]
         return sum(abs(value.rank().cov(rank)) for value, rank in zip(values, ranks, strict=True))
 
-    chosen = ranges if len(ranges) <= count else sorted(ranges, key=influence, reverse=True)[:count]
+    if len(ranges) <= count:
+        chosen = ranges
+    else:
+        chosen = sorted(ranges, key=influence, reverse=True)[:count]
     return [each for each in ranges if each in chosen]
 
 
@@ -79,11 +82,15 @@ def point_in_words(point: Point, ranges: list[Range], table: pd.DataFrame) -> st
     """Of many ranges, only those that matter most in the table are named."""
     shown = [each.name for each in ranges_that_matter(ranges, [table], _MOST_IN_WORDS)]
     text = ", ".join(f"{name} {value:.4g}" for name, value in point if name in shown or not ranges)
-    return f"{text} (and {len(ranges) - len(shown)} ranges that matter less)" if len(shown) < len(ranges) else text
+    if len(shown) < len(ranges):
+        return f"{text} (and {len(ranges) - len(shown)} ranges that matter less)"
+    return text
 
 
 def with_interval(mean: float, low: float, high: float) -> str:
-    return f"{mean:.4g}" if np.isnan(low) or low == high else f"{mean:.4g} ({low:.4g} to {high:.4g})"
+    if np.isnan(low) or low == high:
+        return f"{mean:.4g}"
+    return f"{mean:.4g} ({low:.4g} to {high:.4g})"
 
 
 def idle_in_all(runs: pd.DataFrame) -> list[str]:
@@ -94,7 +101,9 @@ def idle_in_all(runs: pd.DataFrame) -> list[str]:
 def limits_in_words(n_capped: int, n_diverged: int, idle: list[str]) -> list[str]:
     lines = []
     if idle:
-        more = f", and {len(idle) - _MOST_IN_WORDS} more" if len(idle) > _MOST_IN_WORDS else ""
+        more = ""
+        if len(idle) > _MOST_IN_WORDS:
+            more = f", and {len(idle) - _MOST_IN_WORDS} more"
         lines.append(f"Shifts that changed nothing in any episode: {', '.join(idle[:_MOST_IN_WORDS])}{more}.")
     if n_capped:
         lines.append(f"{n_capped:,} episodes were cut short, and count as they stood. Raise max_episode_steps.")

@@ -36,7 +36,10 @@ def _shapes(space: spaces.Space) -> Any:
 
 
 def wrapper_names(env: gym.Env) -> list[str]:
-    batched = env.unwrapped.wrapper_names if isinstance(env.unwrapped, Lanes) else []
+    if isinstance(env.unwrapped, Lanes):
+        batched = env.unwrapped.wrapper_names
+    else:
+        batched = []
     return [type(wrapper).__name__ for wrapper in gym_wrappers(env)] + batched
 
 
@@ -87,7 +90,9 @@ class View:
     """
 
     def __init__(self, model: Any, layers: list[Layer] | None, env: gym.Env, already_wrapped: bool) -> None:
-        self._model, self._layers, self._already_wrapped = model, layers, already_wrapped
+        self._model = model
+        self._layers = layers
+        self._already_wrapped = already_wrapped
         self.seeing = _lacking([each for each in layers or () if each.changes_observations], env, already_wrapped)
         self.acting = _lacking([each for each in layers or () if each.changes_actions], env, already_wrapped)[::-1]
         if isinstance(model, OnnxPolicy):
@@ -105,7 +110,11 @@ class View:
 
     def check_spaces(self, bare: Spaces, shifted: gym.Env) -> None:
         """Either environment may fit, as a shift may change a space."""
-        actions = self.acting[-1].action_space if self.acting else getattr(self._model, "action_space", None)
+        actions: gym.Space | None
+        if self.acting:
+            actions = self.acting[-1].action_space
+        else:
+            actions = getattr(self._model, "action_space", None)
         if actions is not None and actions not in (bare.action_space, shifted.action_space):
             raise ValueError(
                 f"The model takes actions from {actions}, and the environment from {bare.action_space}. Give env the "
@@ -114,7 +123,8 @@ class View:
         own = getattr(self._model, "observation_space", shifted.observation_space)
         seen = own
         for layer in reversed(self.seeing):
-            seen = layer.observation_space if layer.kind in (STACK, FLATTEN) else seen
+            if layer.kind in (STACK, FLATTEN):
+                seen = layer.observation_space
         sentence = f"The model takes observations from {seen}, and the environment gives {shifted.observation_space}."
         if _shapes(seen) != _shapes(shifted.observation_space):
             raise ValueError(f"{sentence} If it was trained on a frame stack, load it with env=VecFrameStack(...).")

@@ -33,13 +33,16 @@ class Worst(NamedTuple):
 
 
 def _budget(shifts: Shifts) -> int:
-    return _BUDGET + _BUDGET_A_RANGE * len(shifts.varying) if shifts.varying else 0
+    if shifts.varying:
+        return _BUDGET + _BUDGET_A_RANGE * len(shifts.varying)
+    return 0
 
 
 def most_episodes(shifts: Shifts, scoring: Scoring) -> int:
     """Of a grid with its worst point. Too many are refused."""
     n_points = len(shifts.points) + min(_N_FINALISTS, len(shifts.points)) + _N_FINALISTS
-    n_points += _budget(shifts) + len(_SHARES) if scoring.search and shifts.ranges else 0
+    if scoring.search and shifts.ranges:
+        n_points += _budget(shifts) + len(_SHARES)
     n_points += 2 * (1 + _N_FINALISTS) * len(shifts.varying)  # To see whether a range is idle.
     n_episodes = scoring.n_episodes
     total = n_points * n_episodes
@@ -59,7 +62,9 @@ def rank(mean: float) -> float:
 
 def _rank_of_point(scorer: Scorer, point: Point) -> tuple[float, float]:
     """The lower, the worse."""
-    success_rate = scorer.success_rate(point) if scorer.scoring.ranks_by_success else 0.0
+    success_rate = 0.0
+    if scorer.scoring.ranks_by_success:
+        success_rate = scorer.success_rate(point)
     return success_rate, rank(scorer.mean(point))
 
 

@@ -214,7 +214,10 @@ class RobustSAC(OffPolicyModel, SAC):
         self._last_samples = samples
         if not self.contamination:
             return samples
-        ent_coef = self.ent_coef_tensor if self.log_ent_coef is None else self.log_ent_coef.exp()
+        if self.log_ent_coef is None:
+            ent_coef = self.ent_coef_tensor
+        else:
+            ent_coef = self.log_ent_coef.exp()
         return with_adversary(samples, self.policy, self.uncertainty, self.gamma, ent_coef, self._any_terminated)
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:

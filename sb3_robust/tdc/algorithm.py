@@ -309,7 +309,10 @@ class RobustTDC(OnlineModel):
             states = states[known]
             points = points[known]
             legal = legal[known]
-        actions = None if policy.target else policy.best_actions(points, legal)
+        if policy.target:
+            actions = None
+        else:
+            actions = policy.best_actions(points, legal)
         write_rows(path, policy, self.labels, states, actions, self._values(points, legal))
 
     def _record_diagnostics(self) -> None:

@@ -58,12 +58,17 @@ class LinearPolicy(ArrayPolicy):
             n_anchors=n_anchors,
         )
         self.features = make_features(self.observations, features, features_kwargs)
-        scaling = self.features.scaling if isinstance(self.features, CompiledFeatures) else None
+        scaling = None
+        if isinstance(self.features, CompiledFeatures):
+            scaling = self.features.scaling
         self._scale_by(scaling)
         self.target: FixedPolicy | None = None
         if target_policy is not None:
             self.target = FixedPolicy(target_policy, self.observations, self.actions)
-        self.grid = Grid(self.observations) if self.observations.finite else None
+        if self.observations.finite:
+            self.grid = Grid(self.observations)
+        else:
+            self.grid = None
         self.anchors_are_all_live_states = self.grid is not None and n_anchors is None
 
         if not n_anchors:

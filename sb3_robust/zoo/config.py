@@ -20,7 +20,9 @@ def _with_numbers(value: Any) -> Any:
         return {key: _with_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_with_numbers(item) for item in value]
-    return float(value) if isinstance(value, str) and _EXPONENT_FORM.fullmatch(value) else value
+    if isinstance(value, str) and _EXPONENT_FORM.fullmatch(value):
+        return float(value)
+    return value
 
 
 def _check_python(key: str, text: str) -> None:

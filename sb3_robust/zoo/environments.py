@@ -14,12 +14,18 @@ from sb3_robust.perturbations.randomization import DomainRandomization
 
 
 def _as_list(given: Any) -> list[Any]:
-    return given if isinstance(given, list) else [given] if given else []
+    if isinstance(given, list):
+        return given
+    return [given] if given else []
 
 
 def _class_and_keywords(wrapper: Any) -> tuple[Any, dict[str, Any]]:
     """A config gives a wrapper as its class or any path to that, alone or as the key of its keywords."""
-    name, keywords = next(iter(wrapper.items())) if isinstance(wrapper, dict) else (wrapper, None)
+    if isinstance(wrapper, dict):
+        name, keywords = next(iter(wrapper.items()))
+    else:
+        name = wrapper
+        keywords = None
     return get_class_by_name(name) if isinstance(name, str) else name, keywords or {}
 
 
@@ -67,4 +73,6 @@ def as_trained(make_env: Callable[[], gym.Env], entry: dict[str, Any], normalize
     if normalizer is not None:
         normalizer.set_venv(env)
         env = normalizer
-    return VecFrameStack(env, entry["frame_stack"]) if entry.get("frame_stack") else env
+    if entry.get("frame_stack"):
+        return VecFrameStack(env, entry["frame_stack"])
+    return env

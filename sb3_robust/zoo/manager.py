@@ -118,7 +118,8 @@ class RobustExperimentManager(exp_manager.ExperimentManager):
 
     def _tuned_settings(self) -> dict[str, Any]:
         """Loaded here because the zoo takes trial 0 for no trial."""
-        trial_id, self.trial_id = self.trial_id, None
+        trial_id = self.trial_id
+        self.trial_id = None
         if trial_id is None:
             return {}
         if not (self.storage and self.study_name):
@@ -217,7 +218,9 @@ class RobustExperimentManager(exp_manager.ExperimentManager):
 
         def with_masks(env: gym.Env) -> gym.Env:
             env = wrap(env)
-            return InfoMasks(env) if mask_source(env, True) is MaskSource.INFO else env
+            if mask_source(env, True) is MaskSource.INFO:
+                return InfoMasks(env)
+            return env
 
         with replaced(self, "env_wrapper", with_masks):
             return super().create_envs(n_envs, eval_env, no_log)
@@ -226,7 +229,9 @@ class RobustExperimentManager(exp_manager.ExperimentManager):
         """The zoo names its evaluation callbacks in the middle of long methods, so the name is lent for the call."""
 
         def make(env: VecEnv, *arguments: Any, **named: Any) -> Any:
-            source = mask_source(env, self._use_masking) if self._is_ours else None
+            source = None
+            if self._is_ours:
+                source = mask_source(env, self._use_masking)
             must_pass_masks = source in (MaskSource.METHOD, MaskSource.INFO)
             return (maskable if must_pass_masks else plain)(env, *arguments, **named)
 
@@ -248,7 +253,7 @@ class RobustExperimentManager(exp_manager.ExperimentManager):
         wrapping_of(model)  # This starts to watch the wrappers of unknown kind.
         super().learn(model)
 
-    def save_trained_model(self, model: Any) -> None:
+    def save_trained_model(self, model: BaseAlgorithm) -> None:
         with with_wrapping_recorded(model):
             super().save_trained_model(model)
 
@@ -263,7 +268,10 @@ class RobustExperimentManager(exp_manager.ExperimentManager):
         :param outermost: One more wrapper for each environment.
         """
         settings, wrap, callbacks, self.vec_env_wrapper = self._preprocess_hyperparams(copy.deepcopy(entry))
-        self.env_wrapper = (lambda env: outermost((wrap or _unchanged)(env))) if outermost else wrap
+        if outermost:
+            self.env_wrapper = lambda env: outermost((wrap or _unchanged)(env))
+        else:
+            self.env_wrapper = wrap
         env = self.create_envs(1 if self.algo == "ars" else self.n_envs, no_log=True)
         settings = self._preprocess_action_noise(settings, {}, env)
         return rl_zoo3.ALGOS[self.algo](env=env, seed=self.seed, device="cpu", **settings), callbacks

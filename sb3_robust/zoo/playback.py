@@ -36,7 +36,8 @@ class _LastStep(VecEnvWrapper):
 
 def _read_masks_from(env: _LastStep, model: Any) -> None:
     if (source := mask_source(env, getattr(model, "use_masking", False))) is not None:
-        predict, masks = model.predict, Stepper(env, source).next_masks
+        predict = model.predict
+        masks = Stepper(env, source).next_masks
         model.predict = lambda *given, **named: predict(*given, **named, action_masks=masks(*env.last_step))
 
 
@@ -44,12 +45,14 @@ class _Loader:
     """Stands in the zoo's table of algorithms, where only ``load`` is called."""
 
     def __init__(self, algorithm: Any, envs: list[_LastStep]) -> None:
-        self._algorithm, self._envs = algorithm, envs
+        self._algorithm = algorithm
+        self._envs = envs
 
     def load(self, path: str, **named: Any) -> Any:
         if issubclass(self._algorithm, OffPolicyAlgorithm):  # The zoo does this for those that it knows by name.
             named |= {"buffer_size": 1, "optimize_memory_usage": False}
-        model, env = self._algorithm.load(path, **named), self._envs[-1]
+        model = self._algorithm.load(path, **named)
+        env = self._envs[-1]
         check_has_own_statistics(model, Path(path), unwrap_vec_normalize(env))
         restore_statistics(wrapping_of(model) or [], env)
         _read_masks_from(env, model)
@@ -59,7 +62,8 @@ class _Loader:
 @contextmanager
 def played_as_trained() -> Iterator[None]:
     """The zoo's scripts look these names up in the middle of one long function, so they are replaced for the call."""
-    create_test_env, envs = utils.create_test_env, []
+    create_test_env = utils.create_test_env
+    envs = []
 
     def create(*arguments: Any, **named: Any) -> VecEnv:
         envs.append(_LastStep(create_test_env(*arguments, **named)))

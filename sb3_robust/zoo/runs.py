@@ -53,10 +53,15 @@ def load_run(run: Path, best: bool) -> Run:
     path = run / ("best_model.zip" if best else f"{folder.name}.zip")
     if not path.exists():
         raise ValueError(f"{path} does not exist. Has training finished{', with evaluation on' if best else ''}?")
-    normalizer = pickle.loads((folder / "vecnormalize.pkl").read_bytes()) if entry["normalize"] else None
+    normalizer = None
+    if entry["normalize"]:
+        normalizer = pickle.loads((folder / "vecnormalize.pkl").read_bytes())
     model = load_for_playing(ALGOS[arguments["algo"]], path, as_trained(make_env, entry, normalizer))
     check_has_own_statistics(model, path, normalizer)
-    entry["n_timesteps"] = arguments["n_timesteps"] if arguments["n_timesteps"] > 0 else entry.get("n_timesteps")
+    if arguments["n_timesteps"] > 0:
+        entry["n_timesteps"] = arguments["n_timesteps"]
+    else:
+        entry["n_timesteps"] = entry.get("n_timesteps")
     return Run(run, model, make_env, arguments["algo"], arguments["env"], entry)
 
 
@@ -71,8 +76,12 @@ def by_method(runs: list[Run]) -> dict[str, list[Run]]:
                 "they cannot meet the same episodes. Report on each alone."
             )
         groups.setdefault(digest(run.algo, run.entry), []).append(run)
-    algos, methods = [group[0].algo for group in groups.values()], {}
+    algos = [group[0].algo for group in groups.values()]
+    methods = {}
     for first, *others in groups.values():
-        name = first.algo if algos.count(first.algo) == 1 else f"{first.algo} {first.folder.name}"
+        if algos.count(first.algo) == 1:
+            name = first.algo
+        else:
+            name = f"{first.algo} {first.folder.name}"
         methods[str(first.folder) if name in methods else name] = [first, *others]
     return methods

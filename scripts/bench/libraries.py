@@ -77,10 +77,8 @@ def _gymnax(n_steps: int) -> float:
         return state, reward
 
     key = jax.random.key(0)
-    start, inputs = (
-        env.reset(key, parameters)[1],
-        (jax.random.split(key, n_steps), jax.random.randint(key, n_steps, 0, 2)),
-    )
+    start = env.reset(key, parameters)[1]
+    inputs = (jax.random.split(key, n_steps), jax.random.randint(key, n_steps, 0, 2))
     run = jax.jit(lambda state, inputs: jax.lax.scan(step, state, inputs)[1].sum())
     return min(timeit.repeat(lambda: run(start, inputs).block_until_ready(), number=1, repeat=4)) / n_steps
 
@@ -95,7 +93,10 @@ def main(n_steps: int, n_rounds: int, env_ids: list[str]) -> None:
         for env_id in env_ids:
             times = compare(partial(work, env_id, n_steps), textbook(env_id, n_steps), n_rounds)
             rows.append((f"{name}, {env_id}", times))
-    stepped = {f"gymnax {version('gymnax')}": _gymnax(n_steps)} if find_spec("gymnax") else {}
+    if find_spec("gymnax"):
+        stepped = {f"gymnax {version('gymnax')}": _gymnax(n_steps)}
+    else:
+        stepped = {}
     print(json.dumps([rows, stepped]))
 
 

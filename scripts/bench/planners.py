@@ -10,8 +10,10 @@ from scipy import sparse
 
 from sb3_robust.planning import FiniteMDP, solve
 
-GAMMA, TOLERANCE = 0.99, 1e-6
-_N_ACTIONS, _N_OUTCOMES = 4, 8
+GAMMA = 0.99
+TOLERANCE = 1e-6
+_N_ACTIONS = 4
+_N_OUTCOMES = 8
 Solver = Callable[[], np.ndarray]
 
 
@@ -22,10 +24,14 @@ class Arrays(NamedTuple):
 
 def large_mdp(kind: str, n_states: int) -> Arrays:
     """In "random" an outcome is any state. In "ring" it lies within ten states, so the chain mixes slowly."""
-    generator, n_pairs = np.random.default_rng(0), n_states * _N_ACTIONS
+    generator = np.random.default_rng(0)
+    n_pairs = n_states * _N_ACTIONS
     pairs = np.repeat(np.arange(n_pairs), _N_OUTCOMES)
     near = (pairs // _N_ACTIONS + generator.integers(-10, 11, len(pairs))) % n_states
-    reached = near if kind == "ring" else generator.integers(n_states, size=len(pairs))
+    if kind == "ring":
+        reached = near
+    else:
+        reached = generator.integers(n_states, size=len(pairs))
     probabilities = generator.dirichlet(np.ones(_N_OUTCOMES), n_pairs).ravel()
     transitions = sparse.csr_array((probabilities, (pairs, reached)), shape=(n_pairs, n_states))
     return Arrays(transitions, generator.uniform(size=(n_states, _N_ACTIONS)))
@@ -52,7 +58,8 @@ def quantecon(arrays: Arrays) -> Solver:
 
 def _as_reachability(arrays: Arrays) -> str:
     """Storm has no discount for interval MDPs. So each step stops with 1 - gamma, in a goal as often as it pays."""
-    (n_states, _), matrix = arrays.rewards.shape, arrays.transitions
+    (n_states, _) = arrays.rewards.shape
+    matrix = arrays.transitions
     lines = ["@type: MDP", "@parameters", "", "@reward_models", "", "@nr_states", str(n_states + 2)]
     lines += ["@nr_choices", str(arrays.rewards.size + 2), "@model"]
     for pair, reward in enumerate(arrays.rewards.ravel().tolist()):
@@ -74,7 +81,8 @@ def storm(arrays: Arrays) -> Solver:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "model.drn")).write_text(_as_reachability(arrays))
         model = stormpy.build_model_from_drn[stormpy.Interval](str(path))
-    [question], environment = stormpy.parse_properties('Pmax=? [F "goal"]'), stormpy.environments.Environment()
+    [question] = stormpy.parse_properties('Pmax=? [F "goal"]')
+    environment = stormpy.environments.Environment()
     environment.solver().min_max().method = stormpy.environments.MinMaxMethod.VALUE_ITERATION
     environment.solver().min_max().precision = stormpy.Rational(1e-10)
     options = {"uncertainty_resolution_mode": stormpy.UncertaintyResolutionMode.ROBUST, "environment": environment}

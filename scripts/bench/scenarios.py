@@ -6,7 +6,8 @@ import numpy as np
 
 from sb3_robust.planning import FiniteMDP, solve, solve_scenarios
 
-_GAMMA, _N_ACTIONS = 0.9, 3
+_GAMMA = 0.9
+_N_ACTIONS = 3
 
 
 def _draw(n_states: int, n_scenarios: int, own_rewards: bool, seed: int) -> list[FiniteMDP]:
@@ -27,8 +28,12 @@ def _measure(scenarios: list[FiniteMDP], criterion: str) -> list[float]:
         solve(mdp, _GAMMA, 0)
     each_once = time.process_time() - began
     best = solve_scenarios(scenarios, _GAMMA, criterion)
-    seconds, for_mean = time.process_time() - began - each_once, best.mean_model_by_scenario
-    baseline = for_mean.regret.max() if criterion == "regret" else for_mean.value.min()
+    seconds = time.process_time() - began - each_once
+    for_mean = best.mean_model_by_scenario
+    if criterion == "regret":
+        baseline = for_mean.regret.max()
+    else:
+        baseline = for_mean.value.min()
     return [best.is_optimal, seconds, seconds / each_once, best.n_nodes, baseline, best.objective, best.bound]
 
 
@@ -39,7 +44,10 @@ def print_scenarios(quick: bool) -> None:
     )
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|--:|")
     _measure(_draw(3, 2, False, 0), "worst")  # Loads the kernels.
-    sizes = [(20, 8, False, 1)] if quick else [(20, 8, False, 10), (20, 8, True, 1), (200, 100, True, 1)]
+    if quick:
+        sizes = [(20, 8, False, 1)]
+    else:
+        sizes = [(20, 8, False, 10), (20, 8, True, 1), (200, 100, True, 1)]
     for n_states, n_scenarios, own_rewards, n_seeds in sizes:
         for criterion in ("worst", "regret"):
             rows = np.array(

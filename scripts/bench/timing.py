@@ -38,11 +38,13 @@ def textbook(env_id: str, n_steps: int) -> Work:
 
     def set_up() -> Callable[[], int]:
         env = gym.make(env_id).unwrapped
-        limit, generator = gym.spec(env_id).max_episode_steps, np.random.default_rng(1)
+        limit = gym.spec(env_id).max_episode_steps
+        generator = np.random.default_rng(1)
         q_table = np.zeros((env.observation_space.n, env.action_space.n))  # type: ignore[attr-defined]
 
         def run() -> int:
-            (state, _), age = env.reset(seed=0), 0
+            (state, _) = env.reset(seed=0)
+            age = 0
             for step in range(n_steps):
                 if generator.random() < max(0.1, 1 - 1.8 * step / n_steps):
                     action = int(generator.integers(q_table.shape[1]))
@@ -51,9 +53,11 @@ def textbook(env_id: str, n_steps: int) -> Work:
                 reached, reward, terminated, _, _ = env.step(action)
                 target = float(reward) + (0.0 if terminated else 0.99 * np.max(q_table[reached]))
                 q_table[state, action] += 0.1 * (target - q_table[state, action])
-                state, age = reached, age + 1
+                state = reached
+                age = age + 1
                 if terminated or age == limit:
-                    (state, _), age = env.reset(), 0
+                    (state, _) = env.reset()
+                    age = 0
             return n_steps
 
         return run

@@ -18,7 +18,7 @@ from bench.timing import Work
 from sb3_robust import RobustQLearning
 from sb3_robust.planning import FiniteMDP, solve
 from sb3_robust.robustness import ActionSlip, robustness_curve
-from sb3_robust.robustness.sources import EnvSource, make_env
+from sb3_robust.robustness.sources import EnvSource, env_maker
 
 
 def learning(algorithm: Any, env: EnvSource, n_steps: int, warm_up: Any = 5000, **settings: Any) -> Work:
@@ -26,7 +26,7 @@ def learning(algorithm: Any, env: EnvSource, n_steps: int, warm_up: Any = 5000, 
 
     def make() -> Any:
         policy = next(iter(algorithm.policy_aliases))
-        return algorithm(policy, make_env(env), seed=0, **settings)
+        return algorithm(policy, env_maker(env)(), seed=0, **settings)
 
     def set_up() -> Callable[[], int]:
         make().learn(min(n_steps, warm_up))
@@ -104,7 +104,8 @@ def watched(rollout: str, n_envs: int, n_calls: int, n_steps: int, period: int |
 
 
 def random_mdp(n_states: int, n_actions: int = 4, n_outcomes: int = 3) -> FiniteMDP:
-    generator, n_pairs = np.random.default_rng(0), n_states * n_actions
+    generator = np.random.default_rng(0)
+    n_pairs = n_states * n_actions
     probabilities = generator.dirichlet(np.ones(n_outcomes), n_pairs).ravel()
     reached = generator.integers(n_states, size=n_pairs * n_outcomes)
     offsets = np.arange(n_pairs + 1) * n_outcomes
@@ -115,7 +116,8 @@ def random_mdp(n_states: int, n_actions: int = 4, n_outcomes: int = 3) -> Finite
 def lake_solvers(size: int, gamma: float = 0.99, tolerance: float = 1e-10) -> tuple[Work, Work]:
     """``solve``, and value iteration in scipy.sparse to the same error. Each starts from its own ready table."""
     lake: Any = gym.make("FrozenLake-v1", desc=generate_random_map(size, p=0.9, seed=0)).unwrapped
-    mdp, n_states = FiniteMDP.from_env(lake), size * size
+    mdp = FiniteMDP.from_env(lake)
+    n_states = size * size
     entries = [(a * n_states + s, *outcome) for s, row in lake.P.items() for a in row for outcome in row[a]]
     pairs, probabilities, reached, rewards, terminated = map(np.array, zip(*entries, strict=True))
     # Rows go action by action, which makes the maximum a quick one over long vectors.
@@ -124,7 +126,8 @@ def lake_solvers(size: int, gamma: float = 0.99, tolerance: float = 1e-10) -> tu
     mean_rewards = np.bincount(pairs, probabilities * rewards)
 
     def iterate() -> np.ndarray:
-        values, change = np.zeros(n_states), np.inf
+        values = np.zeros(n_states)
+        change = np.inf
         while gamma * change / (1 - gamma) > tolerance:
             values, before = (mean_rewards + moves @ values).reshape(4, n_states).max(axis=0), values
             change = np.abs(values - before).max()

@@ -73,7 +73,8 @@ def _tables(env_id: str, jump: float) -> tuple[FiniteMDP, FiniteMDP]:
 
 def _training_env(experiment: Experiment, jump: float, seed: int) -> tuple[gym.Env, Any, Callable[[Any], float]]:
     """The training environment, the policy's keywords and the test."""
-    env_id, gamma = experiment.env_id, experiment.gamma
+    env_id = experiment.env_id
+    gamma = experiment.gamma
     if env_id != "CartPole-v1":
         true, jumping = _tables(env_id, jump)
         return jumping.to_env(), None, lambda model: episode_return(true, model, TEST_STEPS, gamma)

@@ -13,7 +13,9 @@ from sb3_robust.planning import FiniteMDP, evaluate, solve
 from sb3_robust.robustness import ExactErrorCallback
 
 LAKE = "FrozenLake-v1"
-Q_GAMMA, TDC_GAMMA, CONTAMINATION = 0.96, 0.9, 0.1
+Q_GAMMA = 0.96
+TDC_GAMMA = 0.9
+CONTAMINATION = 0.1
 
 
 def _q_errors(seed: int, steps: np.ndarray, contamination: float, learning_rate: float | None) -> list[float]:
@@ -47,7 +49,8 @@ def _plot_q_errors(by_level: Any, by_step: Any, n_seeds: int, n_steps: int) -> I
 
 
 def _plot_smoothing(ax: Any) -> Iterator[str]:
-    mdp, smoothings = FiniteMDP.from_env(LAKE), np.geomspace(1, 1e5, 11)
+    mdp = FiniteMDP.from_env(LAKE)
+    smoothings = np.geomspace(1, 1e5, 11)
     hard, *soft = (
         evaluate(mdp, "uniform", TDC_GAMMA, CONTAMINATION, smoothing=smoothing, tolerance=0).values[mdp.live]
         for smoothing in (None, *smoothings)

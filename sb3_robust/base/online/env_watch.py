@@ -18,12 +18,15 @@ def _trace_of(layer: Any) -> Callable[[], Any] | None:
         return layer.get_total_steps
     if is_time_limit(layer):
         return lambda: read_clock(layer)[0]
-    return partial(getattr, layer, "s", None) if isinstance(layer, TABLE_ENVS) else None
+    if isinstance(layer, TABLE_ENVS):
+        return partial(getattr, layer, "s", None)
+    return None
 
 
 class EnvWatch:
     def __init__(self, env: VecEnv) -> None:
-        self.env, self._inner = env, env.unwrapped
+        self.env = env
+        self._inner = env.unwrapped
         layers = [layer for each in local_envs(env) for layer in layers_of(each)]
         self._traces = [trace for trace in map(_trace_of, layers) if trace]
         self.remember()
@@ -36,7 +39,8 @@ class EnvWatch:
 
     def remember(self) -> None:
         # A VecEnv replaces this object when it resets, which shows even where the layers are in other processes.
-        self._reset_info, self._values = self._first_reset_info(), self._read()
+        self._reset_info = self._first_reset_info()
+        self._values = self._read()
 
     def has_moved(self) -> bool:
         return self._first_reset_info() is not self._reset_info or self._read() != self._values

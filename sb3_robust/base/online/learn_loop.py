@@ -199,7 +199,10 @@ class LearnLoop(RobustModel):
         obs = self._last_obs
         self._last_obs = None  # If this step fails or is interrupted, the next learn() must not trust the old one.
         new_obs, rewards, dones, infos = real.stepper.step(actions)
-        masks = None if self._last_masks is None else real.stepper.next_masks(new_obs, dones, infos)
+        if self._last_masks is None:
+            masks = None
+        else:
+            masks = real.stepper.next_masks(new_obs, dones, infos)
         ended = {env: infos[env] for env in dones.nonzero()[0].tolist()}
 
         if not real.update(new_obs, masks, rewards, ended, (alpha, beta)):
@@ -249,7 +252,10 @@ class LearnLoop(RobustModel):
             if compiled.has_diverged:
                 raise self._divergence_error()
             self._last_obs = self.policy.observations.restore(compiled.envs.points())
-            self._last_masks = None if compiled.envs.masks is None else compiled.envs.masks.copy()
+            if compiled.envs.masks is None:
+                self._last_masks = None
+            else:
+                self._last_masks = compiled.envs.masks.copy()
         run.pacing.note_run(compiled.n_steps, self.num_timesteps)
         run.real.start_from(self._last_obs, self._last_masks)
         return True

@@ -162,7 +162,8 @@ class OnlineModel(LearnLoop):
             record("train/learning_rate", means[STEP_SIZE])
             self._tally[:] = 0
         if self._recent_starts:
-            starts, width = np.array(self._recent_starts), self.policy.observations.n_dimensions
+            starts = np.array(self._recent_starts)
+            width = self.policy.observations.n_dimensions
             legal = starts[:, width:] > 0 if starts.shape[1] > width else None
             record("robust/start_value", float(self._values(starts[:, :width].copy(), legal).mean()))
         self._record_diagnostics()

@@ -51,7 +51,10 @@ class RealSteps:
         self._actions = np.zeros(n_envs, dtype=np.int64)
         self._rewards = np.zeros(n_envs)
         self._all_go_on = np.zeros(n_envs, dtype=np.int8)
-        masks = None if stepper.source is None else np.ones((n_envs, policy.actions.n), dtype=bool)
+        if stepper.source is None:
+            masks = None
+        else:
+            masks = np.ones((n_envs, policy.actions.n), dtype=bool)
         indices = self._actions
         self._act = for_types_of(act_in_all, learner.arrays, indices, masks, 0.0, stream, indices)
         transitions = (indices, indices, self._rewards, indices, masks, self._all_go_on)

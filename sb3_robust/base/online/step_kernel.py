@@ -67,17 +67,22 @@ def run_steps(
     """
     :param given_count: The number of environments. None is 1, known at compile time, which makes a quick step quicker.
     """
-    states, rates, n_envs = record.states, schedule.rates, _count(given_count)
+    states = record.states
+    rates = schedule.rates
+    n_envs = _count(given_count)
     for env in range(n_envs):
         compiled_envs.read_mask(envs, env, masks)
     step = n_episodes = ring = 0
     while step < schedule.n_steps and n_episodes < schedule.max_episodes and has_room(arrays, n_envs):
-        epsilon, alpha, beta = rates[0, step], rates[1, step], rates[2, step]
+        epsilon = rates[0, step]
+        alpha = rates[1, step]
+        beta = rates[2, step]
         for env in range(n_envs):
             see_mask(arrays, states[env], masks, env)
             record.actions[env] = act(arrays, states[env], epsilon, stream)
         for env in range(n_envs):
-            state, action = states[env], record.actions[env]
+            state = states[env]
+            action = record.actions[env]
             reward, terminated = compiled_envs.step(envs, env, action, masks)
             # Before any other write, after which the compiler would have to read the state from memory again.
             reached = compiled_envs.observe(envs, env, locator, state)
@@ -94,12 +99,16 @@ def run_steps(
             clocks[env, ELAPSED] += 1
             if terminated or clocks[env, ELAPSED] >= clocks[env, TIME_LIMIT]:
                 compiled_envs.reset(envs, env)
-                reached, clocks[env, ELAPSED] = compiled_envs.observe(envs, env, locator, reached), 0
+                reached = compiled_envs.observe(envs, env, locator, reached)
+                clocks[env, ELAPSED] = 0
                 compiled_envs.read_mask(envs, env, masks)
                 compiled_envs.copy_point(envs, env, record.starts[ring])
                 _append_mask(masks, env, record.starts[ring])
-                record.endings[n_episodes, 0], record.endings[n_episodes, 1] = step, env
-                n_episodes, ring = n_episodes + 1, ring + 1 if ring + 1 < len(record.starts) else 0
+                record.endings[n_episodes, 0] = step
+                record.endings[n_episodes, 1] = env
+                n_episodes = n_episodes + 1
+                ring = ring + 1 if ring + 1 < len(record.starts) else 0
             states[env] = reached
         step += 1
-        record.counts[N_STEPS], record.counts[N_EPISODES] = step, n_episodes
+        record.counts[N_STEPS] = step
+        record.counts[N_EPISODES] = n_episodes

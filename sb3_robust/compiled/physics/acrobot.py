@@ -21,7 +21,9 @@ _PLACES = (2, -1, 0, 1, 8, 11)
 
 
 def _parameters(core: Any) -> list[Any]:
-    arm, near, far = core.LINK_LENGTH_1, core.LINK_COM_POS_1, core.LINK_COM_POS_2
+    arm = core.LINK_LENGTH_1
+    near = core.LINK_COM_POS_1
+    far = core.LINK_COM_POS_2
     # The exponent is passed in, or the compiler would turn pow(x, 2) into x * x, which rounds otherwise.
     body = [core.LINK_MASS_1, core.LINK_MASS_2, arm, near, far, arm**2, near**2, far**2, core.LINK_MOI, 2.0]
     limits = [core.dt, core.MAX_VEL_1, core.MAX_VEL_2, core.torque_noise_max]
@@ -42,7 +44,8 @@ def _set_parameter(parameters: np.ndarray, name: int, value: float) -> None:
 def _single_precision_trigonometry(first: float, second: float) -> tuple[float, ...]:
     """NumPy has float32 routines of its own, whose last bit is not the C library's."""
     angles = np.array((first, second), dtype=np.float32)
-    cosines, sines = np.cos(angles).tolist(), np.sin(angles).tolist()
+    cosines = np.cos(angles).tolist()
+    sines = np.sin(angles).tolist()
     return cosines[0], sines[0], cosines[1], sines[1]
 
 
@@ -50,7 +53,8 @@ def _single_precision_trigonometry(first: float, second: float) -> tuple[float, 
 def _reset(state: np.ndarray, parameters: np.ndarray, rng: np.random.Generator) -> None:
     for entry in range(6, 10):
         state[entry] = np.float32(-0.1 + 0.2 * rng.random())
-    first, second = state[6], state[7]
+    first = state[6]
+    second = state[7]
     with objmode(seen="UniTuple(float64, 4)"):
         seen = _single_precision_trigonometry(first, second)
     state[0], state[1], state[2], state[3] = seen
@@ -61,7 +65,8 @@ def _reset(state: np.ndarray, parameters: np.ndarray, rng: np.random.Generator) 
 def _rates(at: Any, torque: float, parameters: np.ndarray) -> tuple[float, float, float, float]:
     upper_mass, lower_mass, arm, near, far, arm_squared, near_squared, far_squared, inertia, two = parameters[:10]
     shoulder, elbow, shoulder_speed, elbow_speed = at
-    cosine, sine = math.cos(elbow), math.sin(elbow)
+    cosine = math.cos(elbow)
+    sine = math.sin(elbow)
     whole = upper_mass * near_squared + lower_mass * (arm_squared + far_squared + 2 * arm * far * cosine)
     whole = whole + inertia + inertia
     coupled = lower_mass * (far_squared + arm * far * cosine) + inertia
@@ -98,7 +103,8 @@ def _wrapped(angle: float) -> float:
 @kernel
 def _step(state: np.ndarray, action: int, parameters: np.ndarray, rng: np.random.Generator) -> tuple[float, bool]:
     dt, shoulder_limit, elbow_limit, noise = parameters[11:15]
-    torque, at = parameters[15 + action], (state[6], state[7], state[8], state[9])
+    torque = parameters[15 + action]
+    at = (state[6], state[7], state[8], state[9])
     if noise > 0:
         torque += -noise + 2 * noise * rng.random()
     first = _rates(at, torque, parameters)
@@ -106,11 +112,16 @@ def _step(state: np.ndarray, action: int, parameters: np.ndarray, rng: np.random
     third = _rates(_ahead(at, dt / 2.0, second), torque, parameters)
     fourth = _rates(_ahead(at, dt, third), torque, parameters)
     at = _ahead(at, dt / 6.0, _ahead(_ahead(_ahead(first, 2.0, second), 2.0, third), 1.0, fourth))
-    shoulder, elbow = _wrapped(at[0]), _wrapped(at[1])
-    state[0], state[1], state[2], state[3] = math.cos(shoulder), math.sin(shoulder), math.cos(elbow), math.sin(elbow)
+    shoulder = _wrapped(at[0])
+    elbow = _wrapped(at[1])
+    state[0] = math.cos(shoulder)
+    state[1] = math.sin(shoulder)
+    state[2] = math.cos(elbow)
+    state[3] = math.sin(elbow)
     state[4] = state[8] = min(max(at[2], -shoulder_limit), shoulder_limit)
     state[5] = state[9] = min(max(at[3], -elbow_limit), elbow_limit)
-    state[6], state[7] = shoulder, elbow
+    state[6] = shoulder
+    state[7] = elbow
     is_up = -state[0] - math.cos(elbow + shoulder) > 1.0
     return 0.0 if is_up else -1.0, is_up
 

@@ -23,8 +23,11 @@ def _parameters(core: Any) -> list[Any]:
 @kernel
 def _set_parameter(parameters: np.ndarray, name: int, value: float) -> None:
     parameters[_PLACES[name]] = value
-    pole_mass, length, cart_mass = parameters[1], parameters[3], parameters[12]
-    parameters[2], parameters[4] = pole_mass + cart_mass, pole_mass * length
+    pole_mass = parameters[1]
+    length = parameters[3]
+    cart_mass = parameters[12]
+    parameters[2] = pole_mass + cart_mass
+    parameters[4] = pole_mass * length
 
 
 @kernel
@@ -38,10 +41,12 @@ def _step(state: np.ndarray, action: int, parameters: np.ndarray, rng: np.random
     gravity, pole_mass, mass, length, moment, push, tau = parameters[:7]
     track, tilt, is_explicit, pay, last_pay = parameters[7:12]
     place, speed, angle, spin = state
-    cosine, sine = math.cos(angle), math.sin(angle)
+    cosine = math.cos(angle)
+    sine = math.sin(angle)
     shared = ((push if action == 1 else -push) + moment * (spin * spin) * sine) / mass
     turning = (gravity * sine - cosine * shared) / (length * (4.0 / 3.0 - pole_mass * (cosine * cosine) / mass))
-    state[1], state[3] = speed + tau * (shared - moment * turning * cosine / mass), spin + tau * turning
+    state[1] = speed + tau * (shared - moment * turning * cosine / mass)
+    state[3] = spin + tau * turning
     state[0] = place + tau * (speed if is_explicit else state[1])
     state[2] = angle + tau * (spin if is_explicit else state[3])
     has_fallen = abs(state[0]) > track or abs(state[2]) > tilt

@@ -11,7 +11,8 @@ from sb3_robust.envs.program import DISCRETE, RESET, STEPS, Program
 from sb3_robust.kernels.pointers import VECTOR, address_of
 
 SET_PARAMETER = types.none(VECTOR, types.int64, types.float64)
-_CHECKED_EPISODES, _CHECKED_STEPS = 3, 20
+_CHECKED_EPISODES = 3
+_CHECKED_STEPS = 20
 _VERDICTS: dict[Any, bool] = {}
 
 
@@ -35,8 +36,10 @@ class Physics(NamedTuple):
         return Program(address_of(self.reset, RESET), address_of(self.step, STEPS[DISCRETE]), 0, DISCRETE)
 
     def _agrees_with(self, core: Any, parameters: np.ndarray) -> bool:
-        real, rng = copy.copy(core), np.random.default_rng(0)
-        real.np_random, real.render_mode = np.random.default_rng(0), None
+        real = copy.copy(core)
+        rng = np.random.default_rng(0)
+        real.np_random = np.random.default_rng(0)
+        real.render_mode = None
         parameters.flags.writeable = False
         self.program()
 

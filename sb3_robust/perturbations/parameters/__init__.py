@@ -86,7 +86,9 @@ def _find_keyword(core: gym.Env, name: str) -> Keyword | None:
         except KeyError:
             continue
         if isinstance(core, Simulator) and is_built_in:
-            return None if keyword.only_sets_a_simulators_parameter() else keyword
+            if keyword.only_sets_a_simulators_parameter():
+                return None
+            return keyword
         is_of_the_class = recipe_of is _constructor_recipe or keyword.recipe.make is type(core)
         if is_of_the_class and (is_built_in or attributes.has_setter(core, name)):
             return None
@@ -103,8 +105,12 @@ def find_parameter(core: gym.Env, name: str | None) -> Parameter:
     names = list(list_parameters(core))
     nearest = difflib.get_close_matches(str(name), names, n=3, cutoff=0.5)
     nearest += [each for each in names if str(name) in each.split(".") and each not in nearest][:3]
-    guess = f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
-    more = ", and more that list_parameters gives" if len(names) > _N_LISTED else ""
+    guess = ""
+    if nearest:
+        guess = f" Did you mean {' or '.join(map(repr, nearest))}?"
+    more = ""
+    if len(names) > _N_LISTED:
+        more = ", and more that list_parameters gives"
     raise ValueError(
         f"{type(core).__name__} has no parameter {name!r} to shift.{guess} "
         f"It has: {', '.join(names[:_N_LISTED]) or 'none'}{more}."

@@ -38,7 +38,10 @@ class _CartPoleBody(_Positive):
     def __init__(self, core: CartPoleEnv, name: str) -> None:
         super().__init__(core, name)
         self._added_mass = core.total_mass - (core.masspole + core.masscart)
-        self._moment_factor = core.polemass_length / (core.masspole * core.length) if core.masspole else 1.0
+        if core.masspole:
+            self._moment_factor = core.polemass_length / (core.masspole * core.length)
+        else:
+            self._moment_factor = 1.0
 
     def _write(self, value: float) -> None:
         super()._write(value)
@@ -66,7 +69,8 @@ def _intended(outcomes: list[tuple]) -> tuple:
 
 
 def _slippery(row: dict[int, list[tuple]], rate: float) -> dict[int, list[tuple]]:
-    results, sideways = [_intended(row[action])[1:] for action in range(4)], (1.0 - rate) / 2.0
+    results = [_intended(row[action])[1:] for action in range(4)]
+    sideways = (1.0 - rate) / 2.0
     return {
         action: [(sideways if turn else rate, *results[(action + turn) % 4]) for turn in (-1, 0, 1)]
         for action in range(4)
@@ -100,7 +104,9 @@ class _TaxiChance(Parameter):
 
     def why_idle(self, value: float, others: Mapping[str, float]) -> str | None:
         is_on = self.core.fickle_passenger or "fickle_passenger" in others
-        return None if is_on else "fickle_passenger is off. Set it first."
+        if is_on:
+            return None
+        return "fickle_passenger is off. Set it first."
 
 
 def _is_rainy(core: TaxiEnv) -> bool:
@@ -110,7 +116,8 @@ def _is_rainy(core: TaxiEnv) -> bool:
 def _set_rain(core: Any, name: str, is_rainy: bool, probability: float) -> None:
     if TaxiEnv(is_rainy=_is_rainy(core), rainy_probability=core.rainy_probability).P != core.P:
         raise _edited_table(name)
-    core.is_rainy, core.rainy_probability = is_rainy, probability
+    core.is_rainy = is_rainy
+    core.rainy_probability = probability
     core.P = TaxiEnv(is_rainy=is_rainy, rainy_probability=probability).P
 
 
@@ -124,7 +131,9 @@ class _RainSwitch(Parameter):
 
 class _RainChance(_TaxiChance):
     def why_idle(self, value: float, others: Mapping[str, float]) -> str | None:
-        return None if _is_rainy(self.core) or "is_rainy" in others else "is_rainy is off. Set it first."
+        if _is_rainy(self.core) or "is_rainy" in others:
+            return None
+        return "is_rainy is off. Set it first."
 
     def _write(self, value: float) -> None:
         _set_rain(self.core, self.name, _is_rainy(self.core), value)
@@ -145,13 +154,16 @@ class _Wind(Parameter):
         return self.core.wind_power
 
     def _write(self, value: float) -> None:
-        self.core.enable_wind, self.core.wind_power = value != 0, value
+        self.core.enable_wind = value != 0
+        self.core.wind_power = value
 
 
 class _WindPower(Parameter):
     def why_idle(self, value: float, others: Mapping[str, float]) -> str | None:
         is_on = self.core.enable_wind or "enable_wind" in others or "wind" in others
-        return None if is_on else "enable_wind is off. Set it first, or shift wind, which sets both."
+        if is_on:
+            return None
+        return "enable_wind is off. Set it first, or shift wind, which sets both."
 
 
 # The first of each is the default.

@@ -59,7 +59,10 @@ class Keyword(Parameter):
 
     def only_sets_a_simulators_parameter(self) -> bool:
         """Whether setting the Simulator's parameter of this name does all that the keyword does."""
-        other_value = self.nominal + 1 if isinstance(self.nominal, Integral) else 1.01 * self.nominal + 0.001
+        if isinstance(self.nominal, Integral):
+            other_value = self.nominal + 1
+        else:
+            other_value = 1.01 * self.nominal + 0.001
         recipe = self.recipe
         try:
             made = [recipe.make(**recipe.given | {self.name: value}).unwrapped for value in (self.nominal, other_value)]

@@ -65,7 +65,8 @@ class _Entry(Parameter):
 class _Mass(_Entry):
     """The inertia follows, as if the density had changed."""
 
-    part_kind, changes_constants = "body", True
+    part_kind = "body"
+    changes_constants = True
 
     def __init__(self, core: gym.Env, name: str, part: int) -> None:
         super().__init__(core, name, part)
@@ -84,7 +85,8 @@ class _Mass(_Entry):
 
 
 class _CentreOfMass(_Entry):
-    part_kind, changes_constants = "body", True
+    part_kind = "body"
+    changes_constants = True
     is_had_by = staticmethod(_Mass.is_had_by)
 
     def _entries(self) -> np.ndarray:
@@ -118,7 +120,8 @@ class _Friction(_Entry):
 
     def _partners(self) -> np.ndarray:
         """The geoms that it can rub against."""
-        model, geom = self._model, self._part
+        model = self._model
+        geom = self._part
         collides = (model.geom_contype & model.geom_conaffinity[geom]) | (
             model.geom_conaffinity & model.geom_contype[geom]
         )
@@ -127,7 +130,8 @@ class _Friction(_Entry):
         return np.flatnonzero((collides > 0) & has_friction & (bodies != bodies[geom]))
 
     def why_idle(self, value: float, others: Mapping[str, float]) -> str | None:
-        model, partners = self._model, self._partners()
+        model = self._model
+        partners = self._partners()
         is_ground = model.body_weldid[model.geom_bodyid] == 0
         for pair in np.flatnonzero(model.pair_dim > 1):
             geoms = [model.pair_geom1[pair], model.pair_geom2[pair]]
@@ -182,22 +186,26 @@ class _OfEachAxis(_OfJoint):
 
     def _entries(self) -> np.ndarray:
         model = self._model
-        first, n_axes = model.jnt_dofadr[self._part], (6, 3, 1, 1)[model.jnt_type[self._part]]
+        first = model.jnt_dofadr[self._part]
+        n_axes = (6, 3, 1, 1)[model.jnt_type[self._part]]
         return getattr(model, self.name.partition(".")[0])[first : first + n_axes]
 
 
 class _Gear(_Entry):
     """The first number of the gear that is not 0. The others keep their proportion to it."""
 
-    part_kind, changes_constants = "actuator", True
+    part_kind = "actuator"
+    changes_constants = True
 
     def __init__(self, core: gym.Env, name: str, part: int) -> None:
-        self.core, self._part = core, part
+        self.core = core
+        self._part = part
         self._gears = self._rows().copy()
         super().__init__(core, name, part)
 
     def _rows(self) -> np.ndarray:
-        model, actuator = self._model, self._part
+        model = self._model
+        actuator = self._part
         if not hasattr(model, "actuator_outadr"):  # Before MuJoCo let an actuator have several outputs.
             return model.actuator_gear[actuator]
         return model.actuator_gear[model.actuator_outadr[actuator] :][: model.actuator_outnum[actuator]].reshape(-1)
@@ -222,7 +230,8 @@ class _PositionGain(_Entry):
 
     def __init__(self, core: gym.Env, name: str, part: int) -> None:
         super().__init__(core, name, part)
-        gain, bias = self._model.actuator_gainprm[part], self._model.actuator_biasprm[part]
+        gain = self._model.actuator_gainprm[part]
+        bias = self._model.actuator_biasprm[part]
         self._is_also_gain = gain[0] == self.nominal != 0 and not bias[1 : self.column].any()
 
     @staticmethod

@@ -36,7 +36,9 @@ def _members(holder: object) -> dict[Hashable, object]:
     if isinstance(holder, dict):
         return holder if len(holder) <= _LONGEST_LIST else {}
     if isinstance(holder, list | tuple):
-        return dict(enumerate(holder)) if len(holder) <= _LONGEST_LIST else {}
+        if len(holder) <= _LONGEST_LIST:
+            return dict(enumerate(holder))
+        return {}
     if inspect.ismodule(holder) or inspect.isroutine(holder) or isinstance(holder, type | gym.Space):
         return {}
     return getattr(holder, "__dict__", {})
@@ -94,7 +96,9 @@ class Simulation:
 
     @property
     def model(self) -> "MjModel":
-        return self.data.model if self._model_path is None else paths.read_at(self._core, self._model_path)
+        if self._model_path is None:
+            return self.data.model
+        return paths.read_at(self._core, self._model_path)
 
     def claim_model(self) -> None:
         """Call it before any change. A model that others hold too is replaced by a copy."""

@@ -112,7 +112,7 @@ def _with_entry(holder: object, key: Hashable, value: object) -> object:
             holder = holder.astype(np.float64)
         elif not holder.flags.writeable:
             holder = holder.copy()
-        holder[key] = value
+        holder[key] = np.asarray(value)
     elif isinstance(holder, list) and isinstance(key, int):
         holder[key] = value
     elif dataclasses.is_dataclass(holder):

@@ -85,7 +85,11 @@ def make_with_recipe(factory: Callable[..., gym.Env]) -> gym.Env:
     env = _make_one(factory)
     defaults = _defaults_of(factory)
     if defaults and isinstance(env, gym.Env):
-        make = partial(_make_one, factory) if isinstance(env, Lanes) else factory
+        make: Callable[..., gym.Env]
+        if isinstance(env, Lanes):
+            make = partial(_make_one, factory)
+        else:
+            make = factory
         keep_factory_recipe(env, Recipe(make, {}, defaults, edits={}))
     return env
 
@@ -115,8 +119,11 @@ def _registered_recipe(core: gym.Env) -> Recipe | None:
     entry_point = getattr(core.spec, "entry_point", None)
     if core.spec is None or entry_point is None:
         return None
-    make = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
-    return Recipe(make, dict(core.spec.kwargs), _defaults_of(make))
+    if isinstance(entry_point, str):
+        make = load_env_creator(entry_point)
+    else:
+        make = entry_point
+    return Recipe(make, dict(core.spec.kwargs), _defaults_of(make))  # type: ignore[arg-type]
 
 
 def constructor_recipe(core: gym.Env) -> Recipe | None:

@@ -214,7 +214,10 @@ class FiniteMDP:
         :return: A Gymnasium environment, whose observations and actions are the numbers from 0.
         """
         env = TableEnv(self._table, self._labels)
-        limit = self.max_episode_steps if max_episode_steps is None else max_episode_steps
+        if max_episode_steps is None:
+            limit = self.max_episode_steps
+        else:
+            limit = max_episode_steps
         if limit is None:
             return env
         limited: gym.Env = gym.wrappers.TimeLimit(env, validation.whole_number("max_episode_steps", limit))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from sb3_robust.common.classes import inherits_from
-from sb3_robust.common.masks import allowing_unknown_masks, takes_masks
+from sb3_robust.common.masks import Predictor, allowing_unknown_masks, takes_masks
 from sb3_robust.common.spaces import Actions, Observations
 from sb3_robust.planning.mdp.policy_files import PolicyByStep
 
@@ -22,7 +22,10 @@ def check_same_spaces(name: str, model: Any, observations: Observations, actions
 
 def is_recurrent(model: Any) -> bool:
     network = getattr(model, "policy", model)
-    layers = network.children() if inherits_from(network, "torch.nn.modules.module.Module") else ()
+    if inherits_from(network, "torch.nn.modules.module.Module"):
+        layers = network.children()
+    else:
+        layers = ()
     # A features extractor may hold a recurrent layer too, but only a policy's own carries a state between steps.
     has_recurrent_layer = any(inherits_from(layer, "torch.nn.modules.rnn.RNNBase") for layer in layers)
     return has_recurrent_layer or bool(getattr(network, "past_width", 0))
@@ -45,13 +48,16 @@ def check_memoryless(name: str, model: Any) -> None:
 
 
 def best_actions_of(
-    name: str, model: Any, observations: Observations, points: np.ndarray, legal: np.ndarray | None
+    name: str, model: Predictor, observations: Observations, points: np.ndarray, legal: np.ndarray | None
 ) -> np.ndarray:
     """A model's deterministic actions, among the ``legal`` ones if it can be told them."""
     check_memoryless(name, model)
     chosen = []
     for rows in (slice(first, first + _BATCH) for first in range(0, len(points), _BATCH)):
-        masks = {"action_masks": legal[rows]} if legal is not None and takes_masks(model) else {}
+        if legal is not None and takes_masks(model):
+            masks = {"action_masks": legal[rows]}
+        else:
+            masks = {}
         with allowing_unknown_masks():
             actions, memory = model.predict(observations.restore(points[rows]), deterministic=True, **masks)
         if memory is not None:

@@ -90,7 +90,9 @@ def read_policy(name: str, policy: Any, domain: Domain) -> tuple[np.ndarray, lis
 
 def _masks_for(model: object, legal: np.ndarray) -> np.ndarray | None:
     """A model that is given no masks when it plays gets none here."""
-    return None if legal.all() or getattr(model, "use_masking", None) is False else legal
+    if legal.all() or getattr(model, "use_masking", None) is False:
+        return None
+    return legal
 
 
 def _by_position(name: str, policy: Any, legal: np.ndarray, observations: Observations, actions: Actions) -> np.ndarray:
@@ -108,7 +110,10 @@ def _by_position(name: str, policy: Any, legal: np.ndarray, observations: Observ
 
 def _ask_by_label(name: str, model: Any, states: list[Label], masks: np.ndarray | None, domain: Domain) -> list[Label]:
     """A model's action in each state. Unless it learned on an MDP with labels, a label is an observation."""
-    own = model.labels if isinstance(getattr(model, "labels", None), Labels) else NO_LABELS
+    if isinstance(getattr(model, "labels", None), Labels):
+        own = model.labels
+    else:
+        own = NO_LABELS
     observations = Observations(model.observation_space)
     unknown = ValueError(
         f"{name} does not know all of these states, such as {states[0]!r}: it observes {observations.space}. "
@@ -126,7 +131,9 @@ def _ask_by_label(name: str, model: Any, states: list[Label], masks: np.ndarray 
         by_action = dict(zip(domain.names()[1], masks.T, strict=True))
         masks = np.column_stack([by_action.get(action, np.zeros(len(states), bool)) for action in own.actions or ()])
     chosen = best_actions_of(name, model, observations, points, masks)
-    return [*map(own.action, chosen)] if own.actions else list(chosen)
+    if own.actions:
+        return [*map(own.action, chosen)]
+    return list(chosen)
 
 
 def _choices_in_lookup(name: str, policy: Choices | pd.Series | pd.DataFrame) -> Choices:
@@ -171,7 +178,10 @@ def _choices(name: str, policy: Any, states: list[Label], domain: Domain) -> Cho
 
 
 def _shares_in(choice: object) -> list[tuple[Label, float]]:
-    shares = choice.items() if isinstance(choice, Mapping | pd.Series) else [(choice, 1.0)]
+    if isinstance(choice, Mapping | pd.Series):
+        shares = choice.items()
+    else:
+        shares = [(choice, 1.0)]
     return [(as_label(action), share) for action, share in shares if share]
 
 
@@ -191,7 +201,8 @@ def _by_label(name: str, policy: Any, domain: Domain) -> tuple[np.ndarray, list[
     needed = [states[state] for state in np.flatnonzero(domain.needed).tolist()]
     choices = {as_label(state): _shares_in(choice) for state, choice in _choices(name, policy, needed, domain).items()}
     taken = list(dict.fromkeys(action for shares in choices.values() for action, _ in shares))
-    rows, columns = _indices_of(states, list(choices)), _indices_of(actions, taken)
+    rows = _indices_of(states, list(choices))
+    columns = _indices_of(actions, taken)
     fallbacks = [columns[action] for action in getattr(policy, "fallback_actions", ()) if action in columns]
     others = [action for action in taken if action not in columns]
     columns |= {action: column for column, action in enumerate(others, len(actions))}
@@ -240,7 +251,9 @@ def policy_table(
     table[is_unread] = legal[is_unread].argmax(axis=1)[:, np.newaxis] == np.arange(actions.n)
     if not table.any(axis=1).all():
         raise ValueError(f"{name} must hold whole actions from 0 to {actions.n - 1}, or probabilities that sum to 1.")
-    return table if isinstance(policy, str) else validation.probabilities(name, table, shape)
+    if isinstance(policy, str):
+        return table
+    return validation.probabilities(name, table, shape)
 
 
 def probabilities_of(policy: Any, mdp: FiniteMDP, name: str = "policy") -> np.ndarray:
@@ -251,7 +264,8 @@ def probabilities_of(policy: Any, mdp: FiniteMDP, name: str = "policy") -> np.nd
             "masked environment, or with use_masking=True. To score the model without masks, pass use_masking=False."
         )
     numbers = Observations(spaces.Discrete(mdp.n_states)), Actions(spaces.Discrete(mdp.n_actions))
-    labels, policy = Labels(mdp.state_labels, mdp.action_labels), loaded(policy, state_columns_of(mdp))
+    labels = Labels(mdp.state_labels, mdp.action_labels)
+    policy = loaded(policy, state_columns_of(mdp))
     table = policy_table(name, policy, *numbers, mdp.action_mask, labels=labels, needed=mdp.live)
     _check_legal(name, table, mdp)
     return table
@@ -269,7 +283,8 @@ def steps_of(policy: Any, mdp: FiniteMDP) -> np.ndarray | None:
         used[np.arange(mdp.n_states), steps] = 1
         _check_legal("policy", used, mdp)
         return steps
-    labels, by_step = policy.labels, PolicyByStep()
+    labels = policy.labels
+    by_step = PolicyByStep()
     if labels.states is None:
         raise ValueError(f"policy was solved for other states or actions than those of {mdp}.")
     for actions in steps:

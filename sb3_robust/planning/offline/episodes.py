@@ -130,7 +130,10 @@ def find_episodes(steps: Steps, needs_starts: bool, has_episode_column: bool) ->
     episodes, first_states = forward.episodes(split_at_breaks=True)
     if np.ptp(first_states) == 0:  # Every break leads back to the one start.
         return episodes, first_states
-    likelier = backward if backward.n_breaks < forward.n_breaks else forward
+    if backward.n_breaks < forward.n_breaks:
+        likelier = backward
+    else:
+        likelier = forward
     if _breaks_are_gaps(likelier, has_episode_column):
         return likelier.episodes(split_at_breaks=False)
     if needs_starts:

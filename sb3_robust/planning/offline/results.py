@@ -176,7 +176,9 @@ class LogPlan(LogEvaluation):
                 "The plan is the logged policy: the candidate is not shown to be better.",
                 f"The candidate's {terms.gain}, at caution {self.caution:g}: {gain}.",
             ]
-        verdict = "better" if self.gain_lower_bound > 0 else "not shown to be better"
+        verdict = "not shown to be better"
+        if self.gain_lower_bound > 0:
+            verdict = "better"
         n_kept = len(set(itertools.compress(self._columns["state"], self._columns["keeps_to_log"])))
         return [
             f"{terms.gain.capitalize()} over the logged policy: {gain}.",

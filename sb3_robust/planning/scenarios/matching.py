@@ -1,7 +1,7 @@
 """Matches the scenarios' states and actions by their labels, and lays their tables side by side."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +29,11 @@ def by_name(scenarios: Scenarios) -> dict[Label, FiniteMDP]:
         raise TypeError("scenarios must be a dict or a list of FiniteMDPs. To read a table, use read_scenarios.")
     if not scenarios:
         raise ValueError("scenarios is empty. Give at least one FiniteMDP.")
-    items = scenarios.items() if isinstance(scenarios, Mapping) else enumerate(scenarios)
+    items: Iterable[tuple[Label, FiniteMDP]]
+    if isinstance(scenarios, Mapping):
+        items = scenarios.items()
+    else:
+        items = enumerate(scenarios)
     named = {name: checked_mdp(mdp, f"The scenario {name!r}") for name, mdp in items}
     for name, mdp in named.items():
         if bounds_of(mdp) is not None:

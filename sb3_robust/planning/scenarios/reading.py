@@ -95,7 +95,10 @@ def read_scenarios(
     for name, part, group in zip(names, parts, groups, strict=True):
         try:
             named_start = part.named_start(start)
-            start_distribution = shared / shared.sum() if named_start is None else named_start
+            if named_start is None:
+                start_distribution = shared / shared.sum()
+            else:
+                start_distribution = named_start
             scenarios[name] = mdp_of_rows(part, start_distribution, sheet.state_columns)
             if "weight" in sheet.columns:
                 set_weight(scenarios[name], _weight(weights[group]))

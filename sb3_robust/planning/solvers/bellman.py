@@ -89,7 +89,10 @@ def sweep(
         _set_worst_value(worst, values)
         updated[-1] = values[-1]
         for position in range(n_states):
-            state = n_states - 1 - position if direction == BACKWARD else position
+            if direction == BACKWARD:
+                state = n_states - 1 - position
+            else:
+                state = position
             row = np.uint64(state)
             diverted = sets.diverted_value(uncertainty, model, values, state)
             highest = -np.inf

@@ -96,7 +96,10 @@ def _inherited_set(policy: object, given: SetSettings, has_bounds: bool) -> SetS
     own: SetSettings | None = getattr(settings_of(policy) or policy, "set_settings", None)
     if own is None:
         is_ordinary_model = gamma_of(policy) is not None
-        own = NO_ADVERSARY if is_ordinary_model and not has_bounds else {}
+        if is_ordinary_model and not has_bounds:
+            own = NO_ADVERSARY
+        else:
+            own = {}
     own_set = own.get("uncertainty_set", GlobalSet.name)
     asked = given.get("uncertainty_set")
     if asked is None:

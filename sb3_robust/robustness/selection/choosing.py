@@ -105,7 +105,10 @@ def _sizes(algorithm: Any, candidates: Mapping[Any, Iterable[float]] | None, has
         if has_ranges and issubclass(algorithm, RobustPPO):  # Beside the ranges, the action adversary only costs.
             return [ORDINARY]
         names = [name for name in algorithm.uncertainty_sets if name in CONTAMINATION_SETS]
-        candidates = {ActionSet.name: _SIZES_FOR_RANGES} if has_ranges else dict.fromkeys(names, _SIZES_FOR_LEVELS)
+        if has_ranges:
+            candidates = {ActionSet.name: _SIZES_FOR_RANGES}
+        else:
+            candidates = dict.fromkeys(names, _SIZES_FOR_LEVELS)
     if not isinstance(candidates, Mapping):
         raise TypeError('candidates must be a dict from sets to sizes, like {"action": [0.1, 0.2], "kl": [0.05]}.')
     sizes = {name: checked_levels(each).tolist() for name, each in candidates.items()}
@@ -289,7 +292,9 @@ def choose(
     ordinary = NO_SET
     if not sizes:
         sizes = [ORDINARY]
-        ordinary = algorithm.__name__ if isinstance(algorithm, type) else "your model"
+        ordinary = "your model"
+        if isinstance(algorithm, type):
+            ordinary = algorithm.__name__
     n_seeds = validation.whole_number("n_seeds", n_seeds, 2)
     seed = validation.whole_number("seed", seed, 0)
     total_timesteps = validation.whole_number("total_timesteps", total_timesteps)

@@ -17,7 +17,9 @@ CRITERIA = (*RETURNS, SUCCESS_RATE)
 
 
 def criterion_in_words(criterion: str) -> str:
-    return "success rate" if criterion == SUCCESS_RATE else f"{criterion} return"
+    if criterion == SUCCESS_RATE:
+        return "success rate"
+    return f"{criterion} return"
 
 
 def outcome_columns(scoring: Scoring) -> list[str]:

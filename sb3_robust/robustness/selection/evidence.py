@@ -23,7 +23,9 @@ def _over_seeds(evidence: pd.DataFrame, columns: list[str]) -> tuple[pd.DataFram
 
 
 def _return_columns(study: Study) -> list[str]:
-    return [*RETURNS, "unshifted"] if study.shifts.ranges else point_columns(study.shifts)
+    if study.shifts.ranges:
+        return [*RETURNS, "unshifted"]
+    return point_columns(study.shifts)
 
 
 def _outcomes_in(study: Study, evidence: pd.DataFrame) -> list[str]:
@@ -60,7 +62,11 @@ def _with_intervals(rows: pd.DataFrame, columns: list[str]) -> dict[str, float]:
 
 
 def _rows_for_levels(study: Study, rows: pd.DataFrame, name: str, sizes: dict[str, Any]) -> list[dict[str, Any]]:
-    contamination = "" if sizes["contamination"] == "" else float(sizes["contamination"])
+    contamination: float | str
+    if sizes["contamination"] == "":
+        contamination = ""
+    else:
+        contamination = float(sizes["contamination"])
     summaries = []
     for column, [(shift, level)] in zip(point_columns(study.shifts), study.shifts.points, strict=True):
         row = {"set": name, "contamination": contamination, "shift": shift, "level": level}

@@ -27,7 +27,9 @@ _N_EPISODES = 3
 
 def _names_read(code: CodeType) -> list[str]:
     """The outer variables that some code reads. One that it assigns or appends to is a tally, and no setting."""
-    steps, read, tallies = list(dis.get_instructions(code)), [], set()
+    steps = list(dis.get_instructions(code))
+    read = []
+    tallies = set()
     for step, following in itertools.pairwise(steps):
         if step.opname.endswith(("_GLOBAL", "_DEREF", "_CLOSURE")):
             read.append(step.argval)
@@ -38,8 +40,14 @@ def _names_read(code: CodeType) -> list[str]:
 
 
 def _parts_of_function(function: FunctionType) -> list[Any]:
-    closure = inspect.getclosurevars(function).nonlocals if function.__closure__ else {}
-    outer = function.__globals__ | dict(closure) if is_users(function.__module__) else closure
+    if function.__closure__:
+        closure = inspect.getclosurevars(function).nonlocals
+    else:
+        closure = {}
+    if is_users(function.__module__):
+        outer = function.__globals__ | dict(closure)
+    else:
+        outer = dict(closure)
     values = [outer[name] for name in _names_read(function.__code__) if name in outer]
     return [function.__code__, function.__defaults__, function.__kwdefaults__, values]
 
@@ -54,11 +62,14 @@ def _parts_of_module(module: Any) -> list[Any]:
 
 
 def _parts_of(value: Any) -> list[Any]:
-    value = getattr(value, "py_func", value) if type(value).__module__.startswith("numba") else value
+    if type(value).__module__.startswith("numba"):
+        value = getattr(value, "py_func", value)
     if isinstance(value, Mapping):
         return [part for key in sorted(value, key=str) for part in (key, value[key])]
     if isinstance(value, list | tuple | set | frozenset):
-        return sorted(value, key=repr) if isinstance(value, set | frozenset) else list(value)
+        if isinstance(value, set | frozenset):
+            return sorted(value, key=repr)
+        return list(value)
     if isinstance(value, np.ndarray):
         return [value.shape, value.tolist() if value.dtype == object else value.tobytes()]
     if isinstance(value, gym.Space):  # It has a random stream, which moves.
@@ -84,7 +95,8 @@ def _parts_of(value: Any) -> list[Any]:
 
 def digest(*values: Any) -> str:
     """A checksum that is the same in another process. Pickles are not: they hold ids and line numbers."""
-    checksum, waiting = hashlib.sha256(), [values]
+    checksum = hashlib.sha256()
+    waiting = [values]
     seen: dict[int, Any] = {}  # It keeps them alive, so that no id comes up twice.
     while waiting:
         value = waiting.pop()

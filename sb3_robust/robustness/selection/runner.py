@@ -31,7 +31,8 @@ from sb3_robust.robustness.selection.variants import NOMINAL, Variant
 from sb3_robust.robustness.workers import perform_all, stop_workers
 
 # The suffixes of a run's files. The model is written last, so its file shows that the run is whole.
-_NORMALIZER, _MODEL = "vecnormalize.pkl", "zip"
+_NORMALIZER = "vecnormalize.pkl"
+_MODEL = "zip"
 
 
 Build = Callable[[Variant, int], tuple[Any, dict[str, Any]]]
@@ -42,7 +43,8 @@ def _perform(
     build: Build, study: Study, variant: Variant, seed: int, kept: bytes | None
 ) -> tuple[dict[str, bytes], dict[str, Any]]:
     """A run's new files, and its scores. It may be on another machine, so it touches no file."""
-    n_threads, files = th.get_num_threads(), {}
+    n_threads = th.get_num_threads()
+    files = {}
     th.set_num_threads(1)  # The last bits of a sum depend on the number of threads.
     try:
         set_random_seed(seed)
@@ -50,7 +52,10 @@ def _perform(
         with closing(model.get_env()):
             if kept is None:
                 wrapping_of(model)  # This starts to watch the wrappers of unknown kind.
-                shared = [SharedAdversaryCallback()] if adversaries_in(model.get_env()) else []
+                if adversaries_in(model.get_env()):
+                    shared = [SharedAdversaryCallback()]
+                else:
+                    shared = []
                 callbacks = [each for each in learning.pop("callback", []) if type(each) is not SharedAdversaryCallback]
                 model.learn(callback=callbacks + shared or None, **learning)
                 if model.get_vec_normalize_env():
@@ -114,7 +119,10 @@ class Runner:
         """Its name changes with every setting, so that a kept run is never taken for another."""
         perturbations = [self.study.shifts.perturbations.get(name) for name, _ in variant.point]
         checksum = digest(self._training, tuple(variant), self.study.randomization(variant), perturbations)
-        training = "" if variant.training == NOMINAL else f"_{variant.training}"
+        if variant.training == NOMINAL:
+            training = ""
+        else:
+            training = f"_{variant.training}"
         name = f"{variant.name}_{variant.size:g}{training}_seed{seed}_{checksum}"
         return self._folder / f"{name.replace('/', '-')}.{suffix}"
 
@@ -157,10 +165,14 @@ class Runner:
             for (variant, seed), path in scores.items()
             if path.exists()
         ]
-        return pd.DataFrame(rows) if rows else pd.DataFrame(columns=["candidate", "seed"])
+        if rows:
+            return pd.DataFrame(rows)
+        return pd.DataFrame(columns=["candidate", "seed"])
 
     def run_all(self, seeds: Sequence[int]) -> pd.DataFrame:
         """Every variant of the study."""
         first = self.run(self.study.first_variants(), seeds)
         later = self.run(self.study.later_variants(first), seeds)
-        return first if later.empty else pd.concat([first, later], ignore_index=True)
+        if later.empty:
+            return first
+        return pd.concat([first, later], ignore_index=True)

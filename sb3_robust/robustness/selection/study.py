@@ -40,8 +40,13 @@ def checked_trainings(trainings: Iterable[str] | None, shifts: Shifts, passes_ra
             raise ValueError("The ways of training go with ranges. Give ranges, or leave trainings out.")
         return [NOMINAL, UNDER_SHIFT]
     if trainings is None:
-        return [NOMINAL, RANDOMIZED, ADVERSARY] if passes_ranges else list(TRAININGS)
-    given = [trainings] if isinstance(trainings, str) else list(trainings)
+        if passes_ranges:
+            return [NOMINAL, RANDOMIZED, ADVERSARY]
+        return list(TRAININGS)
+    if isinstance(trainings, str):
+        given = [trainings]
+    else:
+        given = list(trainings)
     if not given:
         raise ValueError(f"trainings is empty. Name one or more of {', '.join(TRAININGS)}.")
     for each in given:
@@ -105,7 +110,9 @@ class Study:
             return [each._replace(training=WORST_POINT, point=worst) for each in self.sizes]
         unshifted = plain["unshifted"].mean()
         hurts = means[worst] < unshifted and not np.isclose(means[worst], unshifted)
-        return [Variant(training=UNDER_SHIFT, point=worst)] if hurts and UNDER_SHIFT in self.trainings else []
+        if hurts and UNDER_SHIFT in self.trainings:
+            return [Variant(training=UNDER_SHIFT, point=worst)]
+        return []
 
     def baselines(self, variants: list[Variant]) -> list[Variant]:
         """What the best variant meets on fresh seeds, the plainest first."""
@@ -130,7 +137,9 @@ class Study:
             return None
         fixed = dict(variant.point)
         ranges = {each.name: each.as_written(fixed.get(each.name)) for each in self.shifts.ranges}
-        return {"ranges": ranges, "adversary": ADVERSARY_SHARE} if variant.training == ADVERSARY else {"ranges": ranges}
+        if variant.training == ADVERSARY:
+            return {"ranges": ranges, "adversary": ADVERSARY_SHARE}
+        return {"ranges": ranges}
 
     def range_keywords(self, variant: Variant) -> dict[str, object]:
         """Those of a model that takes the ranges itself."""

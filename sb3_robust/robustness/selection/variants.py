@@ -23,7 +23,9 @@ class Variant(NamedTuple):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return sized(self.uncertainty_set, self.size) if self.size else sized(GlobalSet.name, 0)
+        if self.size:
+            return sized(self.uncertainty_set, self.size)
+        return sized(GlobalSet.name, 0)
 
     @property
     def name(self) -> str:
@@ -36,7 +38,10 @@ class Variant(NamedTuple):
         if self.training == UNDER_SHIFT:
             return "{} under {} {:g}".format(ordinary, *self.point[0])
         learner = f"{self.name} {self.size:g}" if self.size else ordinary
-        return learner if self.training == NOMINAL else f"{learner}, {_IN_WORDS[self.training]}"
+        if self.training == NOMINAL:
+            return learner
+        return f"{learner}, {_IN_WORDS[self.training]}"
 
 
-ORDINARY, RANDOMIZED_ALONE = Variant(), Variant(training=RANDOMIZED)
+ORDINARY = Variant()
+RANDOMIZED_ALONE = Variant(training=RANDOMIZED)

@@ -116,7 +116,10 @@ def _recommendation(study: Study, variant: Variant) -> str:
         return f"Use {study.label(variant)}."
     settings = ", ".join(f"{key}={name_of(value)}" for key, value in variant.settings.items())
     if not variant.size:
-        settings = "contamination=0" if study.ordinary == NO_SET else study.ordinary
+        if study.ordinary == NO_SET:
+            settings = "contamination=0"
+        else:
+            settings = study.ordinary
     if not study.shifts.ranges:
         return f"Use {settings}."
     if study.passes_ranges and variant.training in (RANDOMIZED, ADVERSARY):
@@ -142,7 +145,9 @@ def _finding(study: Study, evidence: pd.DataFrame, chosen: str, other: str, is_p
     if found.low > 0:
         return f"the choice's gain of {figures} is shown."
     if found.high < 0:
-        why = "Keep it" if other == BASELINE else "It was left out of the choice"
+        why = "It was left out of the choice"
+        if other == BASELINE:
+            why = "Keep it"
         return f"the choice is worse than that, with a gain of {figures}. {why}."
     hidden_gain = found.high if is_plainer else -found.low
     if hidden_gain > _WORTHWHILE_GAIN * _size_of_scores(other_rows, study.criterion):

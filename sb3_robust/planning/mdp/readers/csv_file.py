@@ -111,7 +111,10 @@ def read_csv(path: str, count_known: _HeaderCounter, example: str) -> tuple[pd.D
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{path} is damaged, or no gzip file: {error}") from None
     except pd.errors.ParserError as error:
-        advice = _STRAY_QUOTE if "EOF inside string" in str(error) else _TOO_MANY_CELLS
+        if "EOF inside string" in str(error):
+            advice = _STRAY_QUOTE
+        else:
+            advice = _TOO_MANY_CELLS
         raise ValueError(f"{path} cannot be read as CSV: {str(error).strip()}. {advice}") from None
     except UnicodeError:
         raise ValueError(

@@ -29,7 +29,10 @@ Start: TypeAlias = Label | Mapping[Label, float]
 
 def start_by_label(start: Start, states: Sequence[Label]) -> np.ndarray:
     """``[S]`` probabilities."""
-    named = start.items() if isinstance(start, Mapping) else [(start, 1.0)]
+    if isinstance(start, Mapping):
+        named = list(start.items())
+    else:
+        named = [(start, 1.0)]
     indices = {label: index for index, label in enumerate(states)}
     probabilities = np.zeros(len(states))
     for given, probability in named:
