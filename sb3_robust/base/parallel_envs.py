@@ -149,7 +149,7 @@ class ParallelEnvs(VecEnv):
             raise AttributeError(f"The environments have no attribute {attr_name!r}.")
         return self._call_on(indices, "get_attr", attr_name)
 
-    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
         self._call_on(indices, "set_attr", attr_name, value)
 
     def env_method(

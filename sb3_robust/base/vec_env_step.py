@@ -145,7 +145,7 @@ class Stepper:
         assert self._actions is not None
         return parse_masks(masks[0] if len(masks) == 1 else masks, self._actions, len(masks))
 
-    def first_masks(self, observations: Any) -> np.ndarray | None:
+    def first_masks(self, observations: object) -> np.ndarray | None:
         """The masks now. If they come from the infos, the environments must just have been reset."""
         return self.next_masks(observations, np.ones(self.env.num_envs, dtype=bool), [{}] * self.env.num_envs)
 

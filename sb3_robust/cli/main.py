@@ -8,7 +8,6 @@ import sys
 import warnings
 from importlib import import_module
 from types import ModuleType
-from typing import Any
 
 from gymnasium.error import Error as GymnasiumError
 
@@ -28,7 +27,7 @@ _COMMANDS = {
 _SHOW_TRACEBACK = "SB3_ROBUST_TRACEBACK"
 
 
-def _show_warning(message: Warning | str, *_where: Any, **_more: Any) -> None:
+def _show_warning(message: Warning | str, *_where: object, **_more: object) -> None:
     print(f"sb3-robust: warning: {message}", file=sys.stderr)
 
 

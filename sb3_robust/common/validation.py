@@ -41,11 +41,11 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     return result
 
 
-def fraction(name: str, value: Any) -> float:
+def fraction(name: str, value: object) -> float:
     return number(name, value, 0.0, 1.0)
 
 
-def positive_or_none(name: str, value: Any) -> float | None:
+def positive_or_none(name: str, value: object) -> float | None:
     if value is None:
         return None
     result = number(name, value)
@@ -54,7 +54,7 @@ def positive_or_none(name: str, value: Any) -> float | None:
     return result
 
 
-def whole_number(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
+def whole_number(name: str, value: object, low: int = 1, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Real | str | np.ndarray):
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
     result = number(name, value, low, high)
@@ -65,19 +65,19 @@ def whole_number(name: str, value: Any, low: int = 1, high: float = math.inf) ->
     return int(result)
 
 
-def flag_or_none(name: str, value: Any) -> bool | None:
+def flag_or_none(name: str, value: object) -> bool | None:
     if value is not None and not isinstance(value, bool | np.bool_):
         raise ValueError(f"{name} must be True, False or None, not {value!r}.")
     return None if value is None else bool(value)
 
 
-def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
 
 
-def float_array(name: str, value: Any) -> np.ndarray:
+def float_array(name: str, value: object) -> np.ndarray:
     """A float64 copy of ``value``."""
     try:
         return np.array(value, dtype=np.float64, order="C")
@@ -85,7 +85,7 @@ def float_array(name: str, value: Any) -> np.ndarray:
         raise ValueError(f"{name} must be a rectangular array of numbers, not {value!r:.80}.") from None
 
 
-def finite_array(name: str, value: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
+def finite_array(name: str, value: object, shape: tuple[int, ...] | None = None) -> np.ndarray:
     array = float_array(name, value)
     if shape is not None and array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, not {array.shape}.")
@@ -94,7 +94,7 @@ def finite_array(name: str, value: Any, shape: tuple[int, ...] | None = None) ->
     return array
 
 
-def probabilities(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+def probabilities(name: str, value: object, shape: tuple[int, ...]) -> np.ndarray:
     """An array whose last axis holds distributions."""
     array = finite_array(name, value, shape)
     if (array < 0).any() or (np.abs(array.sum(axis=-1) - 1) > PROBABILITY_SLACK).any():
@@ -135,7 +135,7 @@ def reject_unknown(owner: str, given: Iterable[str], known: Collection[str]) -> 
         raise TypeError(f"{owner} does not take {name!r}. {hint} It takes: {', '.join(known) or 'nothing'}.")
 
 
-def feature_matrix(value: Any, n_states: int) -> np.ndarray:
+def feature_matrix(value: object, n_states: int) -> np.ndarray:
     matrix = finite_array("features", value)
     if matrix.ndim != 2 or matrix.shape[0] != n_states or matrix.size == 0:
         raise ValueError(f"features must have shape ({n_states}, d), a row for each state, not {matrix.shape}.")
@@ -151,7 +151,7 @@ class FixedOnceBuilt:
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __set__(self, model: Any, value: Any) -> None:
+    def __set__(self, model: object, value: object) -> None:
         if hasattr(model, "policy"):
             raise ValueError(f"{self._name} cannot change once the model is built. {self._cure}")
         vars(model)[self._name] = value

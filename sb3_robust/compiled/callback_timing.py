@@ -22,7 +22,7 @@ _PERIOD_ATTRIBUTES = {
 _EVERY_N_TIMESTEPS = (sb3.EveryNTimesteps, sb3.LogEveryNTimesteps)
 
 
-def _members(callback: Any) -> list[Any]:
+def _members(callback: object) -> list[Any]:
     """All that are called on every step. An event's child is not: it meets only real steps, so it may be anything."""
     if isinstance(callback, list):
         return [member for child in callback for member in _members(child)]
@@ -31,7 +31,7 @@ def _members(callback: Any) -> list[Any]:
     return [] if callback is None else [callback]
 
 
-def _is_predictable(member: Any) -> bool:
+def _is_predictable(member: object) -> bool:
     if type(member) is sb3.ConvertCallback:
         return member.callback is None
     known = (sb3.CallbackList, sb3.ProgressBarCallback, sb3.StopTrainingOnMaxEpisodes, *_EVERY_N_TIMESTEPS)
@@ -39,7 +39,7 @@ def _is_predictable(member: Any) -> bool:
     return is_known and not {"on_step", "_on_step"} & vars(member).keys()
 
 
-def why_unpredictable(callback: Any) -> str | None:
+def why_unpredictable(callback: object) -> str | None:
     """Why it is not known when ``callback``, in any form that ``learn`` takes, next fires. None if it is."""
     members = _members(callback)
     for member in members:

@@ -54,7 +54,7 @@ class Faults(NamedTuple):
     """``[env, layer]``: how many have gone into it in this episode."""
 
 
-def kind_of(wrapper: Any) -> tuple[int, str]:
+def kind_of(wrapper: object) -> tuple[int, str]:
     return next(entry for kind, entry in (SENSOR_FAULTS | ACTUATOR_FAULTS).items() if isinstance(wrapper, kind))
 
 

@@ -48,7 +48,7 @@ class Stack(NamedTuple):
     """The randomizations of a Python environment that lie outside ``core``, and so do not see its steps."""
 
 
-def _check_core(core: Any) -> None:
+def _check_core(core: gym.Env) -> None:
     name = type(core).__name__
     if not isinstance(core, _CORES):
         raise StepwiseOnlyError(f"{name} has no transition table, and is no Simulator or known physics")

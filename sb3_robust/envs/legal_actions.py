@@ -167,7 +167,7 @@ class InfoMasks(gym.Wrapper):
         observation, self._info = reset_env(self.env, seed, options)
         return observation, self._info
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Any:
         *result, self._info = self.env.step(action)
         return *result, self._info
 

@@ -124,7 +124,7 @@ class ActionPerturbation(Perturbation):
         self.remember_mask(observation if self._observations_hold_masks else info)
         return observation, info
 
-    def play(self, action: Any) -> StepResult:
+    def play(self, action: object) -> StepResult:
         result = self.env.step(action)
         self.remember_mask(result[0] if self._observations_hold_masks else result[-1])
         return result

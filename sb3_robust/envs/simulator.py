@@ -140,7 +140,7 @@ class Simulator(gym.Env):
             return self.parameters[name]
         return object.__getattribute__(self, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in vars(self).get("_names", ()) and name not in _OWN_ATTRIBUTES and not hasattr(type(self), name):
             self.parameters[name] = _parameter(name, value)
             vars(self).pop(name, None)

@@ -146,7 +146,7 @@ class DomainRandomization(Setting):
             parameters[each.name] = value
         return {**info, "parameters": parameters}
 
-    def step(self, action: Any) -> StepResult:
+    def step(self, action: object) -> StepResult:
         result = self.env.step(action)
         count_step(self.draws, 0, float(result[1]))
         return result

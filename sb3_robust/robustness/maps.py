@@ -51,7 +51,7 @@ def _layout(core: gym.Env, passenger: int, destination: int) -> _Layout:
     raise ValueError(f"Maps are drawn for FrozenLake, CliffWalking and Taxi, not for {type(core).__name__}.")
 
 
-def _mdp_for(agent: Any, env: gym.Env) -> FiniteMDP:
+def _mdp_for(agent: object, env: gym.Env) -> FiniteMDP:
     """The bare table, with the legal actions that this agent is told of."""
     use_masking = getattr(agent, "use_masking", None) or (needs_masks(agent) and isinstance(env.unwrapped, TaxiEnv))
     if env.has_wrapper_attr("action_masks") and (not hasattr(agent, "predict") or masking_of(agent) is not False):
@@ -59,7 +59,7 @@ def _mdp_for(agent: Any, env: gym.Env) -> FiniteMDP:
     return FiniteMDP.from_env(env.unwrapped, use_masking=bool(use_masking))
 
 
-def _values_and_actions(agent: Any, mdp: FiniteMDP) -> tuple[np.ndarray, np.ndarray, str]:
+def _values_and_actions(agent: object, mdp: FiniteMDP) -> tuple[np.ndarray, np.ndarray, str]:
     """Also says what the values are. A policy with a horizon is drawn at its first step."""
     if hasattr(agent, "predict_values"):
         if mdp.action_mask.all():

@@ -160,7 +160,7 @@ class View:
         return _in_turn([layer.rescale for layer in self.acting], actions)
 
 
-def _in_turn(steps: list[Callable[[Any], Any]], batch: Any) -> Any:
+def _in_turn(steps: list[Callable[[Any], Any]], batch: object) -> Any:
     for step in steps:
         batch = step(batch)
     return batch

@@ -15,7 +15,7 @@ _READ_AS_PYTHON = ("policy_kwargs", "replay_buffer_class", "replay_buffer_kwargs
 _SET_BY_FLAGS = {"seed": "--seed", "verbose": "--verbose", "device": "--device", "tensorboard_log": "-tb"}
 
 
-def _with_numbers(value: Any) -> Any:
+def _with_numbers(value: object) -> Any:
     if isinstance(value, dict):
         return {key: _with_numbers(item) for key, item in value.items()}
     if isinstance(value, list):

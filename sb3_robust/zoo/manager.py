@@ -228,7 +228,7 @@ class RobustExperimentManager(exp_manager.ExperimentManager):
     def _evaluating_with(self, plain: type, maskable: type) -> Any:
         """The zoo names its evaluation callbacks in the middle of long methods, so the name is lent for the call."""
 
-        def make(env: VecEnv, *arguments: Any, **named: Any) -> Any:
+        def make(env: VecEnv, *arguments: object, **named: object) -> Any:
             source = None
             if self._is_ours:
                 source = mask_source(env, self._use_masking)

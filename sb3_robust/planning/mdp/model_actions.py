@@ -13,7 +13,7 @@ from sb3_robust.planning.mdp.policy_files import PolicyByStep
 _BATCH = 512
 
 
-def check_same_spaces(name: str, model: Any, observations: Observations, actions: Actions) -> None:
+def check_same_spaces(name: str, model: object, observations: Observations, actions: Actions) -> None:
     wanted = (observations.space, actions.space)
     found = (getattr(model, "observation_space", wanted[0]), getattr(model, "action_space", wanted[1]))
     if found != wanted:
@@ -31,13 +31,13 @@ def is_recurrent(model: Any) -> bool:
     return has_recurrent_layer or bool(getattr(network, "past_width", 0))
 
 
-def needs_masks(model: Any) -> bool:
+def needs_masks(model: object) -> bool:
     """Whether it is one of sb3-contrib's maskable models or policies, which do not remember masks."""
     network = getattr(model, "policy", model)
     return any(kind.__name__ == "MaskableActorCriticPolicy" for kind in type(network).__mro__)
 
 
-def check_memoryless(name: str, model: Any) -> None:
+def check_memoryless(name: str, model: object) -> None:
     if getattr(model, "actions_by_step", None) is not None or isinstance(model, PolicyByStep):
         raise ValueError(f"{name} has a horizon, so its action depends on the step. Solve without one for this use.")
     if is_recurrent(model):
