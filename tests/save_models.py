@@ -84,6 +84,7 @@ def models():
     yield "dqn_normalized", world, make(RobustDQN, normalized(**world), **small)
     world = {"env_id": pendulum, "ranges": {"m": (0.5, 2.0)}}
     yield "ppo_history", world, make(RobustPPO, normalized(**world), history=2, privileged_critic=True, **short)
+    yield "ppo_ranges", pendulum, make(RobustPPO, pendulum, ranges=world["ranges"], n_envs=2, **short)
 
 
 if __name__ == "__main__":

@@ -243,11 +243,19 @@ def choose(
     """
     Train each candidate on several seeds, score it under what is feared, and say which to use.
 
-    The best and the plain ways are trained again on fresh seeds, and the highest mean of those is chosen. The advice
-    says whether its gain is beyond the noise. Every setting is checked, and the number of runs printed, first.
+    The best candidate is trained again on fresh seeds, and so are the plain ways: R = 0 trained with no shift, and
+    randomized or at the level that hurts most. The highest mean of these finalists is chosen, unless a plainer one is
+    within its noise and within 5%. A finalist is not chosen if ``trainings`` left it out, if an episode diverged, if
+    most of its runs failed, or if it exceeds ``max_cost``. With levels, training under the shift is only a yardstick,
+    unless the algorithm has no R.
+
+    A gain is shown if its 95% interval over seeds lies above 0. The interval is widened for the number of finalists,
+    and to at least 1% of the returns. If it could hide a gain of 10%, the advice says that the seeds are too few.
+    Every setting is checked, and the number of runs printed, before any training.
 
     :param algorithm: Any SB3 class, or a function ``(make_env, seed, **settings) -> model`` that builds an untrained
-        model, as for several environments or VecNormalize. A function has no R to choose without ``candidates``.
+        model, as for several environments or VecNormalize. A function has no R to choose without ``candidates``,
+        and with those gets ``uncertainty_set`` and ``contamination`` as keywords.
     :param env: An id, a function that makes a new environment, or a FiniteMDP.
     :param perturbation: In place of ``ranges``: any ``(env, level) -> env``, or a dict from several to their levels.
         The candidates then train with no shift, and one baseline trains at the level that hurts most.
