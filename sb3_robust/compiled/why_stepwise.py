@@ -1,4 +1,4 @@
-"""The one place that decides whether a rollout is compiled or stepwise."""
+"""Whether a rollout can be compiled, and why not."""
 
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv

@@ -9,6 +9,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActor
 from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_image_space
 
 from sb3_robust.base.robust_model import DEFAULT_CONTAMINATION
+from sb3_robust.common import validation
 
 WITHOUT_RANGES: dict[str, Any] = {
     "learning_rate": 3e-4,
@@ -34,6 +35,7 @@ WITH_RANGES: dict[str, Any] = {
 PARAMETER_ADVERSARY = 0.5
 LOG_STD_INIT = -0.5
 _STEPS_IN_A_ROLLOUT = 4096
+_N_BATCHES = 8
 # A memory of one-hot codes of more values would be mostly zeros.
 _MOST_VALUES_TO_REMEMBER = 256
 _NO_MEMORY = {"history": 0, "traces": ()}
@@ -67,7 +69,14 @@ def why_no_own_policy(policy: object, observation_space: spaces.Space, policy_kw
 
 def steps_of_each(n_envs: int) -> int:
     """In a rollout, with ranges."""
-    return math.ceil(_STEPS_IN_A_ROLLOUT / n_envs)
+    multiple = _N_BATCHES // math.gcd(n_envs, _N_BATCHES)  # So that the rollout falls into equal batches.
+    return multiple * math.ceil(_STEPS_IN_A_ROLLOUT / n_envs / multiple)
+
+
+def _batch_size_for(n_rollout_steps: int) -> int:
+    """Near the usual one. A last batch of a few steps would get a whole step of Adam."""
+    n_batches = max(round(n_rollout_steps / WITH_RANGES["batch_size"]), 1)
+    return max(math.ceil(n_rollout_steps / n_batches), 2)
 
 
 def defaults_for(
@@ -79,6 +88,8 @@ def defaults_for(
         defaults = dict(WITHOUT_RANGES)
     else:
         defaults = WITH_RANGES | {"n_steps": steps_of_each(n_envs)}
+        n_steps = validation.whole_number("n_steps", given["n_steps"] or defaults["n_steps"])
+        defaults["batch_size"] = _batch_size_for(n_steps * n_envs)
     if ranges is NOTHING_DRAWN:
         defaults["privileged_critic"] = False
     if given["rollout_buffer_class"] is not None:

@@ -26,7 +26,6 @@ from sb3_robust.compiled.callback_timing import quiet_span, skip_steps, why_unpr
 from sb3_robust.compiled.exchange import GOES_ON, TERMINATED, TRUNCATED
 from sb3_robust.compiled.stacks import StepwiseOnlyError
 from sb3_robust.compiled.why_stepwise import RolloutChoice
-from sb3_robust.kernels.sets.action import ActionSet
 from sb3_robust.ppo.compiled_rollout import CompiledRollout, ParallelRollout, Start, most_steps
 from sb3_robust.ppo.loop import Players, Record
 from sb3_robust.ppo.own_envs import draws_in
@@ -77,9 +76,7 @@ class RobustRollouts(RobustModel, PPO):
     @property
     def _adversarys_share(self) -> float:
         """Of the steps played in training."""
-        if self.uncertainty_set == ActionSet.name:
-            return self.contamination
-        return 0.0
+        return self.uncertainty.slip
 
     @property
     def _policy_of_rows(self) -> HistoryPolicy | None:
@@ -294,7 +291,7 @@ class RobustRollouts(RobustModel, PPO):
             self._run = None
 
     def _hand_over(self, run: _Run, callback: BaseCallback, buffer: RolloutBuffer) -> None:
-        """Decided anew after each real step, on which a callback may have changed anything."""
+        """Decided anew after each real step, on which a callback may have changed anything. A refusal lasts."""
         obstacle = why_no_plain_mlp(self.policy) or why_no_plain_mlp(self.adversary)
         if type(buffer) is not RolloutBuffer:
             obstacle = obstacle or f"the rollout buffer is a {type(buffer).__name__}"

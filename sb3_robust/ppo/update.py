@@ -72,7 +72,7 @@ class Epochs(NamedTuple):
     target_kl: float | None
 
 
-class Learner(Protocol):
+class GradientStepper(Protocol):
     def backward(self, batch: np.ndarray, is_own: np.ndarray, advantages: np.ndarray) -> np.ndarray:
         """
         Find the gradient, and return the losses.
@@ -147,8 +147,8 @@ class AutogradLearner:
 
 
 def run_epochs(
-    agent: Learner,
-    adversary: Learner | None,
+    agent: GradientStepper,
+    adversary: GradientStepper | None,
     all_advantages: np.ndarray,
     by_adversary: np.ndarray,
     settings: Epochs,

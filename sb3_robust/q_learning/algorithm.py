@@ -1,4 +1,4 @@
-"""Robust Q-learning. ``update.py`` has the rule, and ``rollout/learn_loop.py`` the loop that applies it."""
+"""Robust Q-learning. ``update.py`` has the rule, and ``base/online/learn_loop.py`` the loop that applies it."""
 
 import os
 from collections.abc import Callable

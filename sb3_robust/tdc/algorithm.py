@@ -1,4 +1,4 @@
-"""Robust TDC. ``update.py`` has the rule, and ``rollout/learn_loop.py`` the loop that applies it."""
+"""Robust TDC. ``update.py`` has the rule, and ``base/online/learn_loop.py`` the loop that applies it."""
 
 import os
 from collections.abc import Sequence
@@ -227,7 +227,7 @@ class RobustTDC(OnlineModel):
         is_unmasked = self.env is not None and mask_source(self.env, self.use_masking) is None
         are_tables = all(isinstance(each, str | np.ndarray) for each in (self.target_policy, self.behavior_policy))
         if is_unmasked and observations.finite and are_tables:
-            target = policy_table("behavior_policy", self.target_policy, observations, actions)
+            target = policy_table("target_policy", self.target_policy, observations, actions)
             behavior = policy_table("behavior_policy", self.behavior_policy, observations, actions)
             check_coverage(target, behavior)
 

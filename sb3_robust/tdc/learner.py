@@ -93,7 +93,7 @@ class LinearLearner(Learner):
     def _make_arrays(self, settings: LinearSettings, is_masked: bool) -> LinearArrays:
         policy = self._policy
         n_actions = policy.actions.n
-        n_rows = policy.n_mask_rows
+        n_rows = policy.n_mask_rows  # One for each state or anchor.
         if not policy.grid:
             n_rows += _N_BLOCKS * self._n_envs
         indices, features = policy.features.blank(n_rows)

@@ -114,7 +114,7 @@ class LinearPolicy(ArrayPolicy):
         self._add_record("anchor_counts", np.zeros(2, dtype=np.int64))
         self._add_record("anchor_states", states)
         self._add_record("anchor_indices", indices)
-        self._add_record("anchor_values", values)
+        self._add_record("anchor_values", values)  # The features' entries, and not V.
 
     def _scaled(self, name: str, which: int) -> th.Tensor:
         stored = self._parameters[name]

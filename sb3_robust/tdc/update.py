@@ -7,8 +7,8 @@ from sb3_robust.kernels.jit import implements
 from sb3_robust.tdc.acting import importance_weight, step_damping
 from sb3_robust.tdc.anchors import record_visit, worst_value
 from sb3_robust.tdc.arrays import LinearArrays
-from sb3_robust.tdc.steps import has_diverged, project_weights, step_omega, step_theta
 from sb3_robust.tdc.values import features_of, next_value, weights_times
+from sb3_robust.tdc.weight_changes import has_diverged, project_weights, step_omega, step_theta
 
 
 @implements(update_interface.update, LinearArrays)
@@ -55,6 +55,7 @@ def update(
 
     if has_diverged(td_step, correction, omega_step):
         return np.nan, alpha
+    # Beyond the paper, the other actions' weights move by ``sharing`` times each term, and only phi's entries decay.
     step_theta(arrays, theta_terms)
     step_omega(arrays, phi, omega_step, omega_decay)
     project_weights(arrays)

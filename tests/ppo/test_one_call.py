@@ -211,3 +211,10 @@ def test_choose_uses_the_one_call_and_tries_three_ways():
     choice = choose(RobustPPO, Tank, total_timesteps=64, ranges=RANGES, n_steps=4, batch_size=64, **options)
     assert list(choice.evidence["candidate"].unique()) == ["R = 0", "R = 0, randomized", "R = 0, with the adversary"]
     assert (choice.model.n_envs, choice.model.traces, choice.model.normalize) == (16, (6, 30), True)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("settings", [{"n_envs": 17}, {"n_envs": 3}, {"n_envs": 2, "n_steps": 50}])
+def test_the_default_batches_divide_the_rollout(settings):
+    model = RobustPPO("MlpPolicy", Tank, ranges=RANGES, **settings)
+    assert model.n_steps * model.n_envs % model.batch_size == 0

@@ -174,7 +174,7 @@ class LearnLoop(RobustModel):
             elif self._last_obs is None or self._env_has_moved():
                 self._resume()
             if self._n_updates >= run.next_reading:
-                self._take_reading()
+                self._refit_scale()
                 continue
             episodes_before = self._episode_num
             if not self._run_compiled(end, callback, dump_interval):
@@ -387,7 +387,8 @@ class LearnLoop(RobustModel):
             return self._run.real.points
         return np.hstack([self._run.real.points, self._last_masks])
 
-    def _take_reading(self) -> None:
+    def _refit_scale(self) -> None:
+        """A new scale for unbounded readings starts the learning again."""
         run = self._run
         run.next_reading = math.inf
         if self.policy.is_fitting_scale:
