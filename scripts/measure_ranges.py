@@ -5,16 +5,11 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
-import numpy as np
 import torch as th
 import yaml
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_robust import RobustPPO, RobustTDC
-from sb3_robust.robustness import DomainRandomization, choose, robustness_grid
-from sb3_robust.robustness.intervals import half_width
+from sb3_robust import RobustTDC
+from sb3_robust.robustness import choose, robustness_grid
 
 PROBLEMS: dict[str, dict[str, tuple[float, float]]] = {
     "CartPole-v1": {"length": (0.125, 4), "force_mag": (2, 20), "masspole": (0.1, 1)},
@@ -31,22 +26,6 @@ def zoo_settings(env_id: str) -> dict[str, Any]:
     return {
         name: value for name, value in entry.items() if name not in ("n_timesteps", "uncertainty_set", "contamination")
     }
-
-
-def show_ppo(env_id: str, seeds: range) -> None:
-    """What most people would do: PPO under randomization. With R = 0, RobustPPO is PPO, and is quicker."""
-    ranges = PROBLEMS[env_id]
-    worst = []
-    means = []
-    for seed in seeds:
-        env = VecNormalize(make_vec_env(lambda: DomainRandomization(gym.make(env_id), ranges), 128))
-        model = RobustPPO(
-            "MlpPolicy", env, "lin_3e-3", n_steps=32, batch_size=512, n_epochs=4, seed=seed, contamination=0
-        )
-        grid = robustness_grid(model.learn(N_STEPS), env_id, ranges, seed=seed)
-        worst.append(grid.worst_return)
-        means.append(grid.mean_return)
-    print(f"PPO, randomized: worst {np.mean(worst):.4g} +- {half_width(worst):.3g}, mean {np.mean(means):.4g}")
 
 
 def main() -> None:
@@ -66,8 +45,6 @@ def main() -> None:
         name = arguments.output / env_id.rpartition("/")[2]
         choice.to_csv(name.with_suffix(".csv"))
         choice.plot().savefig(name.with_suffix(".png"), dpi=90)
-        if "Inventory" not in env_id:  # PPO takes no masks of legal actions.
-            show_ppo(env_id, range(arguments.seed + 5, arguments.seed + 10))
 
 
 if __name__ == "__main__":
