@@ -399,11 +399,8 @@ class RobustModel(BaseAlgorithm):
         """The file's bytes, its JSON part, and the attributes that it lacks."""
         content, saved, name = read_whole(path)
         if "format_version" not in saved and cls._is_ordinary_file(saved):
-            return (
-                content,
-                saved,
-                dict.fromkeys(_SET_SETTINGS) | {"uncertainty_set": ActionSet.name, "contamination": 0} | AS_IN_PPO,
-            )
+            no_adversary = {"uncertainty_set": ActionSet.name, "contamination": 0}
+            return content, saved, dict.fromkeys(_SET_SETTINGS) | no_adversary | AS_IN_PPO
         check_is_from(cls.algorithm_name, saved, name)
         return content, saved, added_settings(saved["format_version"])
 

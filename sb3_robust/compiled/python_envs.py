@@ -139,7 +139,11 @@ class PythonEnvs(CompiledEnvs):
         n_ended = self._after_steps()
         if n_ended == NOT_FINITE:
             self._refuse()
-        return endings.nonzero()[0].tolist() if n_ended else []
+        if not n_ended:
+            return []
+        if self._observations.finite:  # The actor checks the others, and never sees an episode's last.
+            self._observations.check(seen)
+        return endings.nonzero()[0].tolist()
 
     def _refuse(self) -> None:
         with np.errstate(over="ignore"):

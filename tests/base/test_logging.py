@@ -67,14 +67,18 @@ def test_tdc_logs_its_norms_step_sizes_and_soft_minimum():
 def test_the_manual_lists_exactly_the_logged_keys():
     class Succeeding(Scripted):
         def step(self, action):
-            return 0, 0.0, True, False, {"is_success": True}
+            return 0, 0.0, True, False, {"is_success": True, "KEY": 1}
 
     logged = set()
     randomized = DomainRandomization(gym.make("FrozenLake-v1"), {"action_slip": (0, 0.5)}, adversary=0.5)
     for model, n_steps, callbacks in (
         (tabular("FrozenLake-v1"), 500, [ExactErrorCallback(), RobustnessCallback("FrozenLake-v1", eval_freq=500)]),
         (linear("FrozenLake-v1", target_policy="uniform"), 500, [ExactErrorCallback()]),
-        (tabular(make_vec_env(lambda: Succeeding([]))), 500, []),
+        (
+            tabular(make_vec_env(lambda: Succeeding([]))),
+            500,
+            [RobustnessCallback(lambda: Succeeding([]), eval_freq=500, costs="KEY")],
+        ),
         (tabular(randomized), 40_000, [SharedAdversaryCallback()]),
     ):
         recorder = Recorder(model)

@@ -14,7 +14,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
 from helpers import ALGORITHMS, EVERY_ALGORITHM, OFF_POLICY, Recorder, Scripted, assert_same_model, run, short_env, tiny
-from sb3_robust import RobustPPO, RobustSAC, RobustTDC
+from sb3_robust import RobustPPO, RobustSAC
 from sb3_robust.base import endless_evaluation
 
 every = pytest.mark.parametrize("algorithm", EVERY_ALGORITHM)
@@ -158,10 +158,8 @@ def test_parameters_move_between_models_and_nan_is_refused(algorithm):
 )
 def test_an_assignment_and_an_override_take_effect(algorithm, name, value):
     settings = {"learning_rate": 0.25} if name == "lr_schedule" else {name: value}
-    # TDC's default sharing depends on whether the constructor was given a learning_rate.
-    fixed = {"sharing": 0.5} if algorithm is RobustTDC else {}
-    expected = tiny(algorithm, **fixed, **settings).learn(40)
-    model = tiny(algorithm, **fixed)
+    expected = tiny(algorithm, **settings).learn(40)
+    model = tiny(algorithm)
     model.save("model")
     setattr(model, name, value)
     assert_same_model(model.learn(40), expected)

@@ -25,7 +25,7 @@ def pilot():
 
 
 def test_predict_sees_the_rows_that_training_saw():
-    model = small(randomized(n_envs=2), **SEEING)
+    model = small(randomized(n_envs=2), normalize=False, **SEEING)  # A rollout would move the scales.
     model.train = lambda: None
     with th.no_grad():
         model.policy.action_net.weight.normal_()

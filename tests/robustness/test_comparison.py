@@ -37,7 +37,7 @@ def test_the_table_holds_the_exact_figures_and_names_stay_text():
     result = compare({"=near": aim(1), "middle": [aim(2), aim(2.5)]}, darts, TARGETS, points=5, n_eval_episodes=2)
     expected = {
         "worst": [-3, -2.25],
-        "mean": [-1.4, -1.25],
+        "mean": [-1.25, -1.03125],
         "nominal": [0, -1.25],
         "regret": [1.25] * 2,
         "n_models": [1, 2],

@@ -69,7 +69,7 @@ def test_the_worst_return_has_no_bias_where_the_lowest_mean_has():
 def test_more_names_get_their_corners_and_sobol_points():
     grid = robustness_grid(tabular(bowl()), bowl, {**PLANE, "z": (0, 1), "steepness": (50, 50)}, 10, 2)
     assert len(grid.table) == 18 and grid.table[["x", "y", "z"]].isin([0, 1]).all(axis=1).sum() == 8
-    assert [ax.get_xlabel() for ax in grid.plot(Figure()).axes] == ["x", "y", "z"]
+    assert sorted(ax.get_xlabel() for ax in grid.plot(Figure()).axes[1:]) == ["x", "y", "z"]
 
 
 def test_the_plots_mark_the_nominal_and_the_worst_point():
@@ -176,7 +176,7 @@ def test_a_hundred_ranges_are_searched_compiled_within_the_budget_and_shown_brie
     grid = robustness_grid(tabular(centipede()), centipede, {"leg*": (0, 1)}, n_eval_episodes=1)
     assert (len(grid.table), grid.worst_return, grid.idle) == (64 + 32, -79, ["leg99"])
     assert grid.n_searched <= 40 + 16 * 100 and len(str(grid)) < 400 and "leg40 1" in str(grid)
-    assert "leg40" in (labels := [ax.get_xlabel() for ax in grid.plot(Figure()).axes]) and len(labels) == 6
+    assert (labels := [ax.get_xlabel() for ax in grid.plot(Figure()).axes])[1] == "leg40" and len(labels) == 12
 
 
 class Crop(gym.Env):

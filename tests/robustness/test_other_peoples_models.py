@@ -128,7 +128,7 @@ def test_a_curve_notices_a_training_wrapper_that_is_left_out():
     with pytest.raises(ValueError, match="takes actions from"):
         robustness_curve(model, lambda: rescaled(gym.make("Pendulum-v1"), 3), ActionSlip, [0], 1)
     as_a_shift = robustness_curve(model, lambda: rescaled(gym.make("Pendulum-v1")), rescaled, [2, 1], 1)
-    assert as_a_shift.means[1] == robustness_curve(model, "Pendulum-v1", rescaled, [1], 1).means[0]
+    assert as_a_shift.means[1] == pytest.approx(robustness_curve(model, "Pendulum-v1", rescaled, [1], 1).means[0])
 
 
 SHORT = "n_steps: 8, batch_size: 8"

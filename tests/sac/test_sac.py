@@ -211,7 +211,7 @@ def test_it_starts_from_a_trained_sac():
     assert_same_model(model, ordinary)
     assert model.log_ent_coef == ordinary.log_ent_coef != 0
     model.learn(30).save("robust")
-    assert (RobustSAC.load("robust").contamination, RobustSAC.load("sac").contamination) == (0.3, 0.1)
+    assert (RobustSAC.load("robust").contamination, RobustSAC.load("sac").contamination) == (0.3, 0)
 
 
 def test_a_fixed_entropy_weight_can_be_overridden_but_not_assigned_or_set_free():
