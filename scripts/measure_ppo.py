@@ -30,7 +30,6 @@ WAYS: dict[str, dict[str, Any]] = {
     "one call": {},
     "no adversary": {"parameter_adversary": 0.0},
     "no memory": {"history": 0, "traces": ()},
-    "no traces": {"traces": ()},
     "no privileged critic": {"privileged_critic": False},
 }
 _MAIN_WAYS = ["randomized", "stack", "one call"]

@@ -1,11 +1,11 @@
 """The quick path over Python environments, in one process and in several."""
 
-import multiprocessing
 import os
 import signal
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 import torch as th
 from gymnasium import spaces
@@ -97,7 +97,7 @@ class Fragile(gym.Env):
             os.kill(os.getpid(), signal.SIGKILL)
         if self.mishap == "interrupt":
             self.mishap = None
-            os.kill(multiprocessing.parent_process().pid, signal.SIGINT)
+            os.kill(os.getppid(), signal.SIGINT)
         return self.np_random.random(1, np.float32), -abs(float(action[0]) - self.size), self._count == 7, False, {}
 
 
@@ -123,11 +123,12 @@ class Counting(BaseCallback):
 
 
 def test_processes_learn_what_one_does_and_each_mishap_ends_cleanly():
-    before = set(multiprocessing.active_children())
+    before = set(psutil.Process().children())
     model = in_processes(2).learn(256)
     th.testing.assert_close(
         model.policy.state_dict(), in_processes(1).learn(256).policy.state_dict(), rtol=0, atol=1e-5
     )
+    assert len(set(psutil.Process().children()) - before) == 2
     callback = Counting()
     model.learn(256, callback)
     assert callback.n_episodes == 4 * (64 // 7)
@@ -140,6 +141,6 @@ def test_processes_learn_what_one_does_and_each_mishap_ends_cleanly():
         model.env.env_method("set_wrapper_attr", "mishap", mishap, indices=[3])
         with pytest.raises(error, match=words):
             model.learn(100_000)
-        assert set(multiprocessing.active_children()) <= before
+        assert set(psutil.Process().children()) <= before
         model.save("model")
         assert RobustPPO.load("model").n_jobs == 2
