@@ -17,6 +17,7 @@ _EQUATIONS = {
     "lane": (plants.lane_reset, plants.lane_step, 5, [0.0] * 3),
 }
 NAMES = list(_EQUATIONS)
+_EPISODES_AT_A_CORNER = 4
 
 
 class LinearRule:
@@ -43,13 +44,12 @@ def _compiled_returns(name: str, n_steps: int, low: float, high: float) -> Calla
     reset: Callable[..., None] = numba.njit(_EQUATIONS[name][0])
     step: Callable[..., tuple[float, bool]] = numba.njit(_EQUATIONS[name][1])
     state_size = _EQUATIONS[name][2]
-    n_episodes = 32 if name == "heater" else 4  # At each corner. The jumps of its set-point make the heater noisy.
 
     @numba.njit
     def worst_return(gains: np.ndarray, set_point: np.ndarray, corners: np.ndarray, rng: np.random.Generator) -> float:
         totals = np.zeros(len(corners))
         action = np.zeros(1)
-        for episode in range(len(corners) * n_episodes):
+        for episode in range(len(corners) * _EPISODES_AT_A_CORNER):
             corner = episode % len(corners)
             state = np.zeros(state_size)
             reset(state, corners[corner], rng)
@@ -63,7 +63,7 @@ def _compiled_returns(name: str, n_steps: int, low: float, high: float) -> Calla
                 last = state[0]
                 action[0] = min(max(command, low), high)
                 reward, is_over = step(state, action, corners[corner], rng)
-                totals[corner] += reward / n_episodes
+                totals[corner] += reward / _EPISODES_AT_A_CORNER
                 if is_over:
                     break
         return totals.min() + 0.01 * totals.mean()  # The mean shows the way while the worst corner fails at once.
