@@ -33,7 +33,7 @@ WAYS: dict[str, dict[str, Any]] = {
     "no privileged critic": {"privileged_critic": False},
 }
 _MAIN_WAYS = ["randomized", "stack", "one call"]
-_WITHOUT_RANGES = {"nominal": 0.0, "action 0.2": 0.2}
+_WITHOUT_RANGES = {"nominal": 0.0, "action 0.2": 0.2, "action 0.3": 0.3}
 WAYS_BY_PROBLEM = {name: [*WAYS, *["rule"] * (name in tuned_rule.NAMES)] for name in PLANTS}
 WAYS_BY_PROBLEM |= dict.fromkeys([*TRIALS, "quadrotor"], _MAIN_WAYS)
 WAYS_BY_PROBLEM |= {"hopper": ["standing", "one call"], "pole": [*_WITHOUT_RANGES, "one call"]}

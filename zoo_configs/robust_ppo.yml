@@ -9,7 +9,7 @@ sb3_robust/Drone-v0:
     wind: [-1.5, 1.5]
     delay: [0, 2, int]
 
-# Where the ranges are not known: the action adversary, on the nominal pole alone.
+# Where the ranges are not known: the action adversary, on the nominal pole alone. At 0.2, seeds differ widely.
 CartPole-v1:
   n_timesteps: !!float 1e6
   n_envs: 128
@@ -17,7 +17,7 @@ CartPole-v1:
   batch_size: 512
   n_epochs: 4
   learning_rate: lin_3e-3
-  contamination: 0.2
+  contamination: 0.3
 
 # It needs the extra mujoco. The foot's friction is 2, so the floor's acts only above that.
 Hopper-v5:
