@@ -12,6 +12,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import get_flattened_obs_dim, preprocess_obs
 from stable_baselines3.common.torch_layers import CombinedExtractor, MlpExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
+from torch import nn
 
 from sb3_robust.ppo.memory import Memory
 from sb3_robust.ppo.scaling import ActionScaling, InputScaling, RewardScaling
@@ -166,6 +167,12 @@ class HistoryPolicy(ActorCriticPolicy):
             return self.observation_space
         return spaces.Dict([(str(key), part) for key, part in self._actor_parts.items()])
 
+    def first_layers(self) -> list[nn.Linear]:
+        """Of the critic and of the actor."""
+        critic = next(iter(self.mlp_extractor.value_net), self.value_net)
+        actor = next(iter(self.mlp_extractor.policy_net), self.action_net)
+        return [layer for layer in (critic, actor) if isinstance(layer, nn.Linear)]
+
     def take_ranges(self, places: list[int | None]) -> None:
         """
         See other ranges from now on, and keep what has been learned.
@@ -175,9 +182,9 @@ class HistoryPolicy(ActorCriticPolicy):
         first = self.row_width - self.n_ranges
         self.n_ranges = len(places)
         self.row_width = first + len(places)
-        layers: list[Any] = [next(iter(self.mlp_extractor.value_net), self.value_net)]
+        layers = self.first_layers()[:1]
         if self.is_adversary:
-            layers.append(next(iter(self.mlp_extractor.policy_net), self.action_net))
+            layers = self.first_layers()
             self.mlp_extractor.actor_width = self.row_width
         columns = list(range(first))
         for place in places:

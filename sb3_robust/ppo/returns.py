@@ -13,7 +13,7 @@ from sb3_robust.ppo.losses import discount_rewards, estimate_advantages
 from sb3_robust.ppo.network import Network, evaluate
 from sb3_robust.ppo.plain_mlp import critic_of, rows_of
 from sb3_robust.ppo.policy import HistoryPolicy
-from sb3_robust.ppo.scaling import RewardScaling
+from sb3_robust.ppo.scaling import RewardScaling, undo_change_of_scale
 
 # Values are found for so many rows at a time, which stay in the processor's cache.
 _VALUE_ROWS = 128
@@ -67,7 +67,7 @@ def _rows_in(policy: ActorCriticPolicy, buffer: RolloutBuffer) -> Iterator[np.nd
             yield rows_of(policy, flat(seen, first))
 
 
-def _scale_rewards(scaling: RewardScaling, value_net: nn.Linear, buffer: RolloutBuffer, returns: np.ndarray) -> None:
+def scale_rewards(scaling: RewardScaling, value_net: nn.Linear, buffer: RolloutBuffer, returns: np.ndarray) -> None:
     """The critic's last layer is scaled too, so that its values stay the same in the environment's units (PopArt)."""
     has_learned = scaling.count.item() > 0 and scaling.mean.item() != 0
     old_deviation = scaling.deviation
@@ -78,21 +78,27 @@ def _scale_rewards(scaling: RewardScaling, value_net: nn.Linear, buffer: Rollout
             tensor.detach().mul_(old_deviation / scaling.deviation)
 
 
-def learn_scales(
-    policy: HistoryPolicy, adversary: HistoryPolicy, buffer: RolloutBuffer, returns: np.ndarray | None
+def learn_input_scales(
+    policy: HistoryPolicy, adversary: HistoryPolicy, buffer: RolloutBuffer, keeps_outputs: bool
 ) -> None:
     """
-    Count a rollout in the policy's statistics, and scale its rewards. They then stay as they are until the next.
+    Count a rollout in the statistics of the inputs. They then stay as they are until the next.
 
-    :param returns: Its running returns, or None if the rewards need no scaling.
+    :param keeps_outputs: Whether the networks make up for the change, so that only their updates move them.
     """
-    if policy.input_scaling is not None and adversary.input_scaling is not None:
-        if policy.input_scaling.is_scaled.any():
-            for rows in _rows_in(policy, buffer):
-                policy.input_scaling.update(rows)
-        adversary.input_scaling.copy_from(policy.input_scaling)
-    if policy.reward_scaling is not None and returns is not None:
-        _scale_rewards(policy.reward_scaling, policy.value_net, buffer, returns)
+    scaling = policy.input_scaling
+    if scaling is None or adversary.input_scaling is None or not scaling.is_scaled.any():
+        return
+    has_learned = scaling.count.item() > 0
+    if has_learned and not all(layer.weight.requires_grad for layer in policy.first_layers()):
+        return  # A frozen layer must keep its inputs too.
+    old = scaling.terms()
+    for rows in _rows_in(policy, buffer):
+        scaling.update(rows)
+    adversary.input_scaling.copy_from(scaling)
+    if has_learned and keeps_outputs:
+        for layer in policy.first_layers() + adversary.first_layers():
+            undo_change_of_scale(layer, old, scaling.terms())
 
 
 def _values_by_kernel(critic: Network, rows: np.ndarray) -> np.ndarray:

@@ -31,7 +31,14 @@ from sb3_robust.ppo.loop import Players, Record
 from sb3_robust.ppo.own_envs import draws_in
 from sb3_robust.ppo.plain_mlp import actor_of, layout_of, rows_of, why_no_plain_mlp
 from sb3_robust.ppo.policy import HistoryPolicy, actions_for_env
-from sb3_robust.ppo.returns import Cuts, RunningReturns, estimate_returns, find_values, learn_scales
+from sb3_robust.ppo.returns import (
+    Cuts,
+    RunningReturns,
+    estimate_returns,
+    find_values,
+    learn_input_scales,
+    scale_rewards,
+)
 from sb3_robust.ppo.rows import Layout
 
 # Handing the environments over and back costs about as much as this many real steps.
@@ -72,6 +79,13 @@ class RobustRollouts(RobustModel, PPO):
     _any_terminated: bool
     _is_learning: bool
     _last_episode_starts: np.ndarray
+
+    _was_loaded = False
+    """A model that is fine-tuned in other worlds must not lose its actor to their statistics."""
+
+    def _finish_loading(self, overrides: dict[str, Any]) -> None:
+        super()._finish_loading(overrides)
+        self._was_loaded = True
 
     @property
     def _adversarys_share(self) -> float:
@@ -157,10 +171,10 @@ class RobustRollouts(RobustModel, PPO):
         if isinstance(self.policy, HistoryPolicy) and isinstance(self.adversary, HistoryPolicy):
             normalizer = self.get_vec_normalize_env()
             are_rewards_scaled = normalizer is not None and normalizer.norm_reward
-            returns = None
-            if self.policy.normalize and not are_rewards_scaled:
+            learn_input_scales(self.policy, self.adversary, buffer, keeps_outputs=self._was_loaded)
+            if self.policy.reward_scaling is not None and not are_rewards_scaled:
                 returns = self._running_returns.through(buffer, self._last_episode_starts, self.gamma)
-            learn_scales(self.policy, self.adversary, buffer, returns)
+                scale_rewards(self.policy.reward_scaling, self.policy.value_net, buffer, returns)
         if run.compiled:
             last_rows = run.start.rows
         else:

@@ -16,6 +16,8 @@ _REWARD_RECENCY = 16
 # Where rewards have died out, their scale must not shrink without end.
 _LEAST_SHARE_OF_DEVIATION = 1e-4
 
+Terms = tuple[th.Tensor, th.Tensor, th.Tensor]
+
 
 class RunningMoments(nn.Module):
     """
@@ -75,7 +77,7 @@ class InputScaling(RunningMoments):
         super().__init__(len(is_scaled), _INPUT_RECENCY)
         self.register_buffer("is_scaled", th.tensor(is_scaled))
 
-    def terms(self) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+    def terms(self) -> Terms:
         """For each input: what is subtracted, what it is then multiplied by, and where it is clipped."""
         factors = th.where(self.varies(), self.variance.rsqrt(), 0.0)
         return (
@@ -92,6 +94,16 @@ class InputScaling(RunningMoments):
         if width < rows.shape[1]:
             return th.cat([scores, rows[:, width:]], dim=1)
         return scores
+
+
+def undo_change_of_scale(layer: nn.Linear, old: Terms, new: Terms) -> None:
+    """Change a layer that takes z-scores, so that it gives for the same raw inputs what it gave before."""
+    width = min(layer.in_features, len(old[0]))
+    old_means, old_factors, _ = (each[:width] for each in old)
+    new_means, new_factors, _ = (each[:width] for each in new)
+    weights = layer.weight.detach()[:, :width]
+    layer.bias.detach().add_(weights @ ((new_means - old_means) * old_factors))
+    weights.mul_(th.where(new_factors > 0, old_factors / new_factors, 1.0))
 
 
 class RewardScaling(RunningMoments):

@@ -193,9 +193,10 @@ def test_a_loaded_model_goes_on_over_wider_ranges_with_the_same_actor_and_values
     np.testing.assert_array_equal(*episodes)
     assert model.predict_values(np.ones(1)) == pytest.approx(tank_model.predict_values(np.ones(1)))
     model.learn(4096, reset_num_timesteps=False)
-    first_layer = model.policy.mlp_extractor.value_net[0].weight
-    assert not first_layer[:, -2].any()
-    assert th.equal(first_layer[:, -1], tank_model.policy.mlp_extractor.value_net[0].weight[:, -1])
+    # The new worlds have moved the statistics, and with no step that changes no action.
+    assert not th.equal(model.policy.input_scaling.variance, tank_model.policy.input_scaling.variance)
+    np.testing.assert_allclose(play(partial(model.predict, deterministic=True), Tank(0.3), 0), episodes[0], atol=1e-3)
+    assert not model.policy.mlp_extractor.value_net[0].weight[:, -2].any()
     assert max(abs(info["parameters"]["load"]) for info in model.env.reset_infos) > 0.5
 
 
