@@ -89,8 +89,11 @@ def measure(name: str, way: str, seed: int, n_steps: int | None) -> dict[str, ob
     problem = problem_named(name)
     grid = robustness_grid(policy, problem.make, problem.ranges, seed=seed, **size)
     scores = {"worst": grid.worst_return, "mean": grid.mean_return, "seconds": seconds}
+    if name == "quadrotor":  # With ten ranges, the search goes far below the grid.
+        coarse = robustness_grid(policy, problem.make, problem.ranges, seed=seed, search=False, **size)
+        scores["worst with no search"] = coarse.worst_return
     if name == "hopper":
-        scores["points above 3,000"] = (grid.table["mean"] > 3000).sum()
+        scores["points above 3,000"] = int((grid.table["mean"] > 3000).sum())
     return {"problem": name, "way": way, "seed": seed, **scores}
 
 
