@@ -126,7 +126,7 @@ def forget_queues(faults: Faults | None, env: int) -> None:
 def set_level(faults: Faults, env: int, layer: int, only_entry: int, level: float) -> None:
     """:param only_entry: -1 for all."""
     for entry in range(faults.levels.shape[2]):
-        if only_entry in (-1, entry):
+        if only_entry < 0 or only_entry == entry:
             faults.levels[env, layer, entry] = level
 
 

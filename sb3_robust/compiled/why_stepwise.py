@@ -63,6 +63,7 @@ def handover_of(
     if type(env) is not DummyVecEnv or has_own_methods(env):
         raise StepwiseOnlyError(f"the environments are in a {type(env).__name__}, not in a plain DummyVecEnv")
     first = env.envs[0]
-    if first.observation_space != env.observation_space or first.action_space != env.action_space:
+    # Tuples are compared by identity first, and comparing two Boxes is slow.
+    if (first.observation_space, first.action_space) != (env.observation_space, env.action_space):
         raise StepwiseOnlyError("the environments differ in their spaces")
     return Handover(env.envs, masks, env.reset_infos, earlier, for_network)

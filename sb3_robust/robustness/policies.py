@@ -47,6 +47,8 @@ class Rule:
     def checked(self, action: Any, observation: object) -> Any:
         """What the function gave, as an action of the space."""
         space = self._space
+        if isinstance(space, spaces.Discrete) and type(action) is int and 0 <= action - space.start < space.n:
+            return action
         if isinstance(space, spaces.Box) and np.size(action) == space.low.size and action is not None:
             return np.clip(np.reshape(action, space.shape), space.low, space.high).astype(space.dtype)
         if isinstance(space, spaces.Discrete) and np.size(action) == 1:
