@@ -20,9 +20,8 @@ def main() -> None:
         num_minibatches=8,
         num_epochs=4,
         agent_kwargs={"hidden_layer_sizes": (64, 64), "activation": "tanh"},
-        eval_callback=lambda *_: 0,
     )
-    train = jax.jit(algorithm.train)
+    train = jax.jit(algorithm.replace(eval_callback=lambda *_: 0).train)
     jax.block_until_ready(train(jax.random.PRNGKey(0)))
     began = time.process_time()
     jax.block_until_ready(train(jax.random.PRNGKey(1)))
