@@ -41,8 +41,8 @@ def one_call(seed: int) -> RobustPPO:
 
 
 DRONES: dict[str, Callable[[int], PPO]] = {
-    "PPO, randomized": partial(usual_ppo, 1),
-    "and a frame stack": partial(usual_ppo, 4),
+    "randomized PPO": partial(usual_ppo, 1),
+    "frame-stacked PPO": partial(usual_ppo, 4),
     "RobustPPO": one_call,
 }
 

@@ -234,9 +234,12 @@ def _outcomes_by_name(scorers: Scorers, worst: Mapping[tuple[str, int], Worst]) 
     by_run = pd.concat(tables, names=["name", "run"])
     if by_run.empty:
         return by_run.droplevel("run")
-    outcomes = by_run.groupby(["name", "outcome"], sort=False).apply(_over_models)
+    groups = by_run.groupby(["name", "outcome"], sort=False)
+    outcomes = groups.apply(_over_models)
+    is_never_negative = groups.min().min(axis=1) >= 0
+    outcomes[is_never_negative] = outcomes[is_never_negative].clip(lower=0)
     is_rate = outcomes.index.get_level_values("outcome") == SUCCESS_RATE
-    outcomes[is_rate] = outcomes[is_rate].clip(0, 1)
+    outcomes[is_rate] = outcomes[is_rate].clip(upper=1)
     return outcomes
 
 

@@ -130,6 +130,8 @@ def test_a_comparison_has_gains_outcomes_and_one_episode_under_each_policy():
     np.testing.assert_allclose(new.get_ydata() - old.get_ydata(), 0.25)
     assert len(result.plot(Figure()).axes) == 5
     options = {"points": 2, "n_eval_episodes": 1}
+    seeds = compare({"both": [rests, pushes]}, Oven, {"heat": (0, 1)}, success=4.2, costs="fuel", **options).outcomes
+    assert seeds.loc[("both", "success_rate"), ["worst", "worst_low", "worst_high"]].tolist() == [0.5, 0, 1]
     assert "too wide" not in str(compare(policies, Oven, {"heat": (0, 1)}, success=4.2, **options))
     assert "already fails at the nominal" in str(compare(policies, Oven, {"heat": (0, 1)}, success=11, **options))
 
