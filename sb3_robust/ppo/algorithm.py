@@ -498,7 +498,13 @@ class RobustPPO(RobustRollouts):
 
     def _excluded_save_params(self) -> list[str]:
         passing = ["_generator", "_run", "_shared_adversary", "_start_values", "_by_adversary", "_is_learning"]
-        return [*super()._excluded_save_params(), *passing, "_running_returns", "_actors_observations", "_was_loaded"]
+        return [
+            *super()._excluded_save_params(),
+            *passing,
+            "_running_returns",
+            "_actors_observations",
+            "_was_loaded_trained",
+        ]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", "adversary", "adversary.optimizer"], []

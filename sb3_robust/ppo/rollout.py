@@ -80,12 +80,12 @@ class RobustRollouts(RobustModel, PPO):
     _is_learning: bool
     _last_episode_starts: np.ndarray
 
-    _was_loaded = False
+    _was_loaded_trained = False
     """A model that is fine-tuned in other worlds must not lose its actor to their statistics."""
 
     def _finish_loading(self, overrides: dict[str, Any]) -> None:
         super()._finish_loading(overrides)
-        self._was_loaded = True
+        self._was_loaded_trained = self.num_timesteps > 0
 
     @property
     def _adversarys_share(self) -> float:
@@ -171,7 +171,7 @@ class RobustRollouts(RobustModel, PPO):
         if isinstance(self.policy, HistoryPolicy) and isinstance(self.adversary, HistoryPolicy):
             normalizer = self.get_vec_normalize_env()
             are_rewards_scaled = normalizer is not None and normalizer.norm_reward
-            learn_input_scales(self.policy, self.adversary, buffer, keeps_outputs=self._was_loaded)
+            learn_input_scales(self.policy, self.adversary, buffer, keeps_outputs=self._was_loaded_trained)
             if self.policy.reward_scaling is not None and not are_rewards_scaled:
                 returns = self._running_returns.through(buffer, self._last_episode_starts, self.gamma)
                 scale_rewards(self.policy.reward_scaling, self.policy.value_net, buffer, returns)

@@ -102,7 +102,7 @@ class Corner(Dial):
 
 
 def test_a_shared_adversary_reaches_the_corner_alike_in_any_process_and_logs_its_aim(monkeypatch):
-    monkeypatch.setattr("sb3_robust.base.shared_adversary.STEPS_BETWEEN_UPDATES", 100)
+    monkeypatch.setattr("sb3_robust.base.shared_adversary.STEPS_BETWEEN_HARD_POINTS", 100)
     keywords, found = {"ranges": {"depth": (0, 1), "width": (0, 1)}, "adversary": 0.5}, []
     for kind in (DummyVecEnv, SubprocVecEnv):
         env = make_vec_env(Corner, 2, vec_env_cls=kind, wrapper_class=DomainRandomization, wrapper_kwargs=keywords)
