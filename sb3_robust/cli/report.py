@@ -27,7 +27,7 @@ from sb3_robust.robustness.margins import margin_of
 from sb3_robust.robustness.outcomes import check_keys_are_held, outcomes_in_cells, outcomes_of
 from sb3_robust.robustness.scorer import Scorer
 from sb3_robust.robustness.summaries import with_interval, wrapped
-from sb3_robust.robustness.worst_case import lowest_points, measure_worst, most_episodes
+from sb3_robust.robustness.worst_case import find_worst, most_episodes
 from sb3_robust.zoo.runs import Run, by_method, load_run
 
 # For a model that has none of its own, as ARS has no discount.
@@ -101,7 +101,7 @@ def _curves(scorer: Scorer, files: Files) -> list[str]:
         lines += ["", str(curve)]
     files["curves.png"] = png_of(figure)
     if scorer.scoring.costs:
-        worst = measure_worst(scorer, lowest_points(scorer)[0])
+        worst = find_worst(scorer)
         outcomes = outcomes_of(scorer, worst, scorer.has_successes(), scorer.highest_costs())
         files["outcomes_at_levels.csv"] = csv_of_frame(outcomes.reset_index())
         lines += [

@@ -30,7 +30,7 @@ from sb3_robust.robustness.shifts import Shifts, at_levels, over_ranges
 from sb3_robust.robustness.sources import EnvSource, Perturb, checked_levels, env_maker, name_of_perturbation
 from sb3_robust.robustness.uniform import samples_of
 from sb3_robust.robustness.workers import perform_all, stop_workers
-from sb3_robust.robustness.worst_case import lowest_points, measure_worst
+from sb3_robust.robustness.worst_case import find_worst
 
 _USUAL_LEVELS = (0.0, 0.1, 0.2)
 _CALLS_BETWEEN_CURVES = 10_000
@@ -55,7 +55,7 @@ def _evaluate(open_model: Callable[[], object], shifts: Shifts, scoring: Scoring
         worst = None
         curve = None
         if shifts.ranges:
-            worst = measure_worst(scorer, lowest_points(scorer)[0])
+            worst = find_worst(scorer)
             figures = {"worst_return": worst.mean}
         else:
             [name] = shifts.perturbations
@@ -64,7 +64,7 @@ def _evaluate(open_model: Callable[[], object], shifts: Shifts, scoring: Scoring
             figures["worst_return"] = float(curve.means.min())
         figures["mean_return"] = float(samples_of(scorer).mean())
         if scorer.has_successes() or scoring.costs:
-            worst = worst or measure_worst(scorer, lowest_points(scorer)[0])
+            worst = worst or find_worst(scorer)
             outcomes = outcomes_of(scorer, worst, scorer.has_successes() or scoring.success is not None, {})
             for name, row in outcomes.iterrows():
                 label = name if name == SUCCESS_RATE else f"cost_{name}"

@@ -16,11 +16,6 @@ class Estimate(NamedTuple):
     low: float
     high: float
 
-    def __str__(self) -> str:
-        if np.isnan(self.low) or f"{self.low:.4g}" == f"{self.high:.4g}":
-            return f"{self.mean:.4g}"
-        return f"{self.mean:.4g} ({self.low:.4g} to {self.high:.4g})"
-
 
 def half_width(samples: ArrayLike, confidence: float = 0.95) -> float:
     """Of Student's interval for the mean. One sample gives NaN."""

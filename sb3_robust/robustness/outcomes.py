@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-import numpy as np
 import pandas as pd
 
 from sb3_robust.robustness.intervals import Estimate, cost_of, rate_of
 from sb3_robust.robustness.scorer import Scorer
 from sb3_robust.robustness.scoring import cost_column
 from sb3_robust.robustness.shifts import Point
+from sb3_robust.robustness.summaries import with_interval
 from sb3_robust.robustness.uniform import samples_of, values_in
 from sb3_robust.robustness.worst_case import Worst
 
@@ -72,9 +72,7 @@ def mostly_fails(scorer: Scorer, point: Point) -> bool:
 def _cell(name: str, estimate: Estimate) -> str:
     if name == SUCCESS_RATE:
         return "{:.0%} ({:.0%} to {:.0%})".format(*estimate)
-    if np.isnan(estimate.low) or estimate.low == estimate.high:
-        return f"{estimate.mean:.3g}"
-    return "{:.3g} ({:.3g} to {:.3g})".format(*estimate)
+    return with_interval(*estimate, digits=3)
 
 
 def outcomes_in_cells(outcomes: pd.DataFrame) -> pd.DataFrame:

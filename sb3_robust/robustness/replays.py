@@ -48,8 +48,10 @@ class Replay:
 
     def _check_is_unchanged(self, scorer: Scorer) -> None:
         """A function cannot be copied, and may read what has been changed since."""
+        if self._first_mean is None:
+            return
         mean = scorer.mean(self.worst_point)
-        if self._first_mean is None or np.isclose(mean, self._first_mean, equal_nan=True):
+        if np.isclose(mean, self._first_mean, equal_nan=True):
             return
         starts = scorer.starts_of(Request(self.worst_point, range(self._scoring.n_episodes)))
         is_repeatable = mean == np.mean([episode.total for episode in scorer.player.play(starts)])

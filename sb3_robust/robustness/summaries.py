@@ -87,10 +87,10 @@ def point_in_words(point: Point, ranges: list[Range], table: pd.DataFrame) -> st
     return text
 
 
-def with_interval(mean: float, low: float, high: float) -> str:
+def with_interval(mean: float, low: float, high: float, digits: int = 4) -> str:
     if np.isnan(low) or low == high:
-        return f"{mean:.4g}"
-    return f"{mean:.4g} ({low:.4g} to {high:.4g})"
+        return f"{mean:.{digits}g}"
+    return f"{mean:.{digits}g} ({low:.{digits}g} to {high:.{digits}g})"
 
 
 def idle_in_all(runs: pd.DataFrame) -> list[str]:

@@ -142,6 +142,12 @@ def measure_worst(scorer: Scorer, finalists: list[Point]) -> Worst:
     return Worst(point, float(mean), float(low), float(high), episodes)
 
 
+def find_worst(scorer: Scorer) -> Worst:
+    """Search for the worst point, and measure it."""
+    finalists, _ = lowest_points(scorer)
+    return measure_worst(scorer, finalists)
+
+
 def worst_episode(worst: Worst, scoring: Scoring) -> int:
     """The number of the lowest one at the worst point."""
     return fresh_episodes(scoring)[int(np.argmin(worst.episodes["total"].map(rank)))]

@@ -10,7 +10,7 @@ from sb3_robust.robustness.scoring import Scoring, cost_column
 from sb3_robust.robustness.shifts import NOMINAL_POINT, Shifts
 from sb3_robust.robustness.summaries import by_point
 from sb3_robust.robustness.uniform import samples_of
-from sb3_robust.robustness.worst_case import lowest_points, measure_worst
+from sb3_robust.robustness.worst_case import find_worst
 
 RETURNS = ("worst", "mean")
 CRITERIA = (*RETURNS, SUCCESS_RATE)
@@ -33,7 +33,7 @@ def _returns_and_outcomes(scorer: Scorer) -> dict[str, float]:
     scoring = scorer.scoring
     worst = None
     if shifts.ranges:
-        worst = measure_worst(scorer, lowest_points(scorer)[0])
+        worst = find_worst(scorer)
         row = {"worst": worst.mean, "mean": float(samples_of(scorer).mean())}
     else:
         means = [scorer.mean(point) for point in shifts.points]
@@ -41,7 +41,7 @@ def _returns_and_outcomes(scorer: Scorer) -> dict[str, float]:
     row["unshifted"] = scorer.mean(NOMINAL_POINT)
     has_successes = scoring.success is not None or (scoring.plays_tables and scorer.has_successes())
     if has_successes or scoring.costs:
-        worst = worst or measure_worst(scorer, lowest_points(scorer)[0])
+        worst = worst or find_worst(scorer)
         for name, figures in outcomes_of(scorer, worst, has_successes, {}).iterrows():
             column = name if name == SUCCESS_RATE else cost_column(name)
             row[column] = figures["mean"]
